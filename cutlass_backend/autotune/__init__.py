@@ -1,0 +1,1 @@
+"""Choosing the fastest way to run a fused GEMM, and remembering the choice."""

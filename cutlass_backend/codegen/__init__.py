@@ -1,0 +1,1 @@
+"""From a kernel's spec to its source text."""

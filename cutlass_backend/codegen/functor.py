@@ -1,0 +1,60 @@
+"""An epilogue as the C++ functor that every family shares."""
+
+import math
+import struct
+from typing import Any
+
+from cutlass_backend.ir.epilogue import Node
+from cutlass_backend.ir.ops import OPS
+from cutlass_backend.ir.problem import Access, Problem
+
+
+def _access(access: Access) -> str:
+    if access.by_value:
+        return f"ByValue<{access.dtype.value}>"
+    steps = ", ".join(f"Step::{step.value}" for step in (access.batch, access.row, access.column))
+    return f"InMemory<{access.dtype.value}, {steps}, Align::{access.align.value}>"
+
+
+def _literal(node: Node) -> str:
+    number = node.number
+    if not node.dtype.is_float:
+        return f"{node.dtype.value}({int(number) % 2**64}ull)" if number < 0 else f"{node.dtype.value}({number})"
+    if math.isfinite(number):
+        return f"({number:#.9g}f)" if math.copysign(1, number) < 0 else f"{number:#.9g}f"
+    return f"__uint_as_float({struct.unpack('I', struct.pack('f', number))[0]:#x}u)"
+
+
+def functor(problem: Problem, approximate: bool) -> dict[str, Any]:
+    """The variables of functor.j2."""
+    nodes = problem.epilogue.nodes
+    names: list[str] = []
+    statements = []
+    for node in nodes:
+        if node.op == "constant":
+            names.append(_literal(node))
+            continue
+        if not node.args:
+            names.append("acc" if node.op == "acc" else f"in{node.number}")
+            continue
+        if node.op == "cast":
+            code: str | None = "cast<{T}>({0})"
+        elif nodes[node.args[-1]].dtype.is_float:
+            code = (approximate and OPS[node.op].fast) or OPS[node.op].real
+        else:
+            code = OPS[node.op].integer
+        assert code is not None
+        value = code.format(*(names[arg] for arg in node.args), T=node.dtype.value)
+        names.append(f"v{len(statements)}")
+        statements.append(f"const {node.dtype.wide.value} {names[-1]} = {value}")
+    return {
+        "summary": str(problem.epilogue),
+        "inputs": [_access(access) for access in problem.inputs],
+        "outputs": [_access(access) for access in problem.outputs],
+        "parameters": [
+            "f32 acc",
+            *(f"{access.dtype.wide.value} in{i}" for i, access in enumerate(problem.inputs)),
+            *(f"{access.dtype.wide.value}& out{i}" for i, access in enumerate(problem.outputs)),
+        ],
+        "statements": statements + [f"out{i} = {names[result]}" for i, result in enumerate(problem.epilogue.results)],
+    }

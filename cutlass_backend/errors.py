@@ -1,0 +1,48 @@
+"""The errors that the package raises, and its one way to warn."""
+
+import logging
+
+log = logging.getLogger("cutlass_backend")
+_warned: set[str] = set()
+
+
+class CutlassBackendError(Exception):
+    """The base of all our errors."""
+
+
+class OptionError(CutlassBackendError, ValueError):
+    """An option has an unknown name or a bad value."""
+
+
+class UnsupportedError(CutlassBackendError):
+    """We have no kernel for this GEMM. The message is the reason that reports show."""
+
+
+class ToolchainError(CutlassBackendError):
+    """The CUDA compiler or CUTLASS's headers are missing."""
+
+
+class BuildError(CutlassBackendError):
+    """The compiler rejected a kernel's source."""
+
+
+class CacheError(CutlassBackendError):
+    """The cache cannot be written, or an archive of it cannot be read."""
+
+
+class FormatError(CutlassBackendError):
+    """Stored data does not have the form that this version writes."""
+
+
+class ChildError(CutlassBackendError):
+    """A helper process crashed or ran out of time."""
+
+
+class LaunchError(CutlassBackendError):
+    """A kernel could not be loaded or launched, or was called with tensors that do not fit it."""
+
+
+def warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        log.warning("cutlass_backend: %s", message)

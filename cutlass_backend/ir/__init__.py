@@ -1,0 +1,1 @@
+"""What to compute: frozen, serialisable values and their reference semantics."""

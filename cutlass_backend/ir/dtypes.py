@@ -1,0 +1,62 @@
+"""The element types that an epilogue can read, compute and write."""
+
+import enum
+
+import torch
+
+from cutlass_backend.errors import UnsupportedError
+
+
+class DType(enum.Enum):
+    """The value is the type's name in generated code."""
+
+    BF16 = "bf16"
+    F16 = "f16"
+    F32 = "f32"
+    BOOL = "bool"
+    U8 = "u8"
+    I8 = "i8"
+    I16 = "i16"
+    I32 = "i32"
+    I64 = "i64"
+
+    @staticmethod
+    def of(dtype: torch.dtype) -> "DType":
+        if dtype not in _FROM_TORCH:
+            raise UnsupportedError(f"{dtype} is not supported")
+        return _FROM_TORCH[dtype]
+
+    @property
+    def native(self) -> torch.dtype:
+        return _TO_TORCH[self]
+
+    @property
+    def size(self) -> int:
+        return self.native.itemsize
+
+    @property
+    def is_float(self) -> bool:
+        return self.native.is_floating_point
+
+    @property
+    def is_half(self) -> bool:
+        return self in (DType.BF16, DType.F16)
+
+    @property
+    def wide(self) -> "DType":
+        """The type in which values of this one are computed."""
+        return DType.F32 if self.is_half else self
+
+
+_TO_TORCH = {
+    DType.BF16: torch.bfloat16,
+    DType.F16: torch.float16,
+    DType.F32: torch.float32,
+    DType.BOOL: torch.bool,
+    DType.U8: torch.uint8,
+    DType.I8: torch.int8,
+    DType.I16: torch.int16,
+    DType.I32: torch.int32,
+    DType.I64: torch.int64,
+}
+_FROM_TORCH = {native: dtype for dtype, native in _TO_TORCH.items()}

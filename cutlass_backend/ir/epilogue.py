@@ -1,0 +1,132 @@
+"""An epilogue: a DAG that computes one element of each output from one element of the product and of each input."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.ir.dtypes import DType
+from cutlass_backend.ir.ops import OPS, Typing
+
+MAX_OPS = 128
+MAX_INPUTS = 16  # as kMaxTensors in abi.h has it
+MAX_OUTPUTS = 4
+
+Number = bool | int | float
+
+
+@dataclass(frozen=True)
+class Node:
+    """A row of the op table, or one of `acc`, `input`, `constant` and `cast`.
+
+    A node whose type is a 16-bit float holds an fp32 that is exactly representable in that type.
+    """
+
+    op: str
+    dtype: DType
+    args: tuple[int, ...] = ()  # earlier nodes
+    literal: str = ""  # an input's index, or a constant's value: as text, -0.0 differs from 0.0 and NaN equals NaN
+
+    @property
+    def number(self) -> Number:
+        return float(self.literal) if self.op == "constant" and self.dtype.is_float else int(self.literal)
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    nodes: tuple[Node, ...]
+    results: tuple[int, ...]  # each is rounded to its output's type as it is stored
+
+    @property
+    def ops(self) -> list[str]:
+        return [node.op for node in self.nodes if node.op in OPS]
+
+    def __str__(self) -> str:
+        """A formula, such as `t0 = add(acc, in0); mul(t0, sigmoid(t0))`."""
+        uses = Counter([arg for node in self.nodes for arg in node.args] + list(self.results))
+        texts: list[str] = []
+        steps: list[str] = []
+        for index, node in enumerate(self.nodes):
+            if node.op == "constant":
+                text = f"{node.number:.6g}"
+            elif not node.args:
+                text = "acc" if node.op == "acc" else f"in{node.number}"
+            else:
+                name = node.dtype.value if node.op == "cast" else node.op
+                text = f"{name}({', '.join(texts[arg] for arg in node.args)})"
+                if uses[index] > 1:
+                    steps.append(f"t{len(steps)} = {text}")
+                    text = f"t{len(steps) - 1}"
+            texts.append(text)
+        return "; ".join([*steps, ", ".join(texts[result] for result in self.results)])
+
+
+class Builder:
+    """Collects nodes, each distinct one once. A value is a node's index."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self._indices: dict[Node, int] = {}
+
+    def add(self, node: Node) -> int:
+        if node not in self._indices:
+            self._indices[node] = len(self.nodes)
+            self.nodes.append(node)
+        return self._indices[node]
+
+    def accumulator(self) -> int:
+        return self.add(Node("acc", DType.F32))
+
+    def input(self, index: int, dtype: DType) -> int:
+        return self.add(Node("input", dtype, literal=str(index)))
+
+    def constant(self, value: Number, dtype: DType = DType.F32) -> int:
+        try:
+            with unset_fake_temporarily():
+                stored = torch.tensor(value, dtype=dtype.native, device="cpu").item()
+        except (RuntimeError, OverflowError, ValueError):
+            raise UnsupportedError(f"the constant {value} does not fit in {dtype.native}") from None
+        return self.add(Node("constant", dtype, literal=repr(stored if dtype.is_float else int(stored))))
+
+    def cast(self, value: int, dtype: DType) -> int:
+        node = self.nodes[value]
+        if dtype in (node.dtype, node.dtype.wide):
+            return value
+        if node.op == "constant":
+            return self.constant(node.number, dtype)
+        return self.add(Node("cast", dtype, (value,)))
+
+    def apply(self, name: str, *args: int, dtype: DType = DType.F32) -> int:
+        """Applies a table op to operands that eager would promote to `dtype`."""
+        op = OPS[name]
+        if op.typing is Typing.LOGICAL:
+            dtype = DType.BOOL
+        if (op.real if dtype.is_float else op.integer) is None or len(args) != op.arity:
+            raise UnsupportedError(f"{name} is not supported for {dtype.native}")
+        types = [dtype if op.jumps else dtype.wide] * op.arity
+        if op.typing is Typing.SELECT:
+            types[0] = DType.BOOL
+        result = {Typing.COMPARE: DType.BOOL, Typing.STORED: dtype}.get(op.typing, dtype.wide)
+        return self.add(Node(name, result, tuple(map(self.cast, args, types))))
+
+    def for_output(self, value: int, dtype: DType) -> int:
+        """`value`, ready to be stored as `dtype`. The store itself does the last rounding."""
+        value = self.cast(value, dtype)
+        node = self.nodes[value]
+        if node.op == "cast" and dtype.is_half and self.nodes[node.args[0]].dtype.is_float:
+            return node.args[0]
+        return value
+
+    def finish(self, results: Sequence[int]) -> Epilogue:
+        """The epilogue that computes `results`, with nothing else in it."""
+        live = set(results)
+        for index in reversed(range(len(self.nodes))):
+            if index in live:
+                live.update(self.nodes[index].args)
+        renamed = {old: new for new, old in enumerate(sorted(live))}
+        kept = (self.nodes[index] for index in renamed)
+        nodes = tuple(Node(n.op, n.dtype, tuple(renamed[arg] for arg in n.args), n.literal) for n in kept)
+        return Epilogue(nodes, tuple(renamed[result] for result in results))

@@ -1,0 +1,1 @@
+"""From source text to a binary in the disk cache."""

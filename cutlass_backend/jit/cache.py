@@ -1,0 +1,129 @@
+"""The disk cache: files that are named by a hash of what they were made from.
+
+An entry is `<cache_dir>/v1/<kind>/<key>`. It is written beside its place and then renamed, and it ends in a checksum,
+so a reader sees a whole entry or none. Nothing in it depends on where the cache lies.
+"""
+
+import contextlib
+import enum
+import hashlib
+import os
+import re
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import filelock
+
+from cutlass_backend import serial
+from cutlass_backend.errors import CacheError, FormatError, log
+
+T = TypeVar("T")
+
+FORMAT = "v1"
+KEY = re.compile(r"[0-9a-f]{32}")
+_SEAL_BYTES = 66
+
+
+class Kind(enum.Enum):
+    BINARY = "binaries"
+    BUILD = "builds"  # what a binary is, and how long it took
+    DECISION = "decisions"
+    REPORT = "reports"
+
+
+def _seal(key: str, payload: bytes) -> bytes:
+    """Loaders ignore bytes that follow an ELF image, so a sealed binary can be loaded where it lies."""
+    return b"\n" + hashlib.sha256(key.encode() + payload).hexdigest().encode() + b"\n"
+
+
+def unseal(key: str, content: bytes) -> bytes | None:
+    payload = content[:-_SEAL_BYTES]
+    return payload if content[-_SEAL_BYTES:] == _seal(key, payload) else None
+
+
+class Cache:
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self.root = directory / FORMAT
+
+    def path(self, kind: Kind, key: str) -> Path:
+        if not KEY.fullmatch(key):
+            raise FormatError(f"{key!r} is not a cache key")
+        return self.root / kind.value / key
+
+    def read(self, kind: Kind, key: str) -> bytes | None:
+        """The entry, or None if it is missing or damaged."""
+        path = self.path(kind, key)
+        try:
+            payload = unseal(key, path.read_bytes())
+        except OSError:
+            return None
+        if payload is None:
+            log.debug("ignoring the damaged cache entry %s", path)
+        with contextlib.suppress(OSError):  # a read-only cache keeps no record of use
+            os.utime(path)
+        return payload
+
+    def write(self, kind: Kind, key: str, payload: bytes) -> None:
+        self.write_file(self.path(kind, key), payload + _seal(key, payload))
+
+    def load(self, kind: Kind, key: str, record: type[T]) -> T | None:
+        try:
+            payload = self.read(kind, key)
+            return None if payload is None else serial.loads(record, payload)
+        except FormatError as error:
+            log.debug("ignoring the cache entry %s: %s", key, error)
+            return None
+
+    def store(self, kind: Kind, key: str, record: Any) -> None:
+        self.write(kind, key, serial.dumps(record))
+
+    def write_file(self, path: Path, content: bytes, executable: bool = False) -> None:
+        partial = self.root / "partial" / uuid.uuid4().hex
+        with self._writing():
+            try:
+                partial.parent.mkdir(parents=True, exist_ok=True)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with open(os.open(partial, os.O_WRONLY | os.O_CREAT, 0o777 if executable else 0o666), "wb") as file:
+                    file.write(content)
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def lock(self, key: str) -> Iterator[None]:
+        """Held while making an entry, so that it is made once. The system releases it if its holder dies."""
+        with self._writing():
+            (self.root / "locks").mkdir(parents=True, exist_ok=True)
+            lock = filelock.FileLock(self.root / "locks" / key)
+            lock.acquire()
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def epoch(self) -> str:
+        """A token that is part of the key of every graph that Inductor caches with our pass in it."""
+        with contextlib.suppress(OSError):
+            return (self.root / "epoch").read_text(errors="replace")
+        with contextlib.suppress(CacheError), self.lock("epoch"):
+            if not (self.root / "epoch").exists():
+                self.start_epoch()
+            return (self.root / "epoch").read_text(errors="replace")
+        return uuid.uuid4().hex if not self.root.is_dir() else "read-only"
+
+    def start_epoch(self) -> None:
+        """Makes Inductor run our pass again on graphs that it has cached. Binaries and decisions stay."""
+        self.write_file(self.root / "epoch", f"{time.time():.0f}-{uuid.uuid4().hex}".encode())
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise CacheError(
+                f"cannot write to the cache at {self.directory} ({error.strerror}); set cache_dir to another folder"
+            ) from error

@@ -1,0 +1,131 @@
+"""Builds jobs into the cache on a thread pool, each distinct one once."""
+
+import contextlib
+import os
+import re
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from tqdm import tqdm
+
+from cutlass_backend.errors import BuildError, ChildError, log
+from cutlass_backend.jit import server, toolchain
+from cutlass_backend.jit.cache import Cache, Kind
+from cutlass_backend.jit.job import Job
+from cutlass_backend.options import Options
+from cutlass_backend.process import Child, Keeper
+
+_servers = Keeper(idle_seconds=60)
+
+
+@dataclass(frozen=True)
+class Build:
+    key: str
+    name: str
+    seconds: float
+
+
+def free_gigabytes() -> int:
+    """Memory that builds may use: the machine's, or the container's if that is less."""
+    fields = dict(re.findall(r"(\w+):\s+(\d+)", Path("/proc/meminfo").read_text()))
+    free = int(fields["MemAvailable"]) * 1024
+    with contextlib.suppress(OSError, ValueError, KeyError):  # no cgroup, or no limit
+        stat = dict(line.split() for line in Path("/sys/fs/cgroup/memory.stat").read_text().splitlines())
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - int(stat["anon"]))
+    return free // 10**9
+
+
+class Pool:
+    """A context manager. Leaving it abandons the builds that are still running."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.cache = Cache(options.cache_dir)
+        self.toolchain = toolchain.find(options)
+        threads = options.compile_threads or len(os.sched_getaffinity(0))
+        self._executor = ThreadPoolExecutor(threads, thread_name_prefix="cutlass_backend_build")
+        self._futures: dict[Job, Future[Build]] = {}
+        self._gigabytes = free_gigabytes()
+        self._busy: dict[Child, int] = {}  # with the memory that each may use
+        self._changed = threading.Condition()
+        self._closed = False
+        # disable=None shows it on a terminal only.
+        self._bar = tqdm(total=0, desc="cutlass_backend: building", unit="kernel", disable=None, leave=False, delay=1)
+
+    def __enter__(self) -> "Pool":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._changed:
+            self._closed = True
+            for child in self._busy:
+                child.interrupt()
+            self._changed.notify_all()
+        self._executor.shutdown(wait=False, cancel_futures=True)
+        self._bar.close()
+
+    def submit(self, job: Job) -> Future[Build]:
+        with self._changed:
+            if job not in self._futures:
+                self._bar.total += 1
+                self._futures[job] = self._executor.submit(self._build, job)
+                self._futures[job].add_done_callback(lambda _: self._bar.update())
+            return self._futures[job]
+
+    def _find(self, key: str, job: Job) -> Build | None:
+        if self.cache.read(Kind.BINARY, key) is None:
+            return None
+        return self.cache.load(Kind.BUILD, key, Build) or Build(key, job.name, 0.0)
+
+    def _build(self, job: Job) -> Build:
+        key = job.key(self.toolchain, self.options)
+        if build := self._find(key, job):
+            return build
+        with self.cache.lock(key):
+            if build := self._find(key, job):
+                return build
+            with self._server(job.gigabytes) as child:
+                log.debug("building %s as %s", job.name, key)
+                start = time.monotonic()
+                status, messages = child.ask(job.request(self.toolchain, self.options), self.options.compile_timeout)
+                _check(status, messages)
+                build = Build(key, job.name, round(time.monotonic() - start, 2))
+                self.cache.store(Kind.BUILD, key, build)
+                self.cache.write(Kind.BINARY, key, (child.scratch / server.OUTPUT).read_bytes())
+            log.debug("built %s in %.1f s", job.name, build.seconds)
+            return build
+
+    @contextlib.contextmanager
+    def _server(self, gigabytes: int) -> Iterator[Child]:
+        """A compile server, once there is memory for its build. One build may always run."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._busy or sum(self._busy.values()) + gigabytes <= self._gigabytes)
+            if self._closed:
+                raise ChildError("the build was abandoned")
+            child = _servers.take(server.__name__)
+            self._busy[child] = gigabytes
+        try:
+            yield child
+        finally:
+            with self._changed:
+                del self._busy[child]
+                self._changed.notify_all()
+                if self._closed:
+                    child.close()
+            _servers.give_back(child, server.__name__)
+
+
+def _check(status: int, messages: str) -> None:
+    """Tells a compiler that rejected the source from one that was cut short, and may succeed next time."""
+    if status == 0:
+        return
+    log.debug("the compiler said:\n%s", messages)
+    lines = messages.strip().splitlines()
+    errors = [line for line in lines if re.search(r"[(:]\d+\)?: (catastrophic |fatal )?error|ptxas.*error", line)]
+    if errors and not re.search(r"No space left|out of memory|died due to signal|Killed", messages):
+        raise BuildError(errors[0])
+    raise ChildError(f"the compiler stopped with status {status}" + "".join(f": {line}" for line in lines[-1:]))

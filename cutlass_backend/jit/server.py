@@ -1,0 +1,61 @@
+"""The compile server: a helper process that runs NVRTC or nvcc, so that their crashes are not the user's.
+
+It imports no torch, and stays alive between builds because NVRTC's precompiled header lasts as long as its process.
+"""
+
+import ctypes
+import functools
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from cutlass_backend.process import serve
+
+OUTPUT = "output"
+
+
+@functools.cache
+def _load_nvrtc(path: str) -> ctypes.CDLL:
+    for builtins in Path(path).parent.glob("libnvrtc-builtins.so.*"):  # NVRTC opens it by name alone
+        ctypes.CDLL(str(builtins))
+    return ctypes.CDLL(path)
+
+
+def _nvrtc(library: str, source: str, flags: list[str]) -> tuple[int, str]:
+    nvrtc, program = _load_nvrtc(library), ctypes.c_void_p()
+
+    def fetch(what: str) -> bytes:
+        size = ctypes.c_size_t()
+        getattr(nvrtc, f"nvrtcGet{what}Size")(program, ctypes.byref(size))
+        buffer = ctypes.create_string_buffer(size.value)
+        getattr(nvrtc, f"nvrtcGet{what}")(program, buffer)
+        return buffer.raw
+
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None)
+    status = nvrtc.nvrtcCompileProgram(program, len(flags), (ctypes.c_char_p * len(flags))(*map(str.encode, flags)))
+    if status == 0:
+        Path(OUTPUT).write_bytes(fetch("CUBIN"))
+    messages = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
+    nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+    return status, messages
+
+
+def _command(command: list[str], name: str, source: str) -> tuple[int, str]:
+    Path(name).write_text(source)
+    done = subprocess.run(
+        [*command, name, "-o", OUTPUT],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
+    )
+    return done.returncode, done.stdout
+
+
+def _handle(request: dict[str, Any]) -> tuple[int, str]:
+    """Leaves the binary in OUTPUT, and answers with the compiler's status and messages."""
+    return _nvrtc(**request) if "library" in request else _command(**request)
+
+
+if __name__ == "__main__":
+    serve(lambda: _handle)

@@ -1,0 +1,194 @@
+"""Every option, with its default and its validation."""
+
+import dataclasses
+import difflib
+import functools
+import json
+import math
+import os
+import re
+import shlex
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from cutlass_backend.errors import OptionError
+
+ENVIRONMENT_PREFIX = "CUTLASS_BACKEND_"
+CONTENDERS = ("lean", "collective", "inductor")
+
+
+@dataclass(frozen=True)
+class TuneSize:
+    """Sizes at which to tune a GEMM with dynamic shapes. One that is left out keeps its value from the first call."""
+
+    batch: int | None = None
+    m: int | None = None
+    n: int | None = None
+    k: int | None = None
+
+
+def _flag(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError("expected true or false")
+    return word in ("1", "true", "yes", "on")
+
+
+def _real(value: Any) -> float:
+    try:
+        return math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError):
+        return math.nan
+
+
+def _whole(low: int, high: float = math.inf) -> Callable[[Any], int]:
+    def parse(value: Any) -> int:
+        number = _real(value)
+        if not (number.is_integer() and low <= number <= high):
+            raise ValueError(f"expected a whole number from {low}" + (f" to {high}" if high < math.inf else " up"))
+        return int(number)
+
+    return parse
+
+
+def _seconds(value: Any) -> float:
+    if not 0 < _real(value) <= 1e6:
+        raise ValueError("expected a number of seconds, above 0 and at most 1000000")
+    return float(value)
+
+
+def byte_count(value: Any) -> int:
+    """A size such as 1048576, "500 MB" or "2GiB"."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\+?\d+)?)\s*(?:([kmgt])(i?))?b?", str(value).strip().lower())
+    if not match:
+        raise ValueError("expected a size such as 500MB or 2GiB")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+
+
+def _path(value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike) or not str(value).strip():
+        raise ValueError("expected a path")
+    return Path(value).expanduser().absolute()
+
+
+def _items(value: Any) -> list[Any]:
+    """A list, or one typed as text: `a,b`, `a b` or `["a", "b"]`."""
+    if isinstance(value, str):
+        return re.findall(r"""[^\s,;'"]+""", re.sub(r"^\s*[\[(](.*)[\])]\s*$", r"\1", value))
+    return list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
+
+
+def _contenders(value: Any) -> tuple[str, ...]:
+    names = [str(name).lower() for name in _items(value)]
+    if not names or not set(names) <= set(CONTENDERS):
+        raise ValueError(f"expected one or more of {', '.join(CONTENDERS)}")
+    return tuple(name for name in CONTENDERS if name in names)
+
+
+def _pattern(value: Any) -> str:
+    try:
+        return str(re.compile(value).pattern)
+    except (re.error, TypeError) as error:
+        raise ValueError(f"expected a regular expression ({error})") from None
+
+
+def _command(value: Any) -> tuple[str, ...]:
+    return tuple(shlex.split(value)) if isinstance(value, str) else tuple(map(str, _items(value)))
+
+
+def _tune_sizes(value: Any) -> tuple[TuneSize, ...]:
+    def one(item: Any) -> TuneSize:
+        if isinstance(item, TuneSize):
+            return item
+        sizes = {str(name).lower(): size for name, size in item.items()} if isinstance(item, Mapping) else {"m": item}
+        if not set(sizes) <= {"batch", "m", "n", "k"}:
+            raise ValueError("expected values of M, or dicts with the keys batch, m, n and k")
+        return TuneSize(**{name: _whole(1)(size) for name, size in sizes.items()})
+
+    return tuple(map(one, _items(json.loads(value) if isinstance(value, str) and "{" in value else value)))
+
+
+def _default_cache_dir() -> Path:
+    return _path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "cutlass_backend"
+
+
+def _option(default: Any, parse: Callable[[Any], Any]) -> Any:
+    return field(default=default, metadata={"parse": parse})
+
+
+@dataclass(frozen=True)
+class Options:
+    """docs/options.md says what each one does."""
+
+    # What is fused
+    min_gemm_size: int = _option(2**30, _whole(0))
+    epilogue_fusion: bool = _option(True, _flag)
+    aux_inputs: bool = _option(True, _flag)
+    fast_math: bool = _option(True, _flag)
+    # Tuning
+    max_autotune: bool = _option(False, _flag)
+    contenders: tuple[str, ...] = _option(CONTENDERS, _contenders)
+    max_candidates: int | None = _option(None, _whole(1))
+    allow_kernels: str | None = _option(None, _pattern)
+    deny_kernels: str | None = _option(None, _pattern)
+    tune_sizes: tuple[TuneSize, ...] = _option((), _tune_sizes)
+    autotune_timeout: float = _option(30.0, _seconds)
+    frozen: bool = _option(False, _flag)
+    # Building
+    compile_threads: int | None = _option(None, _whole(1))
+    compile_timeout: float = _option(600.0, _seconds)
+    cuda_home: Path | None = _option(None, _path)
+    cutlass_dir: Path | None = _option(None, _path)
+    compiler_launcher: tuple[str, ...] = _option((), _command)
+    optimization_level: int = _option(3, _whole(0, 3))
+    line_info: bool = _option(False, _flag)
+    # Storage and debugging
+    cache_dir: Path = field(default_factory=_default_cache_dir, metadata={"parse": _path})
+    cache_size_limit: int = _option(2 * 10**9, byte_count)
+    autotune_log: Path | None = _option(None, _path)
+    generate_standalone: bool = _option(False, _flag)
+    check_arguments: bool = _option(False, _flag)
+
+
+FIELDS = {option.name: option for option in dataclasses.fields(Options)}
+
+
+def unknown(name: str, known: Iterable[str]) -> OptionError:
+    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
+    return OptionError(f"unknown option {name!r}" + (f"; did you mean {nearest[0]!r}?" if nearest else ""))
+
+
+def _parse(name: str, value: Any, spelled: str) -> Any:
+    if value is None and FIELDS[name].default is None:
+        return None
+    try:
+        return FIELDS[name].metadata["parse"](value)
+    except ValueError as error:
+        raise OptionError(f"{spelled}={value!r}: {error}") from None
+
+
+def validate(values: Mapping[str, Any]) -> dict[str, Any]:
+    """`values`, each in its option's own type."""
+    for name in values.keys() - FIELDS.keys():
+        raise unknown(name, FIELDS)
+    return {name: _parse(name, value, name) for name, value in values.items()}
+
+
+@functools.cache
+def _variables() -> dict[str, str]:
+    return {ENVIRONMENT_PREFIX + name.upper(): name for name in FIELDS}
+
+
+def from_environment() -> dict[str, Any]:
+    """The options that environment variables set. An empty variable counts as unset."""
+    values = {}
+    for variable, text in os.environ.items():
+        if variable.startswith(ENVIRONMENT_PREFIX) and text.strip():
+            if variable not in _variables():
+                raise unknown(variable, _variables())
+            # Environment files pass quotes on as part of the value.
+            unquoted = re.sub(r"""^(["'])([^"']*)\1$""", r"\2", text.strip())
+            values[_variables()[variable]] = _parse(_variables()[variable], unquoted, variable)
+    return values

@@ -1,0 +1,151 @@
+"""Helper processes that answer JSON requests, one at a time.
+
+A helper is a fresh interpreter, so it needs no main guard and works from notebooks and daemons. It leads its own
+process group, which is killed as a whole: by us on a timeout, and by the helper itself once we are gone.
+"""
+
+import contextlib
+import json
+import os
+import select
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+from cutlass_backend.errors import ChildError
+from cutlass_backend.version import PACKAGE
+
+
+def _destroy(process: "subprocess.Popen[bytes]", scratch: Path, owner: int) -> None:
+    if os.getpid() != owner:  # a forked copy of the parent
+        return
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    with contextlib.suppress(BrokenPipeError), process:
+        pass  # leaving the block closes the pipes and reaps the process
+    shutil.rmtree(scratch, ignore_errors=True)
+
+
+class Child:
+    """Runs `python -m module`, which must call `serve`. The module's working directory is `scratch`."""
+
+    def __init__(self, module: str, *arguments: str) -> None:
+        self.scratch = Path(tempfile.mkdtemp(prefix="cutlass_backend_"))
+        path = os.pathsep.join([*map(os.path.abspath, sys.path), str(PACKAGE.parent)])
+        with open(self.scratch / "stderr", "wb") as stderr:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", module, *arguments, str(os.getpid())],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=stderr,
+                cwd=self.scratch,
+                env={**os.environ, "PYTHONPATH": path, "TMPDIR": str(self.scratch)},
+                start_new_session=True,
+            )
+        self.close = weakref.finalize(self, _destroy, self._process, self.scratch, os.getpid())
+
+    @property
+    def alive(self) -> bool:
+        return self.close.alive and self._process.poll() is None
+
+    def interrupt(self) -> None:
+        """Ends the request that another thread is waiting for."""
+        if self.alive:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
+    def ask(self, request: Any, timeout: float) -> Any:
+        """The helper's answer. If there is none, the helper is dead afterwards."""
+        try:
+            return json.loads(self._exchange(json.dumps(request).encode() + b"\n", timeout))
+        except BaseException:
+            self.close()
+            raise
+
+    def _exchange(self, line: bytes, timeout: float) -> bytes:
+        assert self._process.stdin
+        assert self._process.stdout
+        with contextlib.suppress(BrokenPipeError):  # the read below then finds out why
+            self._process.stdin.write(line)
+            self._process.stdin.flush()
+        poller = select.poll()
+        poller.register(self._process.stdout, select.POLLIN)
+        deadline, answer = time.monotonic() + timeout, b""
+        while not answer.endswith(b"\n"):
+            if not poller.poll(max(deadline - time.monotonic(), 0) * 1000):
+                raise ChildError(f"timed out after {timeout:g} s")
+            if not (piece := os.read(self._process.stdout.fileno(), 1 << 16)):
+                raise ChildError(self._cause_of_death())
+            answer += piece
+        return answer
+
+    def _cause_of_death(self) -> str:
+        status = self._process.wait()
+        how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+        last_words = (self.scratch / "stderr").read_text(errors="replace").strip().splitlines()[-1:]
+        return ": ".join([f"the process {how}", *last_words])
+
+
+def serve(make_handler: Callable[[], Callable[[Any], Any]]) -> NoReturn:
+    """The helper's side. Slow imports belong in `make_handler`, which runs once the parent is being watched."""
+    parent, scratch = int(sys.argv[-1]), os.getcwd()
+
+    def leave() -> NoReturn:
+        shutil.rmtree(scratch, ignore_errors=True)
+        os.killpg(0, signal.SIGKILL)
+        raise SystemExit
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        leave()
+
+    threading.Thread(target=watch, daemon=True).start()
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # so that nothing that a library prints is taken for an answer
+    handle = make_handler()
+    for line in sys.stdin:
+        print(json.dumps(handle(json.loads(line))), file=answers, flush=True)
+    leave()
+
+
+class Keeper:
+    """Keeps idle helpers for a while, so that a model's next graph finds them warm."""
+
+    def __init__(self, idle_seconds: float) -> None:
+        self._idle_seconds = idle_seconds
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._idle: dict[Child, tuple[tuple[str, ...], threading.Timer]] = {}
+
+    def take(self, *command: str) -> Child:
+        with self._lock:
+            for child, (kind, timer) in reversed(self._idle.items()):
+                if kind == command and child.alive:
+                    timer.cancel()
+                    del self._idle[child]
+                    return child
+        return Child(*command)
+
+    def give_back(self, child: Child, *command: str) -> None:
+        timer = threading.Timer(self._idle_seconds, self._expire, [child])
+        timer.daemon = True
+        with self._lock:
+            self._idle[child] = (command, timer)
+        timer.start()
+
+    def _expire(self, child: Child) -> None:
+        with self._lock:
+            if self._idle.pop(child, None):
+                child.close()

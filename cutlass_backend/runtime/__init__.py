@@ -1,0 +1,1 @@
+"""Loading kernels and calling them."""

@@ -1,0 +1,53 @@
+// What Python hands to a kernel. cutlass_backend/runtime/abi.py packs the same bytes.
+#pragma once
+
+namespace cutlass_backend {
+
+// A call's tensors are A, B, the epilogue's inputs and its outputs, in that order.
+constexpr int kOperands = 2;
+constexpr int kMaxTensors = kOperands + 16 + 4;
+
+// Maps an index to an offset in elements. An axis that was flattened from two dimensions has a period:
+// index i then lies at (i % period) * stride + (i / period) * outer_stride.
+struct Axis {
+  long long stride, period, outer_stride;
+};
+
+// A is indexed (batch, m, k), B is indexed (batch, n, k), and every other tensor (batch, m, n).
+struct View {
+  Axis batch, row, column;
+};
+
+struct Work {
+  int batch, m, n, k;
+  int swizzle;  // tiles in one band of the walk over the output
+  int along_n;  // whether the bands run along N, or along M
+};
+
+// All that stays the same from launch to launch. Only the first `tensors` views exist.
+struct Call {
+  Work work;
+  int sm_count, tensors;
+  View views[kMaxTensors];
+};
+
+// A tensor's address, or the value of a scalar that is passed as an argument.
+union Datum {
+  void* pointer;
+  double real;
+  long long integer;
+};
+
+// All that changes from launch to launch.
+struct Data {
+  void* stream;
+  Datum tensors[kMaxTensors];
+};
+
+// One tensor of one launch.
+struct Bound {
+  Datum datum;
+  View view;
+};
+
+}  // namespace cutlass_backend

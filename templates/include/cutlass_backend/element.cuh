@@ -1,0 +1,90 @@
+// Element types in memory, and conversion to and from the types that epilogues compute in.
+#pragma once
+
+#include <cutlass_backend/meta.cuh>
+
+namespace cutlass_backend {
+
+struct bf16 {
+  unsigned short bits;
+};
+struct f16 {
+  unsigned short bits;
+};
+using f32 = float;
+using u8 = unsigned char;
+using i8 = signed char;
+using i16 = short;
+using i32 = int;
+using i64 = long long;
+
+template <class T>
+constexpr bool kHalf = kSame<T, bf16> || kSame<T, f16>;
+
+// 16-bit floats are computed in fp32, and everything else as it is stored.
+template <class T>
+using Wide = Select<kHalf<T>, T, float>;
+
+// Rounds two floats into one word, with one instruction.
+template <class T>
+CB_DEVICE unsigned pack(float low, float high) {
+  unsigned word;
+  if constexpr (kSame<T, bf16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  }
+  return word;
+}
+
+template <class T>
+CB_DEVICE void unpack(unsigned word, float& low, float& high) {
+  if constexpr (kSame<T, bf16>) {
+    low = __uint_as_float(word << 16);
+    high = __uint_as_float(word & 0xffff0000u);
+  } else {
+    asm("{.reg .f16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h;}"
+        : "=f"(low), "=f"(high)
+        : "r"(word));
+  }
+}
+
+template <class T>
+CB_DEVICE Wide<T> widen(T stored) {
+  if constexpr (kHalf<T>) {
+    float low, high;
+    unpack<T>(stored.bits, low, high);
+    return low;
+  } else {
+    return stored;
+  }
+}
+
+template <class T>
+CB_DEVICE T narrow(Wide<T> value) {
+  if constexpr (kHalf<T>) {
+    return {static_cast<unsigned short>(pack<T>(value, 0.f))};
+  } else {
+    return value;
+  }
+}
+
+// The value that would be read back after storing `x` as a T.
+template <class T, class From>
+CB_DEVICE Wide<T> cast(From x) {
+  if constexpr (kSame<T, bf16>) {
+    return __uint_as_float(pack<T>(0.f, static_cast<float>(x)));  // the low half is zero: already an fp32
+  } else if constexpr (kSame<T, u8> && kSame<From, float>) {
+    return static_cast<u8>(static_cast<i64>(x));  // wraps, as torch does
+  } else {
+    return widen(narrow<T>(static_cast<Wide<T>>(x)));
+  }
+}
+
+// Neighbours in a row, moved by one instruction.
+template <class T, int N>
+struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Vector {
+  T elements[N];
+};
+
+}  // namespace cutlass_backend

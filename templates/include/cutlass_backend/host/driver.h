@@ -1,0 +1,79 @@
+// The CUDA driver, found at run time so that everything can be built on a machine that has none.
+#pragma once
+
+#include <cuda.h>
+#include <dlfcn.h>
+
+// Host functions return null, or a message that lives for ever.
+#define CB_TRY(expression)                                    \
+  do {                                                        \
+    if (const char* error = ::cutlass_backend::message(expression)) return error; \
+  } while (false)
+
+#define CB_EXPORT extern "C" __attribute__((visibility("default")))
+
+// cuda.h renames some functions by macro, so the name is expanded before it is quoted.
+#define CB_QUOTE(name) #name
+#define CB_DRIVER(name)                                                                               \
+  ([] {                                                                                               \
+    static const auto function =                                                                      \
+        reinterpret_cast<decltype(&name)>(dlsym(dlopen("libcuda.so.1", RTLD_NOW), CB_QUOTE(name)));   \
+    return function;                                                                                  \
+  }())
+
+namespace cutlass_backend {
+
+inline const char* message(const char* error) { return error; }
+
+inline const char* message(CUresult result) {
+  if (result == CUDA_SUCCESS) return nullptr;
+  const char* text = "unknown CUDA error";
+  CB_DRIVER(cuGetErrorString)(result, &text);
+  return text;
+}
+
+inline const char* primary_context(int ordinal, CUcontext* context) {
+  if (!CB_DRIVER(cuInit)) return "no CUDA driver was found";
+  CUdevice device;
+  CB_TRY(CB_DRIVER(cuInit)(0));
+  CB_TRY(CB_DRIVER(cuDeviceGet)(&device, ordinal));
+  return message(CB_DRIVER(cuDevicePrimaryCtxRetain)(context, device));
+}
+
+// Makes a context current for a scope. The caller's thread may be on another device, or on none yet.
+class ContextScope {
+ public:
+  explicit ContextScope(CUcontext context) {
+    CUcontext current = nullptr;
+    CB_DRIVER(cuCtxGetCurrent)(&current);
+    pushed_ = current != context && CB_DRIVER(cuCtxPushCurrent)(context) == CUDA_SUCCESS;
+  }
+  ~ContextScope() {
+    CUcontext popped;
+    if (pushed_) CB_DRIVER(cuCtxPopCurrent)(&popped);
+  }
+  ContextScope(const ContextScope&) = delete;
+
+ private:
+  bool pushed_;
+};
+
+// Launches with programmatic dependent launch, so `function` must wait for the kernel before it.
+inline const char* launch_function(CUfunction function, const unsigned (&grid)[3], const unsigned (&cluster)[2],
+                                   unsigned threads, unsigned shared_bytes, void* stream, void* params) {
+  CUlaunchAttribute attributes[2] = {};
+  attributes[0].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+  attributes[0].value.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+  attributes[1].value.clusterDim = {cluster[0], cluster[1], 1};
+  const unsigned count = cluster[0] * cluster[1] > 1 ? 2 : 1;
+  const CUlaunchConfig config{grid[0],    grid[1], grid[2], threads, 1, 1, shared_bytes, static_cast<CUstream>(stream),
+                              attributes, count};
+  return message(CB_DRIVER(cuLaunchKernelEx)(&config, function, &params, nullptr));
+}
+
+inline const char* allow_shared_memory(CUfunction function, int bytes) {
+  return message(CB_DRIVER(cuFuncSetAttribute)(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, bytes));
+}
+
+}  // namespace cutlass_backend

@@ -1,0 +1,90 @@
+// A chunk of the output as one warp holds it in registers, and as TMA wants it in shared memory.
+#pragma once
+
+#include <cutlass_backend/element.cuh>
+#include <cutlass_backend/lean/arch.cuh>
+#include <cutlass_backend/lean/geometry.cuh>
+#include <cutlass_backend/manifest.cuh>
+
+namespace cutlass_backend::lean {
+
+// WGMMA's accumulator layout: values 2p and 2p + 1 of a thread are neighbours in a row, at this place in the chunk.
+CB_DEVICE int pair_row(int pair, int lane) { return lane / 4 + pair % 2 * 8; }
+CB_DEVICE int pair_column(int pair, int lane) { return pair / 2 * 8 + lane % 4 * 2; }
+
+// One warp's share of a tile.
+template <class G>
+struct Strip {
+  Origin origin;
+  int lane, m, n;
+
+  CB_DEVICE static constexpr int slab_of(int chunk) { return chunk % G::kSlabs; }
+  CB_DEVICE static constexpr int column_of(int chunk) { return chunk / G::kSlabs * G::kChunkN; }
+
+  CB_DEVICE Origin locate(int chunk) const {
+    return {origin.batch, origin.row + slab_of(chunk) * kSlabM, origin.column + column_of(chunk)};
+  }
+};
+
+template <class G, class T>
+using Fragment = Values<Wide<T>, G::kChunkValues>;
+
+// A chunk of T in shared memory. Rows are swizzled over their whole width, which avoids bank conflicts.
+template <class G, class T>
+struct Staging {
+  static constexpr int kRowBytes = G::kChunkN * sizeof(T);
+  static constexpr int kBytes = kChunkM * kRowBytes;
+  static_assert(kRowBytes >= 16 && kRowBytes <= 128);
+
+  CB_ANYWHERE static constexpr Box box() { return {sizeof(T), kChunkM, G::kChunkN, false}; }
+
+  CB_DEVICE static Fragment<G, T> read(char* buffer, int lane) {
+    Fragment<G, T> values;
+#pragma unroll
+    for (int block = 0; block < G::kChunkN / 16; ++block) {
+      Wide<T>* v = &values[8 * block];
+      if constexpr (kHalf<T>) {
+        uint32_t words[4];
+        cute::SM75_U32x4_LDSM_N::copy(matrix_row(buffer, block, lane), words[0], words[1], words[2], words[3]);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) unpack<T>(words[i], v[2 * i], v[2 * i + 1]);
+      } else {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const Vector<T, 2> both = pair(buffer, 4 * block + i, lane);
+          v[2 * i] = both.elements[0], v[2 * i + 1] = both.elements[1];
+        }
+      }
+    }
+    return values;
+  }
+
+  CB_DEVICE static void write(char* buffer, int lane, const Fragment<G, T>& values) {
+#pragma unroll
+    for (int block = 0; block < G::kChunkN / 16; ++block) {
+      const Wide<T>* v = &values[8 * block];
+      if constexpr (kHalf<T>) {
+        cute::SM90_U32x4_STSM_N::copy(pack<T>(v[0], v[1]), pack<T>(v[2], v[3]), pack<T>(v[4], v[5]),
+                                      pack<T>(v[6], v[7]), matrix_row(buffer, block, lane));
+      } else {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) pair(buffer, 4 * block + i, lane) = {{v[2 * i], v[2 * i + 1]}};
+      }
+    }
+  }
+
+ private:
+  CB_DEVICE static char* address(char* buffer, int row, int column) {
+    const int twist = row * kRowBytes / 128 % (kRowBytes / 16);
+    return buffer + row * kRowBytes + (column * static_cast<int>(sizeof(T)) ^ twist * 16);
+  }
+  // The eight elements whose address this lane gives to ldmatrix or stmatrix, for a block of 16 columns.
+  CB_DEVICE static cute::uint128_t& matrix_row(char* buffer, int block, int lane) {
+    return *reinterpret_cast<cute::uint128_t*>(address(buffer, lane % 16, block * 16 + lane / 16 * 8));
+  }
+  CB_DEVICE static Vector<T, 2>& pair(char* buffer, int index, int lane) {
+    return *reinterpret_cast<Vector<T, 2>*>(address(buffer, pair_row(index, lane), pair_column(index, lane)));
+  }
+};
+
+}  // namespace cutlass_backend::lean

@@ -1,0 +1,132 @@
+// Takes one warp's accumulators through the generated functor, a chunk at a time: read from every input port,
+// compute, write to every output port. Point 4 in pipeline.cuh gives the protocol.
+#pragma once
+
+#include <cutlass_backend/lean/ports.cuh>
+
+namespace cutlass_backend::lean {
+
+template <class G, class Functor, class = typename Functor::Inputs::Positions,
+          class = typename Functor::Outputs::Positions>
+class Epilogue;
+
+template <class G, class Functor, int... I, int... O>
+class Epilogue<G, Functor, Indices<I...>, Indices<O...>> {
+  template <int Index>
+  using Input = InputPort<G, typename Functor::Inputs::template At<Index>, (G::kTmaInputs >> Index & 1)>;
+  template <int Index>
+  using Output = OutputPort<G, typename Functor::Outputs::template At<Index>, (G::kTmaOutputs >> Index & 1)>;
+
+  static constexpr int kInputs = sizeof...(I);
+  static constexpr int kRequestBytes = (0 + ... + Input<I>::kBufferBytes);
+
+  // Shared memory holds, for each port in turn, a ring of buffers for each warp.
+  template <int Before>
+  static constexpr int kInputsAt = kConsumerWarps * G::kInputDepth * (0 + ... + (I < Before ? Input<I>::kBufferBytes : 0));
+  template <int Before>
+  static constexpr int kOutputsAt =
+      kInputsAt<kInputs> + kConsumerWarps * G::kOutputDepth * (0 + ... + (O < Before ? Output<O>::kBufferBytes : 0));
+
+ public:
+  static constexpr int kTensors = kInputs + sizeof...(O);
+  static constexpr int kBytes = kOutputsAt<sizeof...(O)>;
+
+  struct Barriers {
+    FullBarrier arrived[kConsumerWarps][G::kInputDepth];
+
+    CB_DEVICE void init(int warp) {
+      for (FullBarrier& barrier : arrived[warp]) barrier.init(1);
+    }
+  };
+
+  CB_ANYWHERE static constexpr void describe(Box* boxes) {
+    ((boxes[I] = Input<I>::box()), ...);
+    ((boxes[kInputs + O] = Output<O>::box()), ...);
+  }
+
+  CB_DEVICE Epilogue(const Slot* slots, char* buffers, Barriers& barriers, int warp)
+      : slots_(slots), buffers_(buffers), arrived_(barriers.arrived[warp]), warp_(warp) {}
+
+  // Starts the loads that then run behind the main loop.
+  CB_DEVICE void begin(const Strip<G>& strip) {
+    (at<I>(inputs_).begin(slots_[I], strip), ...);
+    if (kRequestBytes > 0 && cute::elect_one_sync()) {
+#pragma unroll
+      for (int chunk = 0; chunk < G::kInputDepth; ++chunk) request(strip, chunk);
+    }
+  }
+
+  CB_DEVICE void prefetch(const Strip<G>& strip) const { (at<I>(inputs_).prefetch(slots_[I], strip), ...); }
+
+  CB_DEVICE void run(const Strip<G>& strip, const typename G::Accumulators& acc) {
+#pragma unroll
+    for (int chunk = 0; chunk < G::kChunks; ++chunk) {
+      if constexpr (kRequestBytes > 0) {
+        const int buffer = chunk % G::kInputDepth;
+        arrived_[buffer].wait(parities_ >> buffer & 1);
+        parities_ ^= 1 << buffer;
+      }
+      Tuple<Fragment<G, typename Output<O>::T>...> results;
+      compute(&acc[strip.slab_of(chunk)][strip.column_of(chunk) / 2], results,
+              at<I>(inputs_).read(slots_[I], strip, chunk, input_buffer<I>(chunk))...);
+
+      wait_for_output_buffer(chunk);
+      (Output<O>{}.write(slots_[kInputs + O], strip, chunk, output_buffer<O>(chunk), at<O>(results)), ...);
+      cute::tma_store_fence();
+      __syncwarp();
+      if (cute::elect_one_sync()) {
+        (Output<O>{}.store(slots_[kInputs + O], strip.locate(chunk), output_buffer<O>(chunk)), ...);
+        cute::tma_store_arrive();
+        request(strip, chunk + G::kInputDepth);
+      }
+    }
+  }
+
+  // Shared memory must outlive the stores that read it.
+  CB_DEVICE void finish() const { cute::tma_store_wait<0>(); }
+
+ private:
+  template <class Results, class... Arguments>
+  CB_DEVICE static void compute(const float* acc, Results& results, const Arguments&... arguments) {
+#pragma unroll
+    for (int i = 0; i < G::kChunkValues; ++i) Functor::apply(acc[i], arguments[i]..., at<O>(results)[i]...);
+  }
+
+  CB_DEVICE void request(const Strip<G>& strip, int chunk) const {
+    if (kRequestBytes == 0 || chunk >= G::kChunks) return;
+    FullBarrier& barrier = arrived_[chunk % G::kInputDepth];
+    barrier.arrive_and_expect_tx(kRequestBytes);
+    (at<I>(inputs_).request(slots_[I], strip.locate(chunk), input_buffer<I>(chunk),
+                            reinterpret_cast<uint64_t*>(&barrier)),
+     ...);
+  }
+
+  // Every tile starts at the ring's first buffer. The last tile's stores have had a whole main loop to finish.
+  CB_DEVICE static void wait_for_output_buffer(int chunk) {
+    if (chunk == 0) {
+      cute::tma_store_wait<0>();
+    } else if (chunk >= G::kOutputDepth) {
+      cute::tma_store_wait<G::kOutputDepth - 1>();
+    }
+    __syncwarp();
+  }
+
+  template <int Index>
+  CB_DEVICE char* input_buffer(int chunk) const {
+    return buffers_ + kInputsAt<Index> + (warp_ * G::kInputDepth + chunk % G::kInputDepth) * Input<Index>::kBufferBytes;
+  }
+  template <int Index>
+  CB_DEVICE char* output_buffer(int chunk) const {
+    return buffers_ + kOutputsAt<Index> +
+           (warp_ * G::kOutputDepth + chunk % G::kOutputDepth) * Output<Index>::kBufferBytes;
+  }
+
+  const Slot* const slots_;
+  char* const buffers_;
+  FullBarrier* const arrived_;
+  const int warp_;
+  unsigned parities_ = 0;
+  Tuple<Input<I>...> inputs_;
+};
+
+}  // namespace cutlass_backend::lean

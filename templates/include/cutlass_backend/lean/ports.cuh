@@ -1,0 +1,164 @@
+// The ways in which an epilogue's inputs arrive and its outputs leave. Each is a *port*.
+//
+// Direct loads clamp their indices to the problem's edge: what they read past it is never stored.
+#pragma once
+
+#include <cutlass_backend/access.cuh>
+#include <cutlass_backend/lean/chunk.cuh>
+#include <cutlass_backend/lean/mainloop.cuh>
+
+namespace cutlass_backend::lean {
+
+// What a port may do, in the order in which the epilogue asks. Input ports add read(), and output ports write().
+template <class G>
+struct Port {
+  static constexpr int kBufferBytes = 0;  // of shared memory, for one chunk
+  CB_ANYWHERE static constexpr Box box() { return {}; }
+
+  // Before the main loop, by all lanes.
+  CB_DEVICE void begin(const Slot&, const Strip<G>&) {}
+  // Near the end of the main loop, by all lanes.
+  CB_DEVICE void prefetch(const Slot&, const Strip<G>&) const {}
+  // By one lane: start moving a chunk into, or out of, its buffer.
+  CB_DEVICE void request(const Slot&, Origin, char*, uint64_t*) const {}
+  CB_DEVICE void store(const Slot&, Origin, char*) const {}
+};
+
+// A full-size tensor that moves by TMA.
+template <class G, class Access>
+struct TmaPort : Port<G> {
+  using T = typename Access::Element;
+  static constexpr int kBufferBytes = Staging<G, T>::kBytes;
+  CB_ANYWHERE static constexpr Box box() { return Staging<G, T>::box(); }
+
+  // Chunks that have no buffer yet are brought as far as L2.
+  CB_DEVICE void prefetch(const Slot& map, const Strip<G>& strip) const {
+    if (cute::elect_one_sync()) {
+#pragma unroll
+      for (int chunk = G::kInputDepth; chunk < G::kChunks; ++chunk) {
+        const Origin at = strip.locate(chunk);
+        cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&map, at.column, at.row, at.batch);
+      }
+    }
+  }
+  CB_DEVICE void request(const Slot& map, Origin at, char* buffer, uint64_t* barrier) const {
+    cute::SM90_TMA_LOAD_3D::copy(&map, barrier, kKeepInCache, buffer, at.column, at.row, at.batch);
+  }
+  CB_DEVICE Fragment<G, T> read(const Slot&, const Strip<G>& strip, int, char* buffer) const {
+    return Staging<G, T>::read(buffer, strip.lane);
+  }
+  CB_DEVICE void write(const Slot&, const Strip<G>& strip, int, char* buffer, const Fragment<G, T>& values) const {
+    Staging<G, T>::write(buffer, strip.lane, values);
+  }
+  CB_DEVICE void store(const Slot& map, Origin at, char* buffer) const {
+    cute::SM90_TMA_STORE_3D::copy(&map, buffer, at.column, at.row, at.batch);
+  }
+};
+
+// One value for each column. The warp loads the tile's values before the main loop, spread over its lanes so that
+// they take few registers, and shuffles them into place afterwards.
+template <class G, class Access>
+struct RowVectorPort : Port<G> {
+  using T = typename Access::Element;
+  using Pair = Select<kHalf<T>, float2, uint32_t>;
+  static constexpr int kHeld = ceil_div(G::kTileN, 64);
+  Pair held[kHeld];
+
+  CB_DEVICE void begin(const Slot& slot, const Strip<G>& strip) {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      const int column = min(strip.origin.column + i * 64 + strip.lane * 2, strip.n - 2);
+      held[i] = *reinterpret_cast<const Pair*>(Access::address(slot.bound, strip.origin.batch, 0, column));
+    }
+  }
+  CB_DEVICE Fragment<G, T> read(const Slot&, const Strip<G>& strip, int chunk, char*) const {
+    Fragment<G, T> values;
+#pragma unroll
+    for (int i = 0; i < G::kChunkValues; i += 4) {
+      const int column = strip.column_of(chunk) + 2 * i, holder = column % 64 / 2 + strip.lane % 4;
+      const Pair& pair = held[column / 64];
+      if constexpr (kHalf<T>) {
+        unpack<T>(__shfl_sync(~0u, pair, holder), values[i], values[i + 1]);
+      } else {
+        values[i] = __shfl_sync(~0u, pair.x, holder), values[i + 1] = __shfl_sync(~0u, pair.y, holder);
+      }
+      values[i + 2] = values[i], values[i + 3] = values[i + 1];
+    }
+    return values;
+  }
+};
+
+// One value for each row, or one for all. A thread loads those of its rows before the main loop.
+template <class G, class Access>
+struct ColumnVectorPort : Port<G> {
+  using T = typename Access::Element;
+  Wide<T> held[G::kSlabs][2];
+
+  CB_DEVICE void begin(const Slot& slot, const Strip<G>& strip) {
+#pragma unroll
+    for (int i = 0; i < 2 * G::kSlabs; ++i) {
+      const int row = min(strip.origin.row + i / 2 * kSlabM + pair_row(i, strip.lane), strip.m - 1);
+      held[i / 2][i % 2] = Access::load(slot.bound, strip.origin.batch, row, 0);
+    }
+  }
+  CB_DEVICE Fragment<G, T> read(const Slot&, const Strip<G>& strip, int chunk, char*) const {
+    Fragment<G, T> values;
+#pragma unroll
+    for (int i = 0; i < G::kChunkValues; ++i) values[i] = held[strip.slab_of(chunk)][i / 2 % 2];
+    return values;
+  }
+};
+
+// Any other tensor: each thread loads or stores its own elements.
+template <class G, class Access>
+struct DirectPort : Port<G> {
+  using T = typename Access::Element;
+  static constexpr bool kPairs = Access::kColumn == Step::kUnit && Access::kAlign == Align::kWhole;
+
+  CB_DEVICE void prefetch(const Slot& slot, const Strip<G>& strip) const {
+    if constexpr (Access::kColumn == Step::kUnit) {
+      const int row = min(strip.locate(strip.lane / kChunkM % G::kSlabs).row + strip.lane % kChunkM, strip.m - 1);
+#pragma unroll
+      for (int column = 0; column < G::kTileN; column += 128 / sizeof(T)) {
+        const T* line =
+            Access::address(slot.bound, strip.origin.batch, row, min(strip.origin.column + column, strip.n - 1));
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+      }
+    }
+  }
+  CB_DEVICE Fragment<G, T> read(const Slot& slot, const Strip<G>& strip, int chunk, char*) const {
+    const Origin at = strip.locate(chunk);
+    Fragment<G, T> values;
+#pragma unroll
+    for (int pair = 0; pair < G::kChunkValues / 2; ++pair) {
+      const int row = min(at.row + pair_row(pair, strip.lane), strip.m - 1);
+      const int column = at.column + pair_column(pair, strip.lane);
+      if constexpr (kPairs) {
+        const T* address = Access::address(slot.bound, at.batch, row, min(column, strip.n - 2));
+        const Vector<T, 2> both = *reinterpret_cast<const Vector<T, 2>*>(address);
+        values[2 * pair] = widen(both.elements[0]), values[2 * pair + 1] = widen(both.elements[1]);
+      } else {
+        values[2 * pair] = Access::load(slot.bound, at.batch, row, min(column, strip.n - 1));
+        values[2 * pair + 1] = Access::load(slot.bound, at.batch, row, min(column + 1, strip.n - 1));
+      }
+    }
+    return values;
+  }
+  CB_DEVICE void write(const Slot& slot, const Strip<G>& strip, int chunk, char*, const Fragment<G, T>& values) const {
+    const Origin at = strip.locate(chunk);
+#pragma unroll
+    for (int i = 0; i < G::kChunkValues; ++i) {
+      const int row = at.row + pair_row(i / 2, strip.lane), column = at.column + pair_column(i / 2, strip.lane) + i % 2;
+      if (row < strip.m && column < strip.n) *Access::address(slot.bound, at.batch, row, column) = narrow<T>(values[i]);
+    }
+  }
+};
+
+template <class G, class Access, bool Tma>
+using InputPort = Select<Tma ? 0 : kRowVector<Access> ? 1 : Access::kColumn == Step::kNone ? 2 : 3, TmaPort<G, Access>,
+                         RowVectorPort<G, Access>, ColumnVectorPort<G, Access>, DirectPort<G, Access>>;
+
+template <class G, class Access, bool Tma>
+using OutputPort = Select<Tma, DirectPort<G, Access>, TmaPort<G, Access>>;
+
+}  // namespace cutlass_backend::lean
