@@ -47,6 +47,7 @@ def render(spec: KernelSpec) -> str:
     )
 
 
+@functools.cache
 def render_launcher() -> str:
     return (TEMPLATES / "launcher.cpp").read_text()
 

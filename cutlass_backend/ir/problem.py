@@ -131,7 +131,7 @@ def _axis(levels: Levels, layout: Layout, extent: int) -> Axis:
     return Axis(_stride(levels[0], layout)) if levels else Axis()
 
 
-def _matrix(layout: Layout) -> View:
+def matrix_view(layout: Layout) -> View:
     """A dimension of size 1 may have any stride. It gets 1 if the other dimension lacks it, and 0 if not."""
     *batch, rows, columns = (s if size > 1 else 0 for size, s in zip(layout.shape, layout.strides, strict=True))
     if layout.shape[-1] == 1 and rows != 1:
@@ -150,12 +150,12 @@ def measure(fusion: Fusion, layouts: Sequence[Layout]) -> Geometry:
         raise UnsupportedError("the GEMM is empty")
     if max(*extents, sizes.k) > MAX_SIZE or sizes.batch * (sizes.m + 7) * (sizes.n + 7) > MAX_ELEMENTS:
         raise UnsupportedError(f"{sizes} is past the limit of 2^31 for a size, or of 2^34 output elements")
-    operands = [_matrix(a), _matrix(b).transposed]
+    operands = [matrix_view(a), matrix_view(b).transposed]
     others = []
     for read, layout in zip(fusion.inputs, rest, strict=False):
         batch, row, column = (_axis(levels, layout, size) for levels, size in zip(read.axes, extents, strict=True))
         others.append(View(batch, row, column, layout.aligned))
-    others += map(_matrix, rest[len(fusion.inputs) :])
+    others += map(matrix_view, rest[len(fusion.inputs) :])
     if fusion.outputs[0].column_major:
         views = (*reversed(operands), *(view.transposed for view in others))
         return Geometry(replace(sizes, m=sizes.n, n=sizes.m), views, transposed=True)

@@ -29,7 +29,8 @@ _SEAL_BYTES = 66
 
 class Kind(enum.Enum):
     BINARY = "binaries"
-    BUILD = "builds"  # what a binary is, and how long it took
+    BUILD = "builds"  # a binary's name, and how long it took to build
+    KERNEL = "kernels"  # a binary's spec, with a workload to run it on
     DECISION = "decisions"
     REPORT = "reports"
 
@@ -67,6 +68,9 @@ class Cache:
             os.utime(path)
         return payload
 
+    def keys(self, kind: Kind) -> list[str]:
+        return sorted(path.name for path in (self.root / kind.value).glob("*") if KEY.fullmatch(path.name))
+
     def write(self, kind: Kind, key: str, payload: bytes) -> None:
         self.write_file(self.path(kind, key), payload + _seal(key, payload))
 
@@ -83,7 +87,7 @@ class Cache:
 
     def write_file(self, path: Path, content: bytes, executable: bool = False) -> None:
         partial = self.root / "partial" / uuid.uuid4().hex
-        with self._writing():
+        with self.writing():
             try:
                 partial.parent.mkdir(parents=True, exist_ok=True)
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -96,7 +100,7 @@ class Cache:
     @contextlib.contextmanager
     def lock(self, key: str) -> Iterator[None]:
         """Held while making an entry, so that it is made once. The system releases it if its holder dies."""
-        with self._writing():
+        with self.writing():
             (self.root / "locks").mkdir(parents=True, exist_ok=True)
             lock = filelock.FileLock(self.root / "locks" / key)
             lock.acquire()
@@ -120,7 +124,7 @@ class Cache:
         self.write_file(self.root / "epoch", f"{time.time():.0f}-{uuid.uuid4().hex}".encode())
 
     @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
+    def writing(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

@@ -33,9 +33,10 @@ class Job:
     def kernel(spec: KernelSpec) -> "Job":
         return Job(spec.name, render(spec), Target.LIBRARY if spec.family == "collective" else Target.CUBIN)
 
-    @staticmethod
-    def launcher() -> "Job":
-        return Job("launcher", render_launcher(), Target.LAUNCHER)
+    @property
+    def library(self) -> "Job":
+        """The job for the shared library that launches this kernel."""
+        return Job("launcher", render_launcher(), Target.LAUNCHER) if self.target is Target.CUBIN else self
 
     @property
     def gigabytes(self) -> int:

@@ -23,6 +23,10 @@ class Kernel {
   static constexpr int kSharedBytes = Loop::kBytes + Tail::kBytes + sizeof(Barriers);
   static_assert(kSharedBytes <= 227 * 1024);
 
+  // The three warpgroups share 504 registers a lane. At 24 the producer spills a little, once for each tile.
+  static constexpr int kProducerRegisters = sizeof(typename G::Accumulators) > 192 * sizeof(float) ? 24 : 40;
+  static constexpr int kConsumerRegisters = (504 - kProducerRegisters) / 2;
+
  public:
   using Arguments = Params<kOperands + Tail::kTensors>;
 
@@ -56,10 +60,10 @@ class Kernel {
     const Scheduler<G> scheduler{arguments.work, static_cast<int>(blockIdx.x % G::kClusterSize)};
     const Loop loop{barriers.pipeline, shared, ceil_div(arguments.work.k, kTileK)};
     if (warp < 4) {
-      cutlass::arch::warpgroup_reg_dealloc<24>();
+      cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
       if (warp == 0 && cute::elect_one_sync()) produce(arguments, scheduler, loop);
     } else {
-      cutlass::arch::warpgroup_reg_alloc<240>();
+      cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
       Tail epilogue(arguments.slots + kOperands, shared + Loop::kBytes, barriers.epilogue, warp - 4);
       consume(arguments.work, scheduler, loop, epilogue, warp - 4);
     }

@@ -1,0 +1,112 @@
+"""The tuner's access to one GPU: screening in the worker, and the final race in this process."""
+
+import contextlib
+import functools
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import filelock
+import torch
+
+from cutlass_backend import serial
+from cutlass_backend.autotune import timing
+from cutlass_backend.autotune.screening import Request, Result
+from cutlass_backend.autotune.task import Surcharge
+from cutlass_backend.autotune.tensors import Tensors
+from cutlass_backend.errors import ChildError
+from cutlass_backend.ir.fusion import Workload
+from cutlass_backend.ir.problem import geometry_of
+from cutlass_backend.kernels.spec import Walk
+from cutlass_backend.options import Options
+from cutlass_backend.process import Child, Keeper
+from cutlass_backend.runtime import kernel
+from cutlass_backend.runtime.call import describe_device
+from cutlass_backend.runtime.kernel import Binary
+
+# Sets up a run on tensors from the store.
+Entrant = Callable[[Tensors], timing.Run]
+
+_START_SECONDS = 300  # importing torch from a network drive can take minutes
+_LAUNCH_MICROSECONDS = 3
+
+_workers = Keeper(idle_seconds=15)  # not for long: a worker holds a CUDA context
+
+
+class Gpu:
+    worker_module = "cutlass_backend.autotune.worker"
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.device = describe_device(index)
+        properties = torch.cuda.get_device_properties(index)
+        self.uuid = str(properties.uuid)
+        self.bytes_per_microsecond = properties.memory_clock_rate * properties.memory_bus_width / 4000
+
+    def exclusive(self) -> filelock.FileLock:
+        """Held while timing. It goes by the card's UUID, as its index differs under CUDA_VISIBLE_DEVICES."""
+        return filelock.FileLock(Path(tempfile.gettempdir(), f"cutlass_backend_{os.getuid()}_{self.uuid}.lock"))
+
+    def microseconds(self, surcharge: Surcharge) -> float:
+        return float(surcharge.bytes / self.bytes_per_microsecond + surcharge.launches * _LAUNCH_MICROSECONDS)
+
+    def entrant(self, binary: Binary, workload: Workload, walk: Walk, options: Options) -> Entrant:
+        def set_up(tensors: Tensors) -> timing.Run:
+            launch = kernel.load(binary, options, self.index).bind(workload.fusion, geometry_of(workload), walk)
+            return functools.partial(launch, kernel.data_of(workload.fusion, tensors.arguments(workload)))
+
+        return set_up
+
+    def race(self, entrants: Sequence[Entrant]) -> list[float]:
+        with self.exclusive(), torch.cuda.device(self.index), torch.no_grad():
+            tensors = Tensors(torch.device("cuda", self.index))
+            try:
+                return timing.race([entrant(tensors) for entrant in entrants], rounds=15, round_microseconds=1000)
+            finally:
+                del tensors
+                torch.cuda.empty_cache()
+
+
+class Worker:
+    """The parent's end of the worker process, which is replaced after any failure. Starting it does not wait."""
+
+    def __init__(self, gpu: Gpu, timeout: float) -> None:
+        self._gpu, self._timeout = gpu, timeout
+        self._command = (gpu.worker_module, str(gpu.index))
+        self._child: Child = _workers.take(*self._command)
+        self._ready = self._stopped = False
+
+    def _ask(self, request: Request | None, timeout: float) -> Result:
+        try:
+            result: Result = serial.typed(Result, self._child.ask(serial.plain(request), timeout))
+        except ChildError as error:
+            result = Result(failure=str(error), lasting=False)
+        if result.failure:  # its CUDA context may be broken, or its memory overwritten
+            self._child.close()
+        return result
+
+    def prepare(self) -> Result:
+        if not self._child.alive and not self._stopped:
+            self._child, self._ready = _workers.take(*self._command), False
+        result = Result() if self._ready else self._ask(None, _START_SECONDS)
+        self._ready = not result.failure
+        return result
+
+    def screen(self, request: Request) -> Result:
+        """Raises ChildError if no worker can be started."""
+        if failure := self.prepare().failure:
+            raise ChildError(f"the tuning process could not start: {failure}")
+        with self._gpu.exclusive():
+            return self._ask(request, self._timeout)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator["Worker"]:
+        try:
+            yield self
+        except BaseException:
+            self._stopped = True
+            self._child.interrupt()
+            raise
+        if self._child.alive and not self._ask(None, _START_SECONDS).failure:
+            _workers.give_back(self._child, *self._command)

@@ -1,0 +1,81 @@
+"""Checks and times one candidate. This runs in the worker process, where a bad kernel can do no harm."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from cutlass_backend import serial
+from cutlass_backend.autotune import check, timing
+from cutlass_backend.autotune.tensors import Tensors
+from cutlass_backend.ir.fusion import Workload
+from cutlass_backend.ir.problem import geometry_of
+from cutlass_backend.jit.cache import Cache
+from cutlass_backend.kernels.spec import Walk
+from cutlass_backend.runtime.kernel import Binary, Kernel, data_of
+
+
+@dataclass(frozen=True)
+class Request:
+    binary: Binary
+    workload: Workload
+    walks: tuple[Walk, ...]
+    cache_dir: Path
+
+
+@dataclass(frozen=True)
+class Result:
+    microseconds: tuple[float, ...] = ()  # for each walk
+    failure: str | None = None
+    lasting: bool = True  # whether the failure is the kernel's own
+    out_of_memory: bool = False
+
+
+class Screener:
+    def __init__(self, device: int) -> None:
+        self._device = torch.device("cuda", device)
+        self._workload: Workload | None = None
+        self._arguments: list[Any] = []
+
+    def __call__(self, request: Any) -> Any:
+        """Answers a Request. Anything else asks it to get ready, and to hold no more memory than it must."""
+        try:
+            torch.cuda.set_device(self._device)
+            result = self._screen(serial.typed(Request, request)) if request else self._rest()
+        except Exception as error:
+            cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+            kernels_fault = any(word in cause for word in ("illegal", "misaligned", "launch failure", "invalid argument"))
+            result = Result(failure=cause, lasting=kernels_fault, out_of_memory="out of memory" in cause)
+        return serial.plain(result)
+
+    def _rest(self) -> Result:
+        self._workload, self._arguments = None, []
+        torch.backends.cuda.matmul.allow_tf32 = True  # which holds 16-bit operands exactly
+        square = torch.ones(1, 64, 64, device=self._device)
+        torch.bmm(square, square).sum().item()  # loads cuBLAS while the first kernels are being built
+        torch.cuda.empty_cache()
+        return Result()
+
+    def _screen(self, request: Request) -> Result:
+        workload, fusion = request.workload, request.workload.fusion
+        if workload != self._workload:
+            self._workload, self._arguments = None, []
+            self._workload, self._arguments = workload, Tensors(self._device).arguments(workload)
+        outputs = self._arguments[-len(fusion.outputs) :]
+        kernel = Kernel(request.binary, Cache(request.cache_dir), self._device.index)
+        data, geometry = data_of(fusion, self._arguments), geometry_of(workload)
+        runs = [functools.partial(kernel.bind(fusion, geometry, walk), data) for walk in request.walks]
+
+        check.poison(outputs)
+        runs[0]()
+        if wrong := check.mismatch(fusion, self._arguments):
+            return Result(failure=wrong)
+        checked = [check.bits(output).clone() for output in outputs] if runs[1:] else []
+        for walk, run in zip(request.walks[1:], runs[1:], strict=True):
+            check.poison(outputs)
+            run()
+            if not all(map(torch.equal, map(check.bits, outputs), checked)):
+                return Result(failure=f"wrong result: with {walk} it differs from the first run")
+        return Result(tuple(timing.race(runs, rounds=3, round_microseconds=400)))

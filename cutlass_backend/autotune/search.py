@@ -1,0 +1,119 @@
+"""Builds and screens candidates. Each is timed as soon as it is built, while the others are still compiling."""
+
+import math
+import queue
+from collections.abc import Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from cutlass_backend import kernels
+from cutlass_backend.autotune.gpu import Worker
+from cutlass_backend.autotune.screening import Request
+from cutlass_backend.autotune.task import Sample
+from cutlass_backend.errors import BuildError, ChildError, UnsupportedError, log
+from cutlass_backend.ir.fusion import Workload
+from cutlass_backend.ir.problem import classify, geometry_of
+from cutlass_backend.jit.cache import Kind
+from cutlass_backend.jit.job import Job
+from cutlass_backend.jit.pool import Build, Pool
+from cutlass_backend.kernels.ranking import walks
+from cutlass_backend.kernels.spec import Device, KernelSpec, Walk
+from cutlass_backend.options import Options
+from cutlass_backend.runtime.kernel import Binary
+from cutlass_backend.autotune.standalone import leave_reproducer
+
+
+@dataclass
+class Candidate:
+    spec: KernelSpec
+    binary: Binary | None = None
+    compile_seconds: float | None = None
+    times: dict[Walk, float] = field(default_factory=dict)
+    failure: str | None = None
+    lasting: bool = True
+
+    @property
+    def best_time(self) -> float:
+        return min(self.times.values(), default=math.inf)
+
+
+class Heat:
+    """The candidates for one workload. A preferred one, which leads some task's variants, gets a wider search."""
+
+    def __init__(self, workload: Workload, preferred: bool, options: Options, device: Device) -> None:
+        self.workload, self.preferred = workload, preferred
+        self.candidates: list[Candidate] = []
+        self.out_of_memory = False
+        self._options = options
+        self._ranked: dict[str, list[KernelSpec]] = {}
+        reasons = []
+        geometry = geometry_of(workload)
+        self.sizes, self.problem = geometry.sizes, classify(workload.fusion, geometry)
+        for family in (name for name in kernels.FAMILIES if name in options.contenders):
+            try:
+                self._ranked[family] = kernels.candidates(family, self.problem, self.sizes, device, options)
+            except UnsupportedError as error:
+                reasons.append(f"{family}: {error}")
+        self.refusal = None if self._ranked else "; ".join(reasons)
+
+    def next_round(self) -> list[Candidate]:
+        """The next family's candidates, if the search is to go on. Tilings that have done well come first."""
+        satisfied = any(candidate.times for candidate in self.candidates)
+        thorough = self._options.max_autotune and self.preferred
+        if not self._ranked or self.out_of_memory or (satisfied and not thorough):
+            return []
+        family = next(iter(self._ranked))
+        measured = {candidate.spec.tiling: candidate.best_time for candidate in self.candidates}
+        specs = sorted(self._ranked.pop(family), key=lambda spec: measured.get(spec.tiling, math.inf))
+        added = [Candidate(spec) for spec in specs[: kernels.shortlist_length(family, self._options)]]
+        self.candidates += added
+        return added
+
+
+class Search:
+    def __init__(self, pool: Pool, worker: Worker, device: Device) -> None:
+        self._pool, self._worker, self._device = pool, worker, device
+        self._built: queue.SimpleQueue[tuple[Heat, Candidate, Future[Build]]] = queue.SimpleQueue()
+        self._outstanding: dict[Heat, int] = {}
+
+    def run(self, heats: Iterable[Heat]) -> None:
+        for heat in heats:
+            self._start_round(heat)
+        self._worker.prepare()
+        while any(self._outstanding.values()):
+            heat, candidate, build = self._built.get()
+            if not heat.out_of_memory:
+                self._screen(heat, candidate, build)
+            self._outstanding[heat] -= 1
+            if not self._outstanding[heat]:
+                self._start_round(heat)
+
+    def _start_round(self, heat: Heat) -> None:
+        candidates = heat.next_round()
+        self._outstanding[heat] = len(candidates)
+        for candidate in candidates:
+            job = Job.kernel(candidate.spec)
+            self._pool.submit(job.library)
+            self._pool.submit(job).add_done_callback(lambda build, c=candidate: self._built.put((heat, c, build)))  # type: ignore[misc]
+
+    def _screen(self, heat: Heat, candidate: Candidate, future: Future[Build]) -> None:
+        spec, cache = candidate.spec, self._pool.cache
+        assert spec.tiling
+        sample = Sample(spec, heat.workload)
+        try:
+            build, library = future.result(), self._pool.submit(Job.kernel(spec).library).result()
+        except (BuildError, ChildError) as error:
+            candidate.failure, candidate.lasting = f"build failed: {error}", isinstance(error, BuildError)
+        else:
+            candidate.binary, candidate.compile_seconds = Binary(spec, build.key, library.key), build.seconds
+            orders = tuple(walks(heat.sizes, spec.tiling, self._device))
+            cache.store(Kind.KERNEL, build.key, sample)
+            result = self._worker.screen(Request(candidate.binary, heat.workload, orders, cache.directory))
+            candidate.times = dict(zip(orders, result.microseconds, strict=False))
+            candidate.failure, candidate.lasting = result.failure, result.lasting
+            heat.out_of_memory = result.out_of_memory
+        if not candidate.failure:
+            log.debug("%s at %s: %.1f us", spec.name, heat.sizes, candidate.best_time)
+        elif not heat.out_of_memory:
+            how = leave_reproducer(sample, self._pool)
+            log.info("dropped %s at %s: %s. To reproduce it: %s", spec.name, heat.sizes, candidate.failure, how)

@@ -1,0 +1,62 @@
+"""Random tensors to check and time kernels on."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cutlass_backend.ir.dtypes import DType
+from cutlass_backend.ir.fusion import Layout, Workload
+
+# A tensor's type and layout, and the length of the sum that it is to be scaled for (or 1).
+Request = tuple[DType, Layout, int]
+
+
+class Tensors:
+    """Hands the same tensors to every contender that asks for the same layouts. The user's random state is untouched.
+
+    Floats are multiples of a power of two with about six significant bits. They draw power as real data does, yet their
+    products sum exactly in fp32, in any order, so that a reference can be held to a tight tolerance.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._generator = torch.Generator(device).manual_seed(0)
+        self._made: dict[tuple[Request, int], Tensor] = {}
+
+    def take(self, requests: Sequence[Request]) -> list[Tensor]:
+        """A distinct tensor for each request."""
+        seen: Counter[Request] = Counter()
+        taken = []
+        for request in requests:
+            key = (request, seen[request])
+            seen[request] += 1
+            if key not in self._made:
+                self._made[key] = self._make(*request)
+            taken.append(self._made[key])
+        return taken
+
+    def arguments(self, workload: Workload) -> list[Any]:
+        """a, b, the inputs and the outputs."""
+        fusion, (a, b, *inputs) = workload.fusion, workload.layouts
+        requests = [(fusion.dtype, a, 1), (fusion.dtype, b, a.shape[-1])]
+        requests += [(read.dtype, layout, 1) for read, layout in zip(fusion.inputs, inputs, strict=True)]
+        requests += [(out.dtype, layout, 1) for out, layout in zip(fusion.outputs, workload.output_layouts, strict=True)]
+        arguments: list[Any] = self.take(requests)
+        for index, read in enumerate(fusion.inputs):
+            if read.by_value:
+                arguments[2 + index] = 1.5 if read.dtype.is_float else 1
+        return arguments
+
+    def _make(self, dtype: DType, layout: Layout, terms: int) -> Tensor:
+        offset = 0 if layout.aligned else 1
+        span = 1 + sum((size - 1) * stride for size, stride in zip(layout.shape, layout.strides, strict=True))
+        flat = torch.empty(offset + span, dtype=dtype.native, device=self.device)
+        if dtype.is_float:
+            flat.normal_(0, 16, generator=self._generator).round_().mul_(2.0 ** -(4 + min(round(math.log2(terms) / 2), 8)))
+        else:
+            flat.random_(*((0, 2) if dtype is DType.BOOL else (1, 8)), generator=self._generator)
+        return flat.as_strided(layout.shape, layout.strides, offset)

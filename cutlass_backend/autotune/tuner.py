@@ -1,0 +1,120 @@
+"""Decides a graph's tasks: from the cache where it can, and otherwise by tuning them all together."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import replace
+
+from cutlass_backend import kernels
+from cutlass_backend.autotune import journal
+from cutlass_backend.autotune.final import Final
+from cutlass_backend.autotune.gpu import Entrant, Gpu, Worker
+from cutlass_backend.autotune.search import Heat, Search
+from cutlass_backend.autotune.task import Baseline, Decision, Task
+from cutlass_backend.errors import CutlassBackendError, UnsupportedError, log, warn_once
+from cutlass_backend.jit import housekeeping
+from cutlass_backend.jit.cache import Cache, Kind
+from cutlass_backend.jit.job import Job
+from cutlass_backend.jit.pool import Pool
+from cutlass_backend.options import Options
+from cutlass_backend.runtime.kernel import Binary, obtain
+
+
+def decide(tasks: Mapping[Task, Baseline | None], options: Options, gpu: Gpu) -> dict[Task, Decision]:
+    """A decision for every task. A failure of ours becomes a decision for Inductor that does not last."""
+    cache = Cache(options.cache_dir)
+    keys = {task: task.key(options, gpu.device) for task in tasks}
+    decisions: dict[Task, Decision] = {}
+
+    def recall() -> list[Task]:
+        """Reads what is stored, and returns the tasks that are still open."""
+        for task in tasks.keys() - decisions.keys():
+            if stored := cache.load(Kind.DECISION, keys[task], Decision):
+                log.debug("found the decision %s", keys[task])
+                decisions[task] = _with_binaries(stored, options)
+        return [task for task in tasks if task not in decisions]
+
+    reason = "frozen=True, and no decision is stored for it"
+    try:
+        if (open_tasks := recall()) and not options.frozen:
+            with Pool(options) as pool, contextlib.ExitStack() as locks:
+                for key in sorted(keys[task] for task in open_tasks):  # one order, so that ranks cannot deadlock
+                    locks.enter_context(cache.lock(key))
+                for task, decision in _tune({task: tasks[task] for task in recall()}, pool, gpu).items():
+                    if decision.lasting:
+                        cache.store(Kind.DECISION, keys[task], decision)
+                    elif decision.reason:
+                        warn_once(f"a GEMM runs on Inductor, and will be tuned again next time: {decision.reason}")
+                    if options.autotune_log:
+                        journal.append(options.autotune_log, task, decision, gpu.device)
+                    decisions[task] = decision
+            housekeeping.prune(cache, options.cache_size_limit, spare_recent=True)
+    except CutlassBackendError as error:
+        reason = str(error)
+        warn_once(f"GEMMs that have no stored kernel run on Inductor: {reason}")
+    return {task: decisions.get(task) or Decision(reason=reason, lasting=False) for task in tasks}
+
+
+def _with_binaries(decision: Decision, options: Options) -> Decision:
+    try:
+        choices = tuple(replace(c, binary=c.binary and obtain(c.binary, options)) for c in decision.choices)
+        return replace(decision, choices=choices, pointwise=decision.pointwise and obtain(decision.pointwise, options))
+    except CutlassBackendError as error:
+        warn_once(f"GEMMs that have no stored kernel run on Inductor: {error}")
+        return Decision(reason=f"its kernel is missing from the cache, and {error}", lasting=False)
+
+
+def _in_background(work: Callable[[], None]) -> Future[None]:
+    future: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="cutlass_backend_search", daemon=True).start()
+    return future
+
+
+def _tune(tasks: Mapping[Task, Baseline | None], pool: Pool, gpu: Gpu) -> dict[Task, Decision]:
+    options = pool.options
+    preferred = {workload for task in tasks for workload in task.variants[0].workloads}
+    workloads = dict.fromkeys(w for task in tasks for variant in task.variants for w in variant.workloads)
+    heats = {workload: Heat(workload, workload in preferred, options, gpu.device) for workload in workloads}
+    decisions = {}
+    for task in tasks:
+        refusals = [heats[workload].refusal for variant in task.variants for workload in variant.workloads]
+        if all(refusals):
+            decisions[task] = Decision(reason=refusals[0])
+    contested = [task for task in tasks if task not in decisions]
+    if not contested:
+        return decisions
+
+    log.debug("tuning %d GEMMs on %s", len(contested), gpu.device.name)
+    rivals: dict[Task, list[Entrant]] = {}
+    with Worker(gpu, options.autotune_timeout).running() as worker:
+        search = _in_background(lambda: Search(pool, worker, gpu.device).run(heats.values()))
+        for task in contested:  # Inductor must compile on this thread
+            try:
+                rivals[task] = _compile_rival(task, tasks[task], gpu, options)
+            except UnsupportedError as error:
+                decisions[task] = Decision(reason=str(error), lasting=False)
+        search.result()
+
+    for task, entrants in rivals.items():
+        decision = Final(task, heats, gpu, options).decide(entrants)
+        if decision.variant is not None and task.dynamic:
+            spec = kernels.pointwise(heats[task.variants[decision.variant].workloads[0]].problem, options)
+            kernel, library = pool.submit(Job.kernel(spec)), pool.submit(Job.kernel(spec).library)
+            decision = replace(decision, pointwise=Binary(spec, kernel.result().key, library.result().key))
+        decisions[task] = decision
+    return decisions
+
+
+def _compile_rival(task: Task, baseline: Baseline | None, gpu: Gpu, options: Options) -> list[Entrant]:
+    if not task.rival or not baseline:
+        return []
+    with gpu.exclusive() if options.max_autotune else contextlib.nullcontext():  # it then times its own templates
+        return [baseline(size) for size in range(len(task.rival))]

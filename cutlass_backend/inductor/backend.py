@@ -1,0 +1,105 @@
+"""The two ways in: `torch.compile(backend="cutlass")`, and `enable()`."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch._inductor
+from torch._inductor import config as inductor_config
+from torch._inductor import custom_graph_pass
+from torch._inductor.compile_fx import compile_fx
+from torch.fx import Graph, GraphModule
+
+from cutlass_backend import config, options
+from cutlass_backend.errors import log
+from cutlass_backend.inductor.graph_pass import FusionPass, inductor_is_tuning
+
+_HOOK = "post_grad_custom_post_pass"
+
+
+def _as_passes(hook: Any) -> tuple[Callable[[Graph], None], ...]:
+    """The user's passes in a value of the hook, which is one pass or, in newer torch, a list."""
+    passes = hook if isinstance(hook, list | tuple) else [hook]
+    return tuple(
+        each
+        for item in filter(None, passes)
+        for each in (_as_passes(item.displaced) if isinstance(item, _Joined) else [item])
+    )
+
+
+@dataclass(frozen=True)
+class _Joined(custom_graph_pass.CustomGraphPass):
+    """What `enable` puts on the hook. It reads the process-wide options each time that a graph is compiled."""
+
+    overrides: dict[str, Any]
+    displaced: Any
+
+    def _pass(self) -> FusionPass:
+        return FusionPass(config.current(**self.overrides), _as_passes(self.displaced))
+
+    def __call__(self, graph: Graph) -> None:
+        if inductor_is_tuning():
+            return self._pass()(graph)
+        log.debug('enable() joins mode="max-autotune" only, so this graph is left to Inductor')
+        for earlier in _as_passes(self.displaced):
+            earlier(graph)
+        return None
+
+    def uuid(self) -> Any:
+        return self._pass().uuid()
+
+
+def enable(**overrides: Any) -> None:
+    parsed = options.validate(overrides)
+    disable()
+    setattr(inductor_config, _HOOK, _Joined(parsed, getattr(inductor_config, _HOOK)))
+
+
+def disable() -> None:
+    if isinstance(hook := getattr(inductor_config, _HOOK), _Joined):
+        setattr(inductor_config, _HOOK, hook.displaced)
+
+
+@functools.cache
+def _inductor_names() -> frozenset[str]:
+    return frozenset(torch._inductor.list_options())
+
+
+def split_options(mode: str | None, given: Mapping[str, Any]) -> tuple[options.Options, dict[str, Any]]:
+    """Ours and Inductor's. Of the names that both have, only `max_autotune` goes to both."""
+    theirs = dict(torch._inductor.list_mode_options(mode)) if mode and mode != "default" else {}
+    ours = {}
+    for spelled, value in given.items():
+        name = spelled.replace("-", "_")
+        if name in options.FIELDS:
+            ours[name] = value
+        elif name in _inductor_names():
+            theirs[name] = value
+        else:
+            raise options.unknown(spelled, [*options.FIELDS, *_inductor_names()])
+    parsed = config.current(**ours)
+    if parsed.max_autotune or "max_autotune" in ours:
+        theirs["max_autotune"] = parsed.max_autotune
+    return parsed, theirs
+
+
+def backend(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Any:
+    ours, theirs = split_options(mode, options or {})
+    theirs[_HOOK] = FusionPass(ours, _as_passes(theirs.get(_HOOK, getattr(inductor_config, _HOOK))))
+    return compile_fx(module, example_inputs, config_patches=theirs)
+
+
+def _reset() -> None:
+    from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+
+    reset_cudagraph_trees()
+
+
+backend.reset = _reset  # type: ignore[attr-defined]  # torch._dynamo.reset() calls it

@@ -1,0 +1,146 @@
+"""The post-grad pass: plan, tune, rewrite, report."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch._guards import tracing
+from torch._inductor import config as inductor_config
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx import Graph
+
+from cutlass_backend import reporting, serial
+from cutlass_backend.autotune import standalone, tuner
+from cutlass_backend.autotune.gpu import Gpu
+from cutlass_backend.autotune.task import Decision, Sample
+from cutlass_backend.errors import CacheError, CutlassBackendError, ToolchainError, log, warn_once
+from cutlass_backend.inductor import summed
+from cutlass_backend.inductor.entries import describe
+from cutlass_backend.inductor.planner import Plan, plan_graph
+from cutlass_backend.inductor.region import Rules
+from cutlass_backend.inductor.rewrite import Rewriter
+from cutlass_backend.inductor.symbolic import value_of
+from cutlass_backend.jit import toolchain
+from cutlass_backend.jit.cache import Cache, Kind
+from cutlass_backend.jit.pool import Pool
+from cutlass_backend.kernels import FAMILIES
+from cutlass_backend.options import Options
+from cutlass_backend.runtime.program import Program
+from cutlass_backend.version import fingerprint
+
+
+def inductor_is_tuning() -> bool:
+    return bool(inductor_config.max_autotune or inductor_config.max_autotune_gemm)
+
+
+def rules_for(options: Options) -> Rules:
+    return Rules(
+        epilogues=options.epilogue_fusion,
+        aux_inputs=options.aux_inputs,
+        round_every_op=inductor_config.emulate_precision_casts,
+        host_tensors=not inductor_config.triton.cudagraphs,
+    )
+
+
+@contextlib.contextmanager
+def _real_tensors() -> Iterator[None]:
+    with unset_fake_temporarily(), tracing(None), torch.autocast("cuda", enabled=False):
+        yield
+
+
+def decide(plans: Sequence[Plan], options: Options) -> list[Decision]:
+    """A decision for each plan. Identical layers are one task."""
+    by_device = defaultdict(list)
+    for plan in plans:
+        if plan.task:
+            by_device[value_of(plan.gemm).device.index].append(plan)
+    decisions = {}
+    for index, group in by_device.items():
+        gpu = Gpu(index)
+        if not any(gpu.device.arch in family.ARCHS for family in FAMILIES.values()):
+            reason = f"{gpu.device.name} is sm_{gpu.device.arch}, and our kernels need a Hopper GPU (sm_90)"
+            warn_once(f'the model runs on Inductor: {reason}. On this GPU, use backend="inductor"')
+            decisions.update({plan.gemm: Decision(reason=reason) for plan in group})
+            continue
+        with _real_tensors():
+            decided = tuner.decide({plan.task: plan.baseline for plan in group if plan.task}, options, gpu)
+        decisions.update({plan.gemm: decided[plan.task] for plan in group if plan.task})
+    return [decisions.get(plan.gemm) or Decision(reason=plan.reason) for plan in plans]
+
+
+def _can_tune(options: Options) -> bool:
+    try:
+        toolchain.check_present(options)
+    except ToolchainError:
+        return False
+    return not options.frozen
+
+
+def _generate_standalone(plans: Sequence[Plan], decisions: Sequence[Decision], options: Options) -> None:
+    samples = {
+        Sample(choice.binary.spec, workload, choice.walk)
+        for plan, decision in zip(plans, decisions, strict=True)
+        if plan.task and decision.variant is not None
+        for choice, workload in zip(decision.choices, plan.task.variants[decision.variant].workloads, strict=True)
+        if choice.binary
+    }
+    try:
+        with Pool(options) as pool:
+            for path in standalone.generate(samples, pool):
+                log.warning("cutlass_backend: wrote the standalone program %s, and its source beside it", path)
+    except CutlassBackendError as error:
+        warn_once(f"no standalone program was generated: {error}")
+
+
+@dataclass(frozen=True)
+class FusionPass(CustomGraphPass):
+    """It holds its options, because a backward graph is compiled long after the call that they were given to."""
+
+    options: Options
+    previous: tuple[Callable[[Graph], None], ...] = ()  # the user's own passes, which run first
+
+    def __call__(self, graph: Graph) -> None:
+        for earlier in self.previous:
+            earlier(graph)
+        options = replace(self.options, max_autotune=self.options.max_autotune or inductor_is_tuning())
+        with summed.taken_apart(graph):
+            plans = self.plan(graph, options)
+            decisions = self.decide(plans, options)
+            entries = [describe(plan, decision) for plan, decision in zip(plans, decisions, strict=True)]
+            rewriter = Rewriter(graph)
+            for plan, decision, entry in zip(plans, decisions, entries, strict=True):
+                log.debug("%s, %s: %s", entry.place, entry.sizes, entry.reason or entry.winner)
+                if decision.variant is not None:
+                    arrangement = plan.arrangements[decision.variant]
+                    program = Program(arrangement.fusion, decision.choices, decision.pointwise, options)
+                    rewriter.replace(arrangement, program)
+            rewriter.finish()
+
+        cache = Cache(options.cache_dir)
+        if entries:
+            reporting.record(entries, cache)
+        if _can_tune(options) and not all(decision.lasting for decision in decisions):
+            with contextlib.suppress(CacheError):
+                cache.start_epoch()  # or Inductor's own cache would make the failure permanent
+        if options.generate_standalone and any(entry.taken for entry in entries):
+            _generate_standalone(plans, decisions, options)
+
+    def plan(self, graph: Graph, options: Options) -> list[Plan]:
+        return plan_graph(graph, options, rules_for(options))
+
+    def decide(self, plans: Sequence[Plan], options: Options) -> list[Decision]:
+        return decide(plans, options)
+
+    def uuid(self) -> Any:
+        """Part of the key under which Inductor caches a graph. None stops it from caching."""
+        earlier = [isinstance(each, CustomGraphPass) and each.uuid() for each in self.previous]
+        if not all(earlier):
+            return None
+        cache = Cache(self.options.cache_dir)
+        # Without tuning, a graph is as good as the decisions that were there when it was compiled.
+        stored = None if _can_tune(self.options) else cache.keys(Kind.DECISION)
+        return serial.digest(fingerprint(), self.options, cache.epoch(), stored, repr(earlier))

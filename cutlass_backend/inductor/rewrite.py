@@ -1,0 +1,81 @@
+"""Replaces a region with one call of our op."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._inductor.pattern_matcher import stable_topological_sort
+from torch.fx import Graph, Node
+
+from cutlass_backend.inductor.op import op_for
+from cutlass_backend.inductor.pointwise import constant_of
+from cutlass_backend.inductor.survey import is_view
+from cutlass_backend.inductor.symbolic import value_of
+from cutlass_backend.inductor.variants import Arrangement, Relayout
+from cutlass_backend.ir.dtypes import DType
+from cutlass_backend.ir.fusion import matrix_strides
+from cutlass_backend.runtime.program import Program
+
+_PROVENANCE = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "from_node", "custom")
+
+
+def add_call(graph: Graph, like: Node, target: Callable[..., Any], *args: Any) -> Node:
+    """A new node, with its fake value and with the place in the model that `like` has."""
+    node = graph.call_function(target, args)
+    node.meta.update({key: like.meta[key] for key in _PROVENANCE if key in like.meta})
+    with value_of(like).fake_mode:
+        node.meta["val"] = target(*torch.fx.map_arg(args, value_of))
+    return node
+
+
+def _as_wanted(tensor: Tensor, relayout: Relayout | None) -> Tensor:
+    if relayout is None:
+        return tensor
+    strides = matrix_strides(tensor.shape, DType.of(tensor.dtype), relayout.column_major, relayout.padded)
+    return tensor.new_empty_strided(tensor.shape, strides)
+
+
+class Rewriter:
+    """Leaves nodes out of order. `finish` sorts them, and removes those that are no longer used."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._replaced: dict[Node, Node] = {}  # one region's result may be another's argument
+        self._retired: list[Node] = []
+
+    def replace(self, arrangement: Arrangement, program: Program) -> None:
+        graph, region = self._graph, arrangement.region
+        gemm = region.gemm
+        arguments = [self._replaced.get(node, node) for node in region.arguments]
+        slots = [i for i, node in enumerate(arguments) if not isinstance(value_of(node), Tensor)]
+        tensors = [node for i, node in enumerate(arguments) if i not in slots]
+        args = (tensors, [arguments[i] for i in slots], slots, program.encode())
+
+        with graph.inserting_before(gemm):
+            call = add_call(graph, gemm, op_for(program.fusion), *args)
+            # Inductor gives the op's inputs the strides of these values, by having their producers write them so.
+            wanted = [value_of(node) for node in region.arguments if isinstance(value_of(node), Tensor)]
+            with value_of(gemm).fake_mode:
+                wanted[:2] = map(_as_wanted, wanted, arrangement.operands)
+            call.meta["eager_input_vals"] = ((wanted, *torch.fx.map_arg(args[1:], value_of)), {})
+
+            for index, result in enumerate(region.results):
+                new = add_call(graph, gemm, operator.getitem, call, index) if len(region.results) > 1 else call
+                for view in region.members[result].views:
+                    assert callable(view.target)
+                    new = add_call(graph, view, view.target, new, *view.args[1:])
+                # Views inside the region may have users outside it, so they move to the new value too.
+                result.replace_all_uses_with(new, lambda user: user not in region.members or is_view(user))
+                self._replaced[result] = new
+        self._retired += [*region.members, *region.absorbed]
+
+    def finish(self) -> None:
+        if self._retired:
+            stable_topological_sort(self._graph)
+            retired = set(self._retired)
+            for node in reversed(self._graph.nodes):
+                if node in retired and not node.users:
+                    retired.update(x for x in node.all_input_nodes if is_view(x) or constant_of(x) is not None)
+                    self._graph.erase_node(node)

@@ -1,0 +1,93 @@
+"""Sizes that may be symbolic. Everything here works on sympy expressions, so nothing can add a guard."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.ir.fusion import ALIGNMENT, Layout
+
+Size = Any  # an int or a sympy expression
+Values = Mapping[sympy.Symbol, Any]  # of some symbols; the others have the values that the graph was traced with
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def value_of(argument: Any) -> Any:
+    """The fake tensor or number that an argument in the graph stands for."""
+    return argument.meta.get("val") if isinstance(argument, Node) else argument
+
+
+def expression(size: Any) -> Size:
+    if not isinstance(size, SYMBOLIC):
+        return size
+    simplified = size.node.shape_env.simplify(size.node.expr)
+    return int(simplified) if simplified.is_Integer else simplified
+
+
+def shape_of(tensor: Tensor) -> tuple[Size, ...]:
+    return tuple(map(expression, tensor.shape))
+
+
+def strides_of(tensor: Tensor) -> tuple[Size, ...]:
+    return tuple(map(expression, tensor.stride()))
+
+
+def same(a: Size, b: Size) -> bool:
+    """Whether two sizes are equal for all values of their symbols."""
+    return bool(a == b or (not (isinstance(a, int) and isinstance(b, int)) and sympy.expand(a - b) == 0))
+
+
+def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
+    return len(a) == len(b) and all(map(same, a, b))
+
+
+def concrete(size: Any, values: Values | None = None) -> Any:
+    if not isinstance(size, SYMBOLIC):
+        return size
+    shape_env = size.node.shape_env
+    traced = shape_env.backed_var_to_val
+    result = expression(size) if values else size.node.expr
+    result = sympy.sympify(result).xreplace({**traced, **(values or {})})
+    if result.free_symbols:
+        raise UnsupportedError("a size depends on the data, so there is no value to tune for")
+    return size.node.pytype(result)
+
+
+def layout_at(tensor: Any, values: Values | None = None) -> Layout:
+    if not isinstance(tensor, Tensor) or tensor.dim() == 0:
+        return Layout()
+    offset = concrete(tensor.storage_offset(), values) * tensor.element_size()
+    shape, strides = (tuple(concrete(size, values) for size in sizes) for sizes in (tensor.shape, tensor.stride()))
+    return Layout(shape, strides, offset % ALIGNMENT == 0)
+
+
+def bytes_of(tensor: Any, values: Values | None = None) -> int:
+    """How much memory a tensor's distinct elements take. A size that depends on the data counts as nothing."""
+    if isinstance(tensor, list | tuple):
+        return sum(bytes_of(item, values) for item in tensor)
+    if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:
+        return 0
+    total = tensor.element_size()
+    try:
+        for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+            total *= concrete(size, values) if concrete(stride, values) else 1
+    except UnsupportedError:
+        return 0
+    return total
+
+
+def solve(size: Any, wanted: int, values: Values) -> dict[sympy.Symbol, Any]:
+    """`values`, extended so that `size` comes as close to `wanted` as one more symbol can bring it."""
+    free = sorted(getattr(expression(size), "free_symbols", set()) - values.keys(), key=str)
+    if not free:
+        return dict(values)
+    traced = size.node.shape_env.backed_var_to_val
+    symbol = max(free, key=lambda name: traced[name])  # the largest factor gives the finest steps
+    at_one, at_two = (concrete(size, {**values, symbol: sympy.Integer(n)}) for n in (1024, 2048))
+    slope = max((at_two - at_one) / 1024, 1e-9)
+    return {**values, symbol: sympy.Integer(max(2, round(1024 + (wanted - at_one) / slope)))}

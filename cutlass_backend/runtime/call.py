@@ -1,0 +1,127 @@
+"""Calls a program. This is the code that runs on every step of the user's model."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cutlass_backend.errors import CutlassBackendError, LaunchError, UnsupportedError, log, warn_once
+from cutlass_backend.ir.fusion import ALIGNMENT, Fusion, Layout, matrix_strides, product_shape
+from cutlass_backend.ir.problem import classify, measure
+from cutlass_backend.kernels.spec import Device
+from cutlass_backend.runtime import kernel, library
+from cutlass_backend.runtime.kernel import Binary, Kernel, Launch, data_of
+from cutlass_backend.runtime.library import Runner
+from cutlass_backend.runtime.program import Program, decode
+
+_REMEMBERED_SHAPES = 4096
+
+
+@functools.cache
+def describe_device(index: int) -> Device:
+    properties = torch.cuda.get_device_properties(index)
+    return Device(properties.name, properties.major * 10 + properties.minor, properties.multi_processor_count)
+
+
+def layout_of(argument: Any) -> Layout:
+    if not isinstance(argument, Tensor):
+        return Layout()
+    return Layout(tuple(argument.shape), argument.stride(), argument.data_ptr() % ALIGNMENT == 0)
+
+
+def allocate_outputs(fusion: Fusion, a: Tensor, b: Tensor) -> list[Tensor]:
+    shape = product_shape(a.shape, b.shape)
+    return [
+        a.new_empty_strided(shape, matrix_strides(shape, out.dtype, out.column_major, out.padded), dtype=out.dtype.native)
+        for out in fusion.outputs
+    ]
+
+
+def check_arguments(fusion: Fusion, arguments: Sequence[Any]) -> None:
+    reads = (*fusion.inputs, *fusion.outputs)
+    if len(arguments) != 2 + len(reads):
+        raise LaunchError(f"expected {2 + len(reads)} arguments, got {len(arguments)}")
+    a, b = arguments[:2]
+    if a.dim() not in (2, 3) or b.shape[:-1] != (*a.shape[:-2], a.shape[-1]):
+        raise LaunchError(f"cannot multiply shapes {tuple(a.shape)} and {tuple(b.shape)}")
+    dtypes = [fusion.dtype, fusion.dtype, *(None if getattr(r, "by_value", False) else r.dtype for r in reads)]
+    for index, (argument, dtype) in enumerate(zip(arguments, dtypes, strict=True)):
+        if dtype and (argument.dtype, argument.device) != (dtype.native, a.device):
+            raise LaunchError(
+                f"argument {index} is {argument.dtype} on {argument.device}; expected {dtype.native} on {a.device}"
+            )
+    for output in arguments[-len(fusion.outputs) :]:
+        if output.shape != product_shape(a.shape, b.shape):
+            raise LaunchError(f"an output has shape {tuple(output.shape)}; expected {product_shape(a.shape, b.shape)}")
+
+
+class FusedGemm:
+    """Call it with a, b, the inputs and the outputs.
+
+    With `fixed`, the caller promises the same shapes, strides and device every time, so that only addresses are read.
+    """
+
+    def __init__(self, program: Program, fixed: bool = False) -> None:
+        self.program = program
+        self._has_values = any(read.by_value for read in program.fusion.inputs)
+        self._fixed = fixed and not self._has_values and not program.options.check_arguments
+        self._only_launch: Launch | None = None
+        self._routes: dict[tuple[Any, ...], tuple[Launch | None, Runner | None]] = {}
+
+    def __call__(self, *arguments: Any) -> None:
+        data = data_of(self.program.fusion, arguments) if self._has_values else [*map(Tensor.data_ptr, arguments)]
+        if self._only_launch and not functools.reduce(operator.or_, data) % ALIGNMENT:
+            return self._only_launch(data)
+
+        key = tuple(
+            [(x.shape, x.stride(), at % ALIGNMENT == 0) for x, at in zip(arguments, data) if isinstance(x, Tensor) and x.ndim]  # noqa: B905
+            + [arguments[0].get_device()]
+        )
+        route = self._routes.get(key)
+        if route is None or self.program.options.check_arguments:
+            if len(self._routes) >= _REMEMBERED_SHAPES:
+                self._routes.clear()
+            route = self._routes[key] = self._route(arguments)
+            if self._fixed:
+                self._only_launch = self._only_launch or route[0]
+        launch, runner = route
+        if launch:
+            launch(data)
+        elif runner:
+            runner(arguments)
+        return None
+
+    def _route(self, arguments: Sequence[Any]) -> tuple[Launch | None, Runner | None]:
+        program, fusion, device = self.program, self.program.fusion, arguments[0].device
+        check_arguments(fusion, arguments)
+        layouts = [layout_of(argument) for argument in arguments]
+        # All at once: a later size may first be met while a CUDA graph is being captured, when nothing can be loaded.
+        binaries = [program.pointwise, *(choice.binary for choice in program.choices)]
+        kernels = {binary: self._load(binary, device.index) for binary in binaries if binary}
+        try:
+            geometry = measure(fusion, layouts)
+            choice = program.choices and program.choose(
+                classify(fusion, geometry), geometry.sizes, describe_device(device.index)
+            )
+            if choice and choice.binary and (chosen := kernels[choice.binary]):
+                log.debug("%s runs %s", geometry.sizes, chosen.spec.name)
+                return chosen.bind(fusion, geometry, choice.walk), None
+            log.debug("%s goes to cuBLAS: no kernel was tuned for a call like it", geometry.sizes)
+        except UnsupportedError as error:
+            log.debug("a call goes to cuBLAS: %s", error)
+        return None, library.runner(fusion, layouts, program.pointwise and kernels[program.pointwise])
+
+    def _load(self, binary: Binary, device: int) -> Kernel | None:
+        try:
+            return kernel.load(binary, self.program.options, device)
+        except CutlassBackendError as error:
+            warn_once(f"a tuned kernel is not available, so its GEMM runs unfused: {error}")
+            return None
+
+
+def load(text: str, fixed: bool = False) -> FusedGemm:
+    """The entry point for Inductor's generated code."""
+    return FusedGemm(decode(text), fixed)

@@ -1,0 +1,66 @@
+"""A program: a fusion and the kernels that won it. As text, it is all that a compiled graph has to hold."""
+
+import base64
+import functools
+import math
+import zlib
+from dataclasses import astuple, dataclass
+
+from cutlass_backend import serial
+from cutlass_backend.errors import FormatError
+from cutlass_backend.ir.fusion import Fusion
+from cutlass_backend.ir.problem import Problem, Sizes, covers
+from cutlass_backend.kernels.ranking import estimate
+from cutlass_backend.kernels.spec import Device, Walk
+from cutlass_backend.options import Options
+from cutlass_backend.runtime.kernel import Binary
+
+_FORMAT = "v1."
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The outcome of tuning at one size."""
+
+    sizes: Sizes
+    binary: Binary | None = None  # None if Inductor was faster here
+    walk: Walk = Walk()
+    speedup: float | None = None  # over Inductor; None if it did not compete
+
+    def distance(self, sizes: Sizes) -> float:
+        return sum(abs(math.log(a / b)) for a, b in zip(astuple(self.sizes), astuple(sizes), strict=True))
+
+    def holds_at(self, sizes: Sizes, device: Device) -> bool:
+        """Whether its lead should survive at other sizes, even if Inductor's code is as efficient there as here."""
+        if self.speedup is None or sizes == self.sizes:
+            return True
+        assert self.binary
+        spec = self.binary.spec
+        assert spec.tiling
+        here, there = (at.volume / estimate(spec.problem, at, spec.tiling, device) for at in (self.sizes, sizes))
+        return 0.5 <= sizes.k / self.sizes.k <= 2 and self.speedup * there / here >= 1
+
+
+@dataclass(frozen=True)
+class Program:
+    fusion: Fusion
+    choices: tuple[Choice, ...]
+    pointwise: Binary | None  # the epilogue alone, for sizes that go to cuBLAS
+    options: Options
+
+    def choose(self, problem: Problem, sizes: Sizes, device: Device) -> Choice | None:
+        """The kernel for a call, or None if it goes to cuBLAS."""
+        usable = (c for c in self.choices if c.binary is None or covers(c.binary.spec.problem, problem))
+        nearest = min(usable, key=lambda choice: choice.distance(sizes), default=None)
+        return nearest if nearest and nearest.binary and nearest.holds_at(sizes, device) else None
+
+    def encode(self) -> str:
+        """Text that needs no escaping in Python or C++."""
+        return _FORMAT + base64.urlsafe_b64encode(zlib.compress(serial.dumps(self))).decode()
+
+
+@functools.cache
+def decode(text: str) -> Program:
+    if not text.startswith(_FORMAT):
+        raise FormatError("this graph was compiled by another version of cutlass_backend; compile it again")
+    return serial.loads(Program, zlib.decompress(base64.urlsafe_b64decode(text.removeprefix(_FORMAT))))
