@@ -11,7 +11,7 @@ from torch._dynamo.utils import counters
 
 from cutlass_backend import serial
 from cutlass_backend.autotune.task import INDUCTOR, Trial
-from cutlass_backend.errors import CacheError
+from cutlass_backend.errors import CacheError, FormatError
 from cutlass_backend.ir.fusion import Workload
 from cutlass_backend.ir.problem import Sizes
 from cutlass_backend.jit.cache import Cache, Kind
@@ -88,6 +88,17 @@ class Report(Sequence[Entry]):
         return table(self)
 
     __repr__ = __str__
+
+
+def read(path: Path) -> Report:
+    """A report that was saved as JSON."""
+    try:
+        saved = serial.loads(Report, path.read_bytes())
+    except FormatError as error:
+        raise FormatError(f"{path} is not the output of `explain --json`: {error}") from None
+    if saved.format != FORMAT:
+        raise FormatError(f"{path} has format {saved.format}, and this version reads format {FORMAT}")
+    return saved
 
 
 def record(entries: Sequence[Entry], cache: Cache) -> None:

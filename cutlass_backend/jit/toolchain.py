@@ -24,7 +24,6 @@ class Toolchain:
     libraries: Path
     cuda_version: str
     nvrtc_version: str
-    cutlass_version: str
     cutlass_hash: str  # a checkout may have been edited
 
     @property
@@ -64,6 +63,11 @@ def find_cutlass(cutlass_dir: Path | None) -> Path:
     raise ToolchainError(f"{where}; run `pip install nvidia-cutlass`, or set cutlass_dir to a CUTLASS checkout")
 
 
+def cutlass_version(headers: Path) -> str:
+    text = (headers / "cutlass/version.h").read_text()
+    return ".".join(re.findall(r"#define CUTLASS_(?:MAJOR|MINOR|PATCH) (\d+)", text))
+
+
 def check_present(options: Options) -> None:
     """Raises ToolchainError if a part is missing. Unlike `find`, it runs nothing and takes no time."""
     find_nvcc(options.cuda_home)
@@ -98,7 +102,6 @@ def _inspect(nvcc: Path, cutlass: Path) -> Toolchain:
         raise ToolchainError(f"NVRTC {version[1]} was not found; run `pip install 'cuda-toolkit[nvrtc]'`")
     builtins = sorted(found[0].parent.glob("libnvrtc-builtins.so.*.*"))
 
-    numbers = re.findall(r"#define CUTLASS_(?:MAJOR|MINOR|PATCH) (\d+)", (cutlass / "cutlass/version.h").read_text())
     return Toolchain(
         nvcc=nvcc,
         nvrtc=found[0],
@@ -106,6 +109,5 @@ def _inspect(nvcc: Path, cutlass: Path) -> Toolchain:
         libraries=libraries,
         cuda_version=".".join(version.groups()),
         nvrtc_version=".".join(builtins[0].name.split(".")[2:4]) if builtins else version[1],
-        cutlass_version=".".join(numbers),
         cutlass_hash=hash_files(path for path in cutlass.rglob("*") if path.is_file()),
     )

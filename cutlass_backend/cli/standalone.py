@@ -1,0 +1,37 @@
+"""Turn a cached kernel into a source file and an executable that need neither Python nor torch."""
+
+import argparse
+import shutil
+from pathlib import Path
+
+from cutlass_backend import config
+from cutlass_backend.errors import CacheError
+from cutlass_backend.jit.cache import Cache, Kind
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("kernel", help="its key or its name, or the start of either; see `cutlass-backend cache list`")
+    parser.add_argument("-o", "--output", type=Path, default=Path(), metavar="DIR", help="default: the current folder")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from cutlass_backend.autotune import standalone
+    from cutlass_backend.autotune.task import Sample
+    from cutlass_backend.jit.pool import Pool
+
+    options, wanted = config.current(), arguments.kernel.strip()
+    cache = Cache(options.cache_dir)
+    samples = {key: sample for key in cache.keys(Kind.KERNEL) if (sample := cache.load(Kind.KERNEL, key, Sample))}
+    found = {key: s for key, s in samples.items() if s.spec.name == wanted}
+    found = found or {key: s for key, s in samples.items() if key.startswith(wanted) or s.spec.name.startswith(wanted)}
+    if not found:
+        raise CacheError(f"no kernel in {cache.directory} matches {wanted!r}; `cutlass-backend cache list` shows them")
+    if len({sample.spec for sample in found.values()}) > 1:
+        choices = "".join(f"\n  {key[:12]}  {s.spec.name}  {s.spec.problem.epilogue}" for key, s in found.items())
+        raise CacheError(f"several kernels match {wanted!r}; name one by its key:{choices}")
+
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    with Pool(options) as pool:
+        (program,) = standalone.generate([next(iter(found.values()))], pool)
+    print(f"Source:      {shutil.copy(program.with_suffix('.cu'), arguments.output)}")
+    print(f"Executable:  {shutil.copy(program, arguments.output)} [M N K [BATCH [SWIZZLE [ALONG_N]]]]")

@@ -1,0 +1,101 @@
+"""What the suites share: the contenders, the workloads as functions, and interleaved timing."""
+
+import statistics
+
+import torch
+import torch.nn.functional as F
+import workloads
+
+# name: arguments of torch.compile. CUDA graphs are applied, or not, to all contenders alike.
+COMPILERS = {
+    "inductor": {},
+    "max_autotune": {"mode": "max-autotune-no-cudagraphs"},
+    "ours": {"backend": "cutlass"},
+    "ours_max_autotune": {"backend": "cutlass", "mode": "max-autotune-no-cudagraphs"},
+    "lean": {"backend": "cutlass", "options": {"contenders": ["lean"]}},
+    "collective": {"backend": "cutlass", "options": {"contenders": ["collective"]}},
+}
+
+GEMMS = workloads.FUSED | {f"plain_{m}x{n}x{k}": ("linear(x, w)", m, n, k) for m, n, k in workloads.PLAIN}
+
+
+def compile_with(contender, function):
+    return function if contender == "eager" else torch.compile(function, dynamic=False, **COMPILERS[contender])
+
+
+def gemm_function(expression):
+    """A new function each time, so that Dynamo shares nothing between contenders."""
+    return eval(f"lambda x, w, bias, aux: {expression}", {"linear": F.linear, "gelu": F.gelu, "silu": F.silu})
+
+
+def gemm_arguments(m, n, k):
+    x, w, bias, aux = (torch.randn(shape, device="cuda") for shape in ((m, k), (n, k), (n,), (m, n)))
+    return [tensor.bfloat16() for tensor in (x, w / k**0.5, bias, aux)]
+
+
+def build_model(name):
+    """The model in bf16 with random weights, an input, and whether it is trained."""
+    library, architecture, overrides, shape, training = workloads.MODELS[name]
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        if library == "timm":
+            import timm
+
+            model, example = timm.create_model(architecture, **overrides), torch.randn(shape).bfloat16()
+        else:
+            import transformers
+
+            kind = getattr(transformers, architecture)
+            model = kind(kind.config_class(**overrides))
+            example = torch.randint(model.config.vocab_size, shape)
+    return model.to("cuda", torch.bfloat16).train(training), example, training
+
+
+def step(model, example, training):
+    """One forward pass, and for training one backward pass. Returns the output, then the gradients."""
+    with torch.set_grad_enabled(training):
+        output = model(example)
+        output = getattr(output, "last_hidden_state", output)
+        if not training:
+            return [output]
+        direction = torch.linspace(-1, 1, output.shape[-1], device="cuda").bfloat16().to(output.dtype)
+        return [output.detach(), *torch.autograd.grad(output, list(model.parameters()), direction.expand_as(output))]
+
+
+def relative_error(got, exact):
+    """In the L2 norm, over lists of tensors."""
+    pairs = [(a.double(), b.double()) for a, b in zip(got, exact, strict=True)]
+    return float((sum((a - b).square().sum() for a, b in pairs) / sum(b.square().sum() for _, b in pairs)).sqrt())
+
+
+def graphed(run, repeats):
+    run()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(repeats):
+            run()
+    return graph.replay
+
+
+def interleaved(runs, rounds=21):
+    """Each run's median time in microseconds. The order rotates from round to round."""
+    names, events = list(runs), {name: [] for name in runs}
+    for lap in range(-3, rounds):  # three rounds to warm the card up
+        for name in names[lap % len(names) :] + names[: lap % len(names)]:
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            start.record()
+            runs[name]()
+            end.record()
+            events[name] += [(start, end)] * (lap >= 0)
+    torch.cuda.synchronize()
+    return {name: statistics.median(a.elapsed_time(b) for a, b in pairs) * 1000 for name, pairs in events.items()}
+
+
+def outcomes():
+    """What the backend did since the last call."""
+    import cutlass_backend
+
+    return [
+        {"place": e.place, "sizes": str(e.sizes), "expression": e.expression, "winner": e.winner, "speedup": e.speedup}
+        for e in cutlass_backend.report(clear=True)
+    ]

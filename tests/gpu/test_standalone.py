@@ -1,0 +1,57 @@
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from cutlass_backend import config
+from cutlass_backend.autotune import standalone
+from cutlass_backend.autotune.task import Sample
+from cutlass_backend.jit.pool import Pool
+from tests.support import sweep
+from tests.support.gpu import ffn, ffn_arguments, forced
+from tests.support.sweep import STANDALONE
+
+
+def run(*command):
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=300)
+
+
+def program(sample):
+    with Pool(config.current()) as pool:
+        return standalone.generate([sample], pool)[0]
+
+
+def sample_of(family, seed):
+    trial = sweep.trial(family, seed, 1)
+    return Sample(trial.spec, *trial.runs[0])
+
+
+@pytest.mark.parametrize(("family", "seed"), STANDALONE)
+def test_it_checks_itself_and_is_clean_under_the_sanitizer(family, seed):
+    path = program(sample_of(family, seed))
+    assert re.search(r"us, [\d.]+ TFLOP/s, matches the reference", run(path).stdout)
+    assert run(path, 1, 2).returncode == 2
+    if not shutil.which("compute-sanitizer"):
+        pytest.skip("needs compute-sanitizer")
+    for tool in ("memcheck", "synccheck"):
+        done = run("compute-sanitizer", "--tool", tool, "--error-exitcode", 9, path, 2001, 1904, 200, 2)
+        assert (done.returncode, "ERROR SUMMARY: 0 errors" in done.stdout) == (0, True), done.stdout[:2000]
+
+
+def test_a_mismatch_is_a_nonzero_exit(monkeypatch):
+    honest = standalone.source
+    monkeypatch.setattr(standalone, "source", lambda s: honest(s).replace("step > 0 || k > 0", "step > 0"))
+    done = run(program(sample_of(*STANDALONE[0])))
+    assert (done.returncode, "MISMATCH" in done.stdout) == (1, True)
+
+
+def test_generate_standalone_leaves_a_program_that_ncu_can_profile(tmp_path, caplog):
+    forced(ffn, generate_standalone=True, cache_dir=tmp_path)(*ffn_arguments())
+    (source,) = tmp_path.glob("*/standalone/*.cu")
+    assert str(source.with_suffix("")) in caplog.text
+    assert "M=512 N=512 K=256" in run(source.with_suffix("")).stdout
+    if not shutil.which("ncu"):
+        pytest.skip("needs ncu")
+    done = run("ncu", "--clock-control", "none", "-k", "regex:cutlass_backend", "-c", 1, source.with_suffix(""))
+    assert "Duration" in done.stdout, done.stdout[:2000]

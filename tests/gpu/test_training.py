@@ -1,0 +1,118 @@
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import cutlass_backend
+from tests.support.gpu import forced
+from tests.support.numerics import assert_as_accurate, assert_ours, kernels_run_by
+
+
+class Block(nn.Module):
+    def __init__(self, activation=F.gelu, checkpointed=False):
+        super().__init__()
+        self.up, self.down = nn.Linear(256, 512), nn.Linear(512, 256)
+        self.activation, self.checkpointed = activation, checkpointed
+
+    def inner(self, x):
+        return self.down(self.activation(self.up(x)))
+
+    def forward(self, x):
+        return x + (checkpoint(self.inner, x, use_reentrant=False) if self.checkpointed else self.inner(x))
+
+
+def gradients(model, x, autocast=False):
+    model.zero_grad()
+    x = x.detach().requires_grad_()
+    with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
+        y = model(x)
+    y.backward(x.detach().flip(0).to(y.dtype))
+    grads = [parameter.grad for parameter in model.parameters()]
+    return [y.detach(), x.grad, *(getattr(grad, "full_tensor", grad.clone)() for grad in grads)]
+
+
+def check(model, compile_model, autocast=False):
+    """Returns the epilogues that ran."""
+    dtype = torch.float32 if autocast else torch.bfloat16
+    model, x = model.to("cuda", dtype), torch.randn(4, 96, 256, device="cuda").to(dtype)
+    eager, exact = gradients(model, x, autocast), gradients(copy.deepcopy(model).double(), x.double())
+    compiled = compile_model(model)
+    assert_as_accurate(gradients(compiled, x, autocast), eager, exact)
+    assert_ours(kernels_run_by(gradients, compiled, x, autocast))
+    report = cutlass_backend.report()
+    assert len(report) >= 6
+    assert all(entry.taken and not any(trial.failure for trial in entry.trials) for entry in report), report
+    return [entry.expression for entry in report]
+
+
+@pytest.mark.parametrize("family", ["lean", "collective"])
+def test_gelu_and_its_derivative_are_epilogues(family):
+    expressions = check(Block(), lambda model: forced(model, family))
+    assert sum("normal_cdf" in expression for expression in expressions) == 2
+
+
+@pytest.mark.parametrize("family", ["lean", "collective"])
+def test_relu_saves_its_mask_from_the_gemm(family):
+    class Masked(Block):
+        def forward(self, x):
+            return self.up(self.down(self.up(x))).relu()[..., :256] + x
+
+    expressions = check(Masked(), lambda model: forced(model, family))
+    assert any("le(" in expression for expression in expressions)
+
+
+def test_autocast_with_fp32_parameters():
+    check(Block(F.silu), forced, autocast=True)
+
+
+def test_activation_checkpointing():
+    assert len(check(Block(checkpointed=True), forced)) == 7
+
+
+@pytest.fixture
+def one_rank(tmp_path):
+    dist.init_process_group("cpu:gloo,cuda:nccl", init_method=(tmp_path / "store").as_uri(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+def test_ddp(one_rank):
+    check(nn.Sequential(Block(), Block()), lambda model: forced(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.3)))
+
+
+def test_fsdp2(one_rank):
+    from torch.distributed.fsdp import fully_shard
+
+    def shard(model):
+        for block in model:
+            block.compile(backend="cutlass", options={"min_gemm_size": 0, "contenders": "lean", "max_candidates": 1})
+            fully_shard(block)
+        return fully_shard(model)
+
+    check(nn.Sequential(Block(), Block()), shard)
+
+
+def test_200_steps_follow_inductors_loss_curve():
+    def losses(compile_model):
+        torch.manual_seed(0)
+        model = nn.Sequential(Block(), nn.LayerNorm(256), Block(F.silu)).cuda()
+        teacher = torch.randn(256, 256, device="cuda") / 16
+        compiled, optimizer, curve = compile_model(model), torch.optim.AdamW(model.parameters(), 1e-3), []
+        for _ in range(200):
+            x = torch.randn(1024, 256, device="cuda")
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = F.mse_loss(compiled(x), (x @ teacher).tanh().float())
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            curve.append(loss.detach())
+        return torch.stack(curve)
+
+    theirs, ours = losses(torch.compile), losses(forced)
+    assert all(entry.taken for entry in cutlass_backend.report())
+    assert ours[-1] < ours[0] / 4
+    torch.testing.assert_close(ours, theirs, rtol=0.01, atol=0)

@@ -1,0 +1,68 @@
+"""Runs the real pass on CPU graphs. It takes every GEMM that it can, and the interpreter stands in for the kernel."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch._inductor.compile_fx import compile_fx
+
+from cutlass_backend import config
+from cutlass_backend.autotune.task import Decision
+from cutlass_backend.inductor.graph_pass import FusionPass, rules_for
+from cutlass_backend.inductor.planner import plan_graph
+from cutlass_backend.inductor.trace import trace
+
+
+@dataclass(frozen=True)
+class CpuPass(FusionPass):
+    variant: int = 0  # taken modulo the number that there are
+    plans: list = field(default_factory=list)
+    graphs: list = field(default_factory=list)
+
+    def plan(self, graph, options):
+        self.graphs.append(graph)
+        return plan_graph(graph, options, rules_for(options), any_device=True)
+
+    def decide(self, plans, options):
+        self.plans.extend(plans)
+        return [Decision(self.variant % len(p.arrangements)) if p.task else Decision(reason=p.reason) for p in plans]
+
+    def uuid(self):
+        return None
+
+    def __deepcopy__(self, memo):
+        return self
+
+    @property
+    def fusions(self):
+        return [plan.arrangements[0].fusion for plan in self.plans if plan.task]
+
+    @property
+    def leftovers(self):
+        """The names of the ops that compute something and are not ours."""
+        targets = [node.target for graph in self.graphs for node in graph.nodes]
+        ops = [target for target in targets if isinstance(target, torch._ops.OpOverload) and not target.is_view]
+        return [op.overloadpacket.__name__ for op in ops if op.namespace != "cutlass_backend"]
+
+
+def cpu_pass(variant=0, **options):
+    return CpuPass(config.current(**{"min_gemm_size": 0} | options), variant=variant)
+
+
+def rewritten(function, arguments, dynamic=False, **options):
+    """The function's graph after the pass, and the pass."""
+    module, fusion_pass = trace(function, arguments, dynamic), cpu_pass(**options)
+    fusion_pass(module.graph)
+    module.graph.lint()
+    module.recompile()
+    return module, fusion_pass
+
+
+def compiled(function, dynamic=None, inductor=None, **options):
+    """The function under Dynamo and Inductor with the pass, and the pass."""
+    fusion_pass = cpu_pass(**options)
+
+    def backend(module, examples):
+        patches = {"post_grad_custom_post_pass": fusion_pass, **(inductor or {})}
+        return compile_fx(module, examples, config_patches=patches)
+
+    return torch.compile(function, backend=backend, dynamic=dynamic), fusion_pass
