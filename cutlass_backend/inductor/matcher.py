@@ -10,7 +10,7 @@ from torch.fx import Node
 from cutlass_backend.errors import UnsupportedError, log
 from cutlass_backend.inductor import pointwise
 from cutlass_backend.inductor.frame import RESHAPES, Frame
-from cutlass_backend.inductor.region import Members, Region, Rules, Translator, outside_users, results_of, translate
+from cutlass_backend.inductor.region import Members, Region, Rules, Translator, operands, outside_users, results_of, translate
 from cutlass_backend.inductor.survey import GEMMS, Survey, base, is_view, readers
 from cutlass_backend.inductor.symbolic import Values, bytes_of, same_shape, shape_of, value_of
 from cutlass_backend.ir.epilogue import MAX_INPUTS, MAX_OPS
@@ -23,9 +23,9 @@ def neighbours_traffic(members: Members, whole: Members, survey: Survey, values:
     left = [node for node in whole if node not in members and not is_view(node)]
     read = {base(source) for node in left for source in node.all_input_nodes if source not in whole}
     for result in results_of(members):
-        if any(reader not in members and survey.takes_riders(reader) for reader in readers(result)):
+        if any(r not in members and (r in whole or survey.takes_riders(r)) for r in readers(result)):
             read.add(result)
-    written = [node for node in left if survey.is_stored(node)]
+    written = [node for node in left if survey.is_stored(node, apart_from=whole)]
     return sum(bytes_of(value_of(node), values) for node in [*read, *written])
 
 
@@ -162,7 +162,7 @@ class Matcher:
         stack = [x for node in members if not is_view(node) for x in _tensors(node, skip_operands=node is self._gemm)]
         while stack and len(found) < MAX_OPS:
             node = stack.pop()
-            if node not in members and node not in found and self._may_absorb(node):
+            if node not in members and node not in found and self._may_absorb(node, members):
                 found.add(node)
                 stack += _tensors(node)
 
@@ -173,12 +173,14 @@ class Matcher:
                 return frozenset(found)
             found = keep
 
-    def _may_absorb(self, node: Node) -> bool:
+    def _may_absorb(self, node: Node, members: Members) -> bool:
         if self._survey.epoch[node] != self._survey.epoch[self._gemm] or value_of(node).device != value_of(self._gemm).device:
             return False
         if node.target in RESHAPES:
             return self._is_full(node) and self._is_full(node.all_input_nodes[0])
-        if not pointwise.is_pointwise(node) or node in self._survey.claimed or self._survey.is_stored(node):
+        is_operand = any(base(operand) is node for operand in operands(self._gemm))
+        epilogue = () if is_operand else members
+        if not pointwise.is_pointwise(node) or node in self._survey.claimed or self._survey.is_stored(node, epilogue):
             return False
         # Combining a GEMM's output with another matrix is work for that GEMM's own epilogue.
         full = [x for x in _tensors(node) if self._is_full(x)]

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import torch
 from torch._inductor import lowering
@@ -75,12 +75,12 @@ class Survey:
         """Whether the node is part of a kernel that could do pointwise work on its inputs at no cost."""
         return is_generated(node) and node not in self.claimed
 
-    def is_stored(self, node: Node) -> bool:
-        """Whether the node's value will be in memory whatever we do."""
+    def is_stored(self, node: Node, apart_from: Container[Node] = ()) -> bool:
+        """Whether the node's value will be in memory whatever we do for the readers in `apart_from`."""
         source = base(node)
         if not is_generated(source):
             return True
-        return not all(map(self.takes_riders, readers(source)))
+        return not all(reader in apart_from or self.takes_riders(reader) for reader in readers(source))
 
     def _live_bytes(self, nodes: list[Node]) -> list[int]:
         """An estimate of the memory in use at each position. The graph's inputs stay for the whole of it."""

@@ -3,7 +3,11 @@
 from dataclasses import dataclass, field
 
 import torch
+from functorch.compile import make_boxed_func
+from torch._guards import detect_fake_mode
 from torch._inductor.compile_fx import compile_fx
+from torch._inductor.fx_passes.post_grad import post_grad_passes, view_to_reshape
+from torch._inductor.virtualized import V
 
 from cutlass_backend import config
 from cutlass_backend.autotune.task import Decision
@@ -57,12 +61,20 @@ def rewritten(function, arguments, dynamic=False, **options):
     return module, fusion_pass
 
 
-def compiled(function, dynamic=None, inductor=None, **options):
-    """The function under Dynamo and Inductor with the pass, and the pass."""
+def _without_codegen(module, examples, is_inference=False, **_):
+    view_to_reshape(module)
+    with V.set_fake_mode(detect_fake_mode(examples)):
+        post_grad_passes(module, is_inference)
+    return make_boxed_func(module.forward)
+
+
+def compiled(function, dynamic=None, codegen=True, inductor=None, **options):
+    """The function under Dynamo and Inductor with the pass, and the pass. Without `codegen`, graphs are interpreted."""
     fusion_pass = cpu_pass(**options)
 
     def backend(module, examples):
         patches = {"post_grad_custom_post_pass": fusion_pass, **(inductor or {})}
-        return compile_fx(module, examples, config_patches=patches)
+        inner = {} if codegen else {"inner_compile": _without_codegen}
+        return compile_fx(module, examples, config_patches=patches, **inner)
 
     return torch.compile(function, backend=backend, dynamic=dynamic), fusion_pass
