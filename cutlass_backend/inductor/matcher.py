@@ -2,7 +2,7 @@
 
 import contextlib
 import heapq
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from torch import Tensor
 from torch.fx import Node
@@ -71,7 +71,7 @@ class Matcher:
             try:
                 frame = self._frame_of(node, members)
                 # An input that comes after a use of the region may depend on it.
-                if any(survey.latest[base(x)] >= first_exit for x in _tensors(node) if x not in members):
+                if self._readiness([x for x in _tensors(node) if x not in members], members)[0] >= first_exit:
                     raise UnsupportedError("one of its inputs is not ready in time")
                 trial.add(node, frame)
             except UnsupportedError as error:
@@ -102,7 +102,8 @@ class Matcher:
         for node in reversed(list(members)[1:]):
             if not any(user in kept for user in node.users) and (is_view(node) or should_go(node, kept)):
                 del kept[node]
-        return kept
+        # Dropping one branch makes its source an output, which may make another branch wasteful.
+        return kept if len(kept) == len(members) else self._trim(kept, should_go)
 
     def _could_ride(self, node: Node, members: Members) -> bool:
         """Whether one of Inductor's kernels reads the node anyway, and could compute it in passing."""
@@ -130,13 +131,32 @@ class Matcher:
                 return self._check(translate(members, producers, self._rules))
         return self._check(translate(members, frozenset(), self._rules))
 
-    def _place(self, region: Region) -> int:
-        """The position after which the fused call can run."""
-        sources = [x for x in region.arguments if isinstance(value_of(x), Tensor)]
-        return max(self._survey.position[self._gemm], *(self._survey.latest[base(x)] for x in sources))
+    def _readiness(self, sources: Iterable[Node], members: Members) -> tuple[int, set[Node]]:
+        """The position after which the GEMM and `sources` can all be had, and the nodes that must move up for that.
+
+        Views and pointwise ops can run as soon as their inputs have, wherever the graph lists them.
+        """
+        survey = self._survey
+        start = place = survey.position[self._gemm]
+        stack, moved = list(sources), set[Node]()
+        while stack:
+            node = stack.pop()
+            movable = is_view(node) or pointwise.is_pointwise(node) or pointwise.constant_of(node) is not None
+            if node in members:
+                return len(survey.position), moved
+            if not movable or node in survey.claimed or survey.position[node] < start or len(moved) > 4 * MAX_OPS:
+                place = max(place, survey.latest[node], survey.latest[base(node)])
+            elif node not in moved:
+                moved.add(node)
+                stack += _tensors(node)
+        return place, moved
+
+    def _place(self, region: Region) -> tuple[int, set[Node]]:
+        sources = [x for node in region.members for x in _tensors(node) if x not in region.members]
+        return self._readiness(sources, region.members)
 
     def _check(self, region: Region) -> Region:
-        survey, place = self._survey, self._place(region)
+        survey, (place, _) = self._survey, self._place(region)
         users = [user for result in region.results for user in outside_users(result, region.members)]
         if any(survey.earliest[user] <= place for user in users):
             raise UnsupportedError("a result is needed before all inputs are ready")
@@ -146,8 +166,8 @@ class Matcher:
         return region
 
     def _claim(self, region: Region) -> None:
-        survey, place = self._survey, self._place(region)
-        for node in [*region.members, *region.absorbed]:
+        survey, (place, moved) = self._survey, self._place(region)
+        for node in [*region.members, *moved]:
             survey.earliest[node] = min(survey.earliest[node], place)
         for node in region.members:
             survey.latest[node] = max(survey.latest[node], place)

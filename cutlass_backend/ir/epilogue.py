@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
@@ -70,9 +70,14 @@ class Builder:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self._indices: dict[Node, int] = {}
+        self._on_product: set[int] = set()
 
     def add(self, node: Node) -> int:
+        if node.op in ("add", "mul"):  # `bias + acc` and `acc + bias` then share their kernels
+            node = replace(node, args=tuple(sorted(node.args, key=lambda arg: arg not in self._on_product)))
         if node not in self._indices:
+            if node.op == "acc" or self._on_product.intersection(node.args):
+                self._on_product.add(len(self.nodes))
             self._indices[node] = len(self.nodes)
             self.nodes.append(node)
         return self._indices[node]
@@ -121,12 +126,13 @@ class Builder:
         return value
 
     def finish(self, results: Sequence[int]) -> Epilogue:
-        """The epilogue that computes `results`, with nothing else in it."""
+        """The epilogue that computes `results`, with nothing else in it. Its leaves come first, in a fixed order."""
         live = set(results)
         for index in reversed(range(len(self.nodes))):
             if index in live:
                 live.update(self.nodes[index].args)
-        renamed = {old: new for new, old in enumerate(sorted(live))}
+        leaves = sorted((i for i in live if not self.nodes[i].args), key=lambda i: repr(self.nodes[i]))
+        renamed = {old: new for new, old in enumerate(leaves + sorted(live.difference(leaves)))}
         kept = (self.nodes[index] for index in renamed)
-        nodes = tuple(Node(n.op, n.dtype, tuple(renamed[arg] for arg in n.args), n.literal) for n in kept)
+        nodes = tuple(replace(node, args=tuple(renamed[arg] for arg in node.args)) for node in kept)
         return Epilogue(nodes, tuple(renamed[result] for result in results))

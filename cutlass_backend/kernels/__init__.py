@@ -13,7 +13,7 @@ from cutlass_backend.options import Options
 FAMILIES: dict[str, Family] = {"lean": lean, "collective": collective}
 
 # How many kernels of a family are built for one problem: (by default, under max-autotune).
-_SHORTLIST = {"lean": (5, 10), "collective": (3, 3)}
+_SHORTLIST = {"lean": (6, 12), "collective": (3, 3)}
 
 
 def shortlist_length(family: str, options: Options) -> int:

@@ -24,7 +24,7 @@ _ROWS_PER_BUFFER = 8 * 16  # a chunk for each consumer warp
 _MIN_STAGES, _MAX_STAGES = 3, 8
 
 # The epilogue's buffers, from the most comfortable to the smallest: (chunk width, input depth, output depth).
-_RINGS = ((64, 4, 2), (64, 2, 2), (32, 4, 2), (32, 2, 2), (32, 2, 1), (16, 4, 2), (16, 2, 2), (16, 2, 1))
+_RINGS = ((64, 4, 2), (64, 2, 2), (32, 4, 2), (32, 3, 2), (32, 2, 2), (32, 2, 1), (16, 4, 2), (16, 2, 2), (16, 2, 1))
 
 
 @dataclass(frozen=True)
@@ -61,9 +61,14 @@ def _fit(problem: Problem, tiling: Tiling, inputs: tuple[bool, ...], outputs: tu
         if stages >= _MIN_STAGES:
             extended = tiling.tile_n not in _STOCK_MMA_WIDTHS
             plans.append(Plan(stages, chunk_n, input_depth, output_depth, inputs, outputs, extended))
-    # Stages come first until 160 KB of operands are in flight, which covers the latency of memory.
-    enough = 160 * 1024 // tiling.stage_bytes
-    return max(plans, key=lambda plan: min(plan.stages, enough), default=None)
+    # Measured on an H200 at K = 1024: chunks of 16 cost up to 25%, and a single output buffer up to 7%, while a stage
+    # beyond the fourth gains 1-4%. Input chunks queue behind the operands' loads, so their buffers are worth a stage.
+    enough = (180 if read else 200) * 1024 // tiling.stage_bytes
+
+    def merit(plan: Plan) -> tuple[int, ...]:
+        return (plan.chunk_n > 16, min(plan.stages, 4), plan.output_depth, min(plan.stages, enough))
+
+    return max(plans, key=merit, default=None)
 
 
 def plan(problem: Problem, tiling: Tiling) -> Plan:

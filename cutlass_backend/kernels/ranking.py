@@ -1,15 +1,18 @@
 """A wave-and-traffic model of a kernel's time. It only has to get the winner onto a short list."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 
 from cutlass_backend.ir.problem import Problem, Sizes
 from cutlass_backend.kernels.spec import TILE_K, Device, Tiling, Walk
 
-_MACS_PER_CYCLE = 4096  # of one SM's tensor cores, on 16-bit operands
-_L2_BYTES_PER_CYCLE = 64  # into one SM
-_SHARED_BYTES_PER_CYCLE = 128
-_TRAFFIC_COST = 0.1  # a power-limited card slows down by this share of the time that operands spend moving
+# Cycles and bytes for one SM. The last three were chosen against timings of every tiling on an H200.
+_MACS_PER_CYCLE = 2048  # on 16-bit operands
+_L2_BYTES_PER_CYCLE = 64
+_STEP_CYCLES = 40  # lost at each step of the main loop
+_CYCLES_PER_STAGE_BYTE = 0.002  # the card is power-limited, so moving operands slows it even when they are in time
+_CYCLES_PER_L2_BYTE = 0.0003
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -28,19 +31,21 @@ def estimate(problem: Problem, sizes: Sizes, tiling: Tiling, device: Device) -> 
     cluster = tiling.cluster_m * tiling.cluster_n
     waves = _ceil_div(sizes.batch * rows * columns, max(device.sm_count // cluster, 1))
 
-    math = m * n * TILE_K / _MACS_PER_CYCLE
-    from_l2 = (m / tiling.cluster_n + n / tiling.cluster_m) * TILE_K * 2 / _L2_BYTES_PER_CYCLE
-    from_shared = m // 64 * (64 + n) * TILE_K * 2 / _SHARED_BYTES_PER_CYCLE
-    step = max(math, from_l2, from_shared) + _TRAFFIC_COST * (from_l2 + from_shared)
+    multiply = m * n * TILE_K / _MACS_PER_CYCLE
+    from_l2 = (m / tiling.cluster_n + n / tiling.cluster_m) * TILE_K * 2
+    power = tiling.stage_bytes * _CYCLES_PER_STAGE_BYTE + from_l2 * _CYCLES_PER_L2_BYTE
+    step = max(multiply, from_l2 / _L2_BYTES_PER_CYCLE) + _STEP_CYCLES + power
     main_loop = _ceil_div(sizes.k, TILE_K) * step
 
     # For one warpgroup to finish a whole tile, at about one instruction a cycle for each of its four warps.
-    instructions = 4 + 2 * (len(problem.epilogue.ops) + len(problem.inputs) + len(problem.outputs))
-    epilogue = 500 + m * n / 128 * instructions
-    start = 2000 + 500 * (cluster > 1)
-    if tiling.ping_pong:
+    instructions = 2 + 2 * (len(problem.epilogue.ops) + len(problem.inputs) + len(problem.outputs))
+    chunks = m // 64 * n // math.gcd(n, 64)
+    waits = 200 + 300 * any(access.suits_tma for access in problem.inputs)
+    epilogue = 500 + m * n / 128 * instructions + chunks * waits
+    start = 2000 + 600 * (cluster > 1)
+    if tiling.ping_pong:  # the epilogue hides behind the other warpgroup's main loop
         return start + (waves - 1) * max(main_loop, (main_loop + epilogue) / 2) + main_loop + epilogue
-    return start + waves * (main_loop + 0.7 * epilogue)
+    return start + waves * (main_loop + epilogue)
 
 
 def rank(problem: Problem, sizes: Sizes, tilings: Iterable[Tiling], device: Device) -> list[Tiling]:
@@ -52,7 +57,7 @@ def rank(problem: Problem, sizes: Sizes, tilings: Iterable[Tiling], device: Devi
     while times:
         best = min(
             times,
-            key=lambda t: times[t] * (1 + 0.04 * tiles[t.ping_pong, t.tile_m, t.tile_n] + 0.01 * schedules[t.ping_pong]),
+            key=lambda t: times[t] * (1 + 0.02 * tiles[t.ping_pong, t.tile_m, t.tile_n] + 0.005 * schedules[t.ping_pong]),
         )
         ranked.append(best)
         del times[best]

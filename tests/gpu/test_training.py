@@ -25,6 +25,13 @@ class Block(nn.Module):
         return x + (checkpoint(self.inner, x, use_reentrant=False) if self.checkpointed else self.inner(x))
 
 
+class Masked(Block):
+    """Nothing else needs ReLU's result in the backward pass, so only its mask is saved."""
+
+    def forward(self, x):
+        return self.down(self.up(x)).relu() + x
+
+
 def gradients(model, x, autocast=False):
     model.zero_grad()
     x = x.detach().requires_grad_()
@@ -57,10 +64,6 @@ def test_gelu_and_its_derivative_are_epilogues(family):
 
 @pytest.mark.parametrize("family", ["lean", "collective"])
 def test_relu_saves_its_mask_from_the_gemm(family):
-    class Masked(Block):
-        def forward(self, x):
-            return self.up(self.down(self.up(x))).relu()[..., :256] + x
-
     expressions = check(Masked(), lambda model: forced(model, family))
     assert any("le(" in expression for expression in expressions)
 
@@ -81,7 +84,7 @@ def one_rank(tmp_path):
 
 
 def test_ddp(one_rank):
-    check(nn.Sequential(Block(), Block()), lambda model: forced(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.3)))
+    check(nn.Sequential(Block(), Block(), Block()), lambda model: forced(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)))
 
 
 def test_fsdp2(one_rank):

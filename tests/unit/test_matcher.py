@@ -184,7 +184,7 @@ def test_nothing_moves_across_a_mutation():
 
 def test_the_later_gemm_takes_a_gate():
     fusion_pass = fuse(lambda x, g, u: F.silu(x @ g) * (x @ u), r(32, 16), r(16, 32), r(16, 32))
-    assert (epilogues(fusion_pass), fusion_pass.leftovers) == (["acc", "mul(bf16(mul(in0, sigmoid(in0))), acc)"], [])
+    assert (epilogues(fusion_pass), fusion_pass.leftovers) == (["acc", "mul(acc, bf16(mul(in0, sigmoid(in0))))"], [])
 
 
 def test_a_residual_before_a_norm_is_raced_against_letting_it_ride():

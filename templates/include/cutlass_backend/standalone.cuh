@@ -77,22 +77,26 @@ struct Tensors {
   Bound all[kMaxTensors];
 };
 
-// One thread computes one element, and compares it with what the kernel under test stored.
+// Computes one element, and compares it with what the kernel under test stored.
 template <class A, class B, class Functor, int... I, int... O>
-__global__ void compare(Work work, Tensors tensors, unsigned long long* wrong, Indices<I...>, Indices<O...>) {
+CB_DEVICE bool is_wrong(const Work& work, const Bound* tensors, i64 index, Indices<I...>, Indices<O...>) {
   using Inputs = typename Functor::Inputs;
   using Outputs = typename Functor::Outputs;
-  const Bound *inputs = tensors.all + kOperands, *outputs = inputs + Inputs::kSize;
+  const Bound *inputs = tensors + kOperands, *outputs = inputs + Inputs::kSize;
+  const int column = index % work.n, row = index / work.n % work.m, batch = index / work.n / work.m;
+  float acc = 0;
+  for (int k = 0; k < work.k; ++k) acc += A::load(tensors[0], batch, row, k) * B::load(tensors[1], batch, column, k);
+  Tuple<Wide<typename Outputs::template At<O>::Element>...> expected;
+  Functor::apply(acc, Inputs::template At<I>::load(inputs[I], batch, row, column)..., at<O>(expected)...);
+  return (differs(*Outputs::template At<O>::address(outputs[O], batch, row, column), at<O>(expected)) || ...);
+}
+
+template <class A, class B, class Functor>
+__global__ void compare(Work work, const __grid_constant__ Tensors tensors, unsigned long long* wrong) {
   const i64 count = i64(work.batch) * work.m * work.n;
   for (i64 i = blockIdx.x * i64(blockDim.x) + threadIdx.x; i < count; i += gridDim.x * i64(blockDim.x)) {
-    const int column = i % work.n, row = i / work.n % work.m, batch = i / work.n / work.m;
-    float acc = 0;
-    for (int k = 0; k < work.k; ++k) {
-      acc += A::load(tensors.all[0], batch, row, k) * B::load(tensors.all[1], batch, column, k);
-    }
-    Tuple<Wide<typename Outputs::template At<O>::Element>...> expected;
-    Functor::apply(acc, Inputs::template At<I>::load(inputs[I], batch, row, column)..., at<O>(expected)...);
-    if ((differs(*Outputs::template At<O>::address(outputs[O], batch, row, column), at<O>(expected)) || ...)) {
+    if (is_wrong<A, B, Functor>(work, tensors.all, i, typename Functor::Inputs::Positions{},
+                                typename Functor::Outputs::Positions{})) {
       atomicAdd(wrong, 1);
     }
   }
@@ -136,7 +140,7 @@ int run(int argc, char** argv, Work defaults, Open open) {
   require(cudaMalloc(&counter, sizeof(wrong)));
   require(cudaMemset(counter, 0, sizeof(wrong)));
   require(kernel.launch(call, data));
-  compare<A, B, Functor><<<4096, 256>>>(work, tensors, counter, inputs, outputs);
+  compare<A, B, Functor><<<4096, 256>>>(work, tensors, counter);
   require(cudaMemcpy(&wrong, counter, sizeof(wrong), cudaMemcpyDeviceToHost));
 
   constexpr int kRepeats = 10;
