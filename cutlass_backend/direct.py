@@ -15,10 +15,10 @@ from cutlass_backend.options import Options
 from cutlass_backend.runtime.program import Program
 
 
-def _signature(argument: Any) -> str:
+def _signature(argument: Any) -> Any:
     if not isinstance(argument, Tensor):
-        return repr(argument)
-    return f"a {argument.dtype} tensor of shape {tuple(argument.shape)} and strides {argument.stride()} on {argument.device}"
+        return argument
+    return {"dtype": argument.dtype, "shape": (*argument.shape,), "strides": argument.stride(), "on": argument.device}
 
 
 class TunedKernel:

@@ -85,7 +85,9 @@ def table(report: "Report") -> str:
     for group in groups:
         entry = group.entry
         speedup = f"{entry.speedup:.2f}x" if entry.speedup and entry.taken else "-"
-        rows.append((group.title, f"{entry.op} {entry.dtype}", str(entry.sizes or "?"), short_name(entry.winner), speedup))
+        rows.append(
+            (group.title, f"{entry.op} {entry.dtype}", str(entry.sizes or "?"), short_name(entry.winner), speedup)
+        )
     header, *heads = columns(rows, right=[4])
     lines = [header, "-" * len(header)] if groups else []
     for head, group in zip(heads, groups, strict=True):

@@ -73,7 +73,7 @@ class Worker:
 
     def __init__(self, gpu: Gpu, timeout: float) -> None:
         self._gpu, self._timeout = gpu, timeout
-        self._command = (gpu.worker_module, str(gpu.index))
+        self._command = (gpu.worker_module, gpu.uuid)
         self._child: Child = _workers.take(*self._command)
         self._ready = self._stopped = False
 

@@ -34,8 +34,12 @@ class Result:
 
 
 class Screener:
-    def __init__(self, device: int) -> None:
-        self._device = torch.device("cuda", device)
+    def __init__(self, uuid: str) -> None:
+        """The GPU is named by its UUID, as the parent may have changed CUDA_VISIBLE_DEVICES since it numbered them."""
+        visible = [str(torch.cuda.get_device_properties(index).uuid) for index in range(torch.cuda.device_count())]
+        if uuid not in visible:
+            raise SystemExit(f"CUDA_VISIBLE_DEVICES now hides the model's GPU, {uuid}")
+        self._device = torch.device("cuda", visible.index(uuid))
         self._workload: Workload | None = None
         self._arguments: list[Any] = []
 
@@ -46,7 +50,9 @@ class Screener:
             result = self._screen(serial.typed(Request, request)) if request else self._rest()
         except Exception as error:
             cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
-            kernels_fault = any(word in cause for word in ("illegal", "misaligned", "launch failure", "invalid argument"))
+            kernels_fault = any(
+                word in cause for word in ("illegal", "misaligned", "launch failure", "invalid argument")
+            )
             result = Result(failure=cause, lasting=kernels_fault, out_of_memory="out of memory" in cause)
         return serial.plain(result)
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from cutlass_backend import kernels
 from cutlass_backend.autotune.gpu import Worker
 from cutlass_backend.autotune.screening import Request
+from cutlass_backend.autotune.standalone import leave_reproducer
 from cutlass_backend.autotune.task import Sample
 from cutlass_backend.errors import BuildError, ChildError, UnsupportedError, log
 from cutlass_backend.ir.fusion import Workload
@@ -20,7 +21,6 @@ from cutlass_backend.kernels.ranking import walks
 from cutlass_backend.kernels.spec import Device, KernelSpec, Walk
 from cutlass_backend.options import Options
 from cutlass_backend.runtime.kernel import Binary
-from cutlass_backend.autotune.standalone import leave_reproducer
 
 
 @dataclass

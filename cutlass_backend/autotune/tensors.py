@@ -44,7 +44,9 @@ class Tensors:
         fusion, (a, b, *inputs) = workload.fusion, workload.layouts
         requests = [(fusion.dtype, a, 1), (fusion.dtype, b, a.shape[-1])]
         requests += [(read.dtype, layout, 1) for read, layout in zip(fusion.inputs, inputs, strict=True)]
-        requests += [(out.dtype, layout, 1) for out, layout in zip(fusion.outputs, workload.output_layouts, strict=True)]
+        requests += [
+            (out.dtype, layout, 1) for out, layout in zip(fusion.outputs, workload.output_layouts, strict=True)
+        ]
         arguments: list[Any] = self.take(requests)
         for index, read in enumerate(fusion.inputs):
             if read.by_value:
@@ -56,7 +58,9 @@ class Tensors:
         span = 1 + sum((size - 1) * stride for size, stride in zip(layout.shape, layout.strides, strict=True))
         flat = torch.empty(offset + span, dtype=dtype.native, device=self.device)
         if dtype.is_float:
-            flat.normal_(0, 16, generator=self._generator).round_().mul_(2.0 ** -(4 + min(round(math.log2(terms) / 2), 8)))
+            flat.normal_(0, 16, generator=self._generator).round_().mul_(
+                2.0 ** -(4 + min(round(math.log2(terms) / 2), 8))
+            )
         else:
             flat.random_(*((0, 2) if dtype is DType.BOOL else (1, 8)), generator=self._generator)
         return flat.as_strided(layout.shape, layout.strides, offset)

@@ -1,4 +1,4 @@
-"""The worker process: `python -m cutlass_backend.autotune.worker DEVICE PARENT`."""
+"""The worker process: `python -m cutlass_backend.autotune.worker GPU_UUID PARENT`."""
 
 import sys
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from cutlass_backend.process import serve
 def _start() -> Callable[[Any], Any]:
     from cutlass_backend.autotune.screening import Screener
 
-    return Screener(int(sys.argv[1]))
+    return Screener(sys.argv[1])
 
 
 if __name__ == "__main__":

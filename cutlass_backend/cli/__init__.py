@@ -28,7 +28,9 @@ def _parser() -> argparse.ArgumentParser:
     common.add_argument("--set", type=_setting, action="append", metavar="NAME=VALUE", help="set an option")
     common.add_argument("-v", "--verbose", action="store_true", help="log every step")
 
-    parser = argparse.ArgumentParser("cutlass-backend", description="Fused CUTLASS GEMMs for torch.compile.", parents=[common])
+    parser = argparse.ArgumentParser(
+        "cutlass-backend", description="Fused CUTLASS GEMMs for torch.compile.", parents=[common]
+    )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in _COMMANDS:

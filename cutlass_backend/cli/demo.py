@@ -38,12 +38,15 @@ def _without_gpu() -> None:
     from cutlass_backend.inductor.planner import plan_graph
     from cutlass_backend.inductor.region import Rules
     from cutlass_backend.inductor.trace import trace
+    from cutlass_backend.ir.fusion import Workload
 
     print("No Hopper GPU was found, so nothing is run or timed. Matching, rendering and building for sm_90 only.")
     model, x = _model("cpu")
-    module = trace(lambda weights, x: torch.func.functional_call(model, weights, x), (dict(model.named_parameters()), x))
+    module = trace(
+        lambda weights, x: torch.func.functional_call(model, weights, x), (dict(model.named_parameters()), x)
+    )
     options = config.current()
-    workloads = []
+    workloads: list[Workload] = []
     for plan in plan_graph(module.graph, options, Rules(epilogues=options.epilogue_fusion), any_device=True):
         workloads += plan.task.variants[0].workloads if plan.task else []
         print(f"  {plan.sizes}: {plan.reason or workloads[-1].fusion.epilogue}")

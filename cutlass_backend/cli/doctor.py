@@ -43,7 +43,9 @@ def _gpu() -> str:
     from cutlass_backend.runtime.call import describe_device
 
     if not torch.cuda.is_available():
-        raise CutlassBackendError("none is visible; check `nvidia-smi` and CUDA_VISIBLE_DEVICES (precompile needs none)")
+        raise CutlassBackendError(
+            "none is visible; check `nvidia-smi` and CUDA_VISIBLE_DEVICES (precompile needs none)"
+        )
     devices = [describe_device(index) for index in range(torch.cuda.device_count())]
     text = "; ".join(f"{device.name} (sm_{device.arch}, {device.sm_count} SMs)" for device in devices)
     if not any(device.arch == 90 for device in devices):

@@ -27,7 +27,14 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.GtE: operator.ge,
 }
 _ACTIVATIONS = ("gelu", "silu", "mish", "elu", "leaky_relu", "softplus", "hardswish", "hardsigmoid", "relu6")
-_DTYPES = {"bf16": "bfloat16", "bfloat16": "bfloat16", "fp16": "float16", "f16": "float16", "float16": "float16", "half": "float16"}
+_DTYPES = {
+    "bf16": "bfloat16",
+    "bfloat16": "bfloat16",
+    "fp16": "float16",
+    "f16": "float16",
+    "float16": "float16",
+    "half": "float16",
+}
 
 
 def parse_sizes(text: str) -> tuple[int, ...]:
@@ -108,5 +115,7 @@ def workload(sizes: tuple[int, ...], arguments: argparse.Namespace, options: "Op
         inputs = {name: tensor(*shapes[kind]) for name in names for kind in shapes if name.startswith(kind)}
         module = trace(function, (matrix(m, k, arguments.layout[0]), matrix(k, n, arguments.layout[1]), inputs))
     except (SyntaxError, ValueError, TypeError, RuntimeError, ArithmeticError) as error:
-        raise OptionError(f"cannot use the epilogue {arguments.epilogue[:80]!r}: {str(error).splitlines()[0]}") from None
+        raise OptionError(
+            f"cannot use the epilogue {arguments.epilogue[:80]!r}: {str(error).splitlines()[0]}"
+        ) from None
     return plan_whole(module, options, any_device=True).arrangements[0].workload({})

@@ -29,7 +29,7 @@ def functor(problem: Problem, approximate: bool) -> dict[str, Any]:
     """The variables of functor.j2."""
     nodes = problem.epilogue.nodes
     names: list[str] = []
-    statements = []
+    statements: list[str] = []
     for node in nodes:
         if node.op == "constant":
             names.append(_literal(node))

@@ -53,7 +53,9 @@ class _Extraction:
             value = value_of(node)
             if isinstance(value, SYMBOLIC):
                 copy = concrete(value, self._values)
-            elif node in self._region.members or node in self._region.absorbed or pointwise.constant_of(node) is not None:
+            elif (
+                node in self._region.members or node in self._region.absorbed or pointwise.constant_of(node) is not None
+            ):
                 copy = self._call(node, node.args)
             elif value.device != self.device:  # a scalar on the host
                 copy = self._graph.call_function(torch.ops.aten.scalar_tensor.default, (1,), {"dtype": value.dtype})
@@ -70,7 +72,7 @@ def compile_region(region: Region, values: Values) -> Callable[[Tensors], Callab
     # For a GEMM alone, Inductor's code is one call of the same ATen op, unless it is tuning templates of its own.
     if len(region.members) > 1 or region.absorbed or inductor_config.max_autotune or inductor_config.max_autotune_gemm:
         try:
-            examples = [
+            examples: list[Any] = [
                 torch.empty_strided(layout.shape, layout.strides, dtype=dtype.native, device=extraction.device)
                 for dtype, layout, _ in extraction.requests
             ]
@@ -78,5 +80,7 @@ def compile_region(region: Region, values: Values) -> Callable[[Tensors], Callab
                 run = torch._inductor.compile(extraction.module, examples, options=_SETTINGS)
         except Exception as error:
             cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
-            raise UnsupportedError(f"Inductor's code for the region could not be built for the race: {cause}") from error
+            raise UnsupportedError(
+                f"Inductor's code for the region could not be built for the race: {cause}"
+            ) from error
     return lambda tensors: functools.partial(run, *tensors.take(extraction.requests))

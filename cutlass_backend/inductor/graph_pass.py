@@ -1,6 +1,7 @@
 """The post-grad pass: plan, tune, rewrite, report."""
 
 import contextlib
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -125,7 +126,7 @@ class FusionPass(CustomGraphPass):
             reporting.record(entries, cache)
         if _can_tune(options) and not all(decision.lasting for decision in decisions):
             with contextlib.suppress(CacheError):
-                cache.start_epoch()  # or Inductor's own cache would make the failure permanent
+                cache.end_epoch()  # or Inductor's own cache would make the failure permanent
         if options.generate_standalone and any(entry.taken for entry in entries):
             _generate_standalone(plans, decisions, options)
 
@@ -142,5 +143,6 @@ class FusionPass(CustomGraphPass):
             return None
         cache = Cache(self.options.cache_dir)
         # Without tuning, a graph is as good as the decisions that were there when it was compiled.
-        stored = None if _can_tune(self.options) else cache.keys(Kind.DECISION)
-        return serial.digest(fingerprint(), self.options, cache.epoch(), stored, repr(earlier))
+        epoch = cache.epoch()
+        stored = None if _can_tune(self.options) and os.access(cache.root, os.W_OK) else cache.keys(Kind.DECISION)
+        return serial.digest(fingerprint(), self.options, epoch, stored, repr(earlier))

@@ -10,9 +10,18 @@ from torch.fx import Node
 from cutlass_backend.errors import UnsupportedError, log
 from cutlass_backend.inductor import pointwise
 from cutlass_backend.inductor.frame import RESHAPES, Frame
-from cutlass_backend.inductor.region import Members, Region, Rules, Translator, operands, outside_users, results_of, translate
+from cutlass_backend.inductor.region import (
+    Members,
+    Region,
+    Rules,
+    Translator,
+    operands,
+    outside_users,
+    results_of,
+    translate,
+)
 from cutlass_backend.inductor.survey import GEMMS, Survey, base, is_view, readers
-from cutlass_backend.inductor.symbolic import Values, bytes_of, same_shape, shape_of, value_of
+from cutlass_backend.inductor.symbolic import SYMBOLIC, Values, bytes_of, same_shape, shape_of, value_of
 from cutlass_backend.ir.epilogue import MAX_INPUTS, MAX_OPS
 
 _MEMORY_ALLOWANCE = 1.02
@@ -71,7 +80,7 @@ class Matcher:
             try:
                 frame = self._frame_of(node, members)
                 # An input that comes after a use of the region may depend on it.
-                if self._readiness([x for x in _tensors(node) if x not in members], members)[0] >= first_exit:
+                if self._readiness(_needs(node, members), members)[0] >= first_exit:
                     raise UnsupportedError("one of its inputs is not ready in time")
                 trial.add(node, frame)
             except UnsupportedError as error:
@@ -134,25 +143,26 @@ class Matcher:
     def _readiness(self, sources: Iterable[Node], members: Members) -> tuple[int, set[Node]]:
         """The position after which the GEMM and `sources` can all be had, and the nodes that must move up for that.
 
-        Views and pointwise ops can run as soon as their inputs have, wherever the graph lists them.
+        Views, pointwise ops and sums of sizes can run as soon as their inputs have, wherever the graph lists them.
         """
         survey = self._survey
         start = place = survey.position[self._gemm]
         stack, moved = list(sources), set[Node]()
         while stack:
             node = stack.pop()
-            movable = is_view(node) or pointwise.is_pointwise(node) or pointwise.constant_of(node) is not None
+            is_number = isinstance(value_of(node), SYMBOLIC) or pointwise.constant_of(node) is not None
+            movable = is_number or is_view(node) or pointwise.is_pointwise(node)
             if node in members:
                 return len(survey.position), moved
             if not movable or node in survey.claimed or survey.position[node] < start or len(moved) > 4 * MAX_OPS:
                 place = max(place, survey.latest[node], survey.latest[base(node)])
             elif node not in moved:
                 moved.add(node)
-                stack += _tensors(node)
+                stack += node.all_input_nodes
         return place, moved
 
     def _place(self, region: Region) -> tuple[int, set[Node]]:
-        sources = [x for node in region.members for x in _tensors(node) if x not in region.members]
+        sources = [x for node in region.members for x in _needs(node, region.members)]
         return self._readiness(sources, region.members)
 
     def _check(self, region: Region) -> Region:
@@ -194,7 +204,10 @@ class Matcher:
             found = keep
 
     def _may_absorb(self, node: Node, members: Members) -> bool:
-        if self._survey.epoch[node] != self._survey.epoch[self._gemm] or value_of(node).device != value_of(self._gemm).device:
+        if (
+            self._survey.epoch[node] != self._survey.epoch[self._gemm]
+            or value_of(node).device != value_of(self._gemm).device
+        ):
             return False
         if node.target in RESHAPES:
             return self._is_full(node) and self._is_full(node.all_input_nodes[0])
@@ -220,6 +233,11 @@ class Matcher:
             if all(ours) or (any(ours) and cheap):
                 keep.add(node)
         return keep
+
+
+def _needs(node: Node, members: Members) -> list[Node]:
+    """What the fused call must wait for on a member's account. A view's sizes are needed only afterwards."""
+    return [] if is_view(node) else [source for source in node.all_input_nodes if source not in members]
 
 
 def _tensors(node: Node, skip_operands: bool = False) -> list[Node]:

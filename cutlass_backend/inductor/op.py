@@ -58,7 +58,13 @@ class _Launch(ir.ExternKernelOut):
     """One line of the Python wrapper. Inductor allocates all outputs; those after the first count as mutated."""
 
     def __init__(
-        self, layout: ir.Layout, tensors: list[Any], extra: list[Any], numbers: list[Any], slots: list[int], program: str
+        self,
+        layout: ir.Layout,
+        tensors: list[Any],
+        extra: list[Any],
+        numbers: list[Any],
+        slots: list[int],
+        program: str,
     ) -> None:
         super().__init__(layout, [*tensors, *extra], constant_args=numbers, python_kernel_name="cutlass_backend")
         self._slots, self._program, self._tensor_count = slots, program, len(tensors)
@@ -78,13 +84,17 @@ class _Launch(ir.ExternKernelOut):
         numbers = [wrapper.val_to_arg_str(number) for number in self.constant_args]
         inputs = _merge(references[: self._tensor_count], numbers, self._slots)
         self.codegen_comment(wrapper)
-        wrapper.writeline(f"{name}({', '.join([*inputs, self.codegen_reference(), *references[self._tensor_count :]])})")
+        wrapper.writeline(
+            f"{name}({', '.join([*inputs, self.codegen_reference(), *references[self._tensor_count :]])})"
+        )
 
 
 def _lower(tensors: list[Any], numbers: list[Any], number_slots: list[int], program: str) -> Any:
     node = V.graph.current_node
     if V.graph.cpp_wrapper or V.graph.fx_wrapper:
-        return lowering.fallback_handler(node.target, add_to_fallback_set=False)(tensors, numbers, number_slots, program)
+        return lowering.fallback_handler(node.target, add_to_fallback_set=False)(
+            tensors, numbers, number_slots, program
+        )
     first, *others = node.meta["val"] if isinstance(node.meta["val"], list | tuple) else [node.meta["val"]]
     extra = [lowering.empty_strided(shape_of(x), strides_of(x), dtype=x.dtype, device=x.device) for x in others]
     launch = _Launch(

@@ -11,7 +11,7 @@ from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor import pointwise
 from cutlass_backend.inductor.frame import Frame
 from cutlass_backend.inductor.survey import is_view
-from cutlass_backend.inductor.symbolic import SYMBOLIC, shape_of, value_of
+from cutlass_backend.inductor.symbolic import SYMBOLIC, concrete, shape_of, value_of
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.epilogue import MAX_INPUTS, MAX_OPS, MAX_OUTPUTS, Builder
 from cutlass_backend.ir.fusion import Fusion, Input, Output
@@ -107,6 +107,7 @@ class Translator:
     def _input(self, node: Node, frame: Frame) -> int:
         value = value_of(node)
         if isinstance(value, SYMBOLIC):
+            concrete(value)  # refuses one that depends on the data
             read = Input(DType.F32 if isinstance(value, torch.SymFloat) else DType.I64, by_value=True)
         elif not isinstance(value, Tensor) or value.layout is not torch.strided or value.is_neg():
             raise UnsupportedError("an operand is not a plain tensor")
@@ -134,7 +135,9 @@ def translate(members: Members, absorbed: frozenset[Node], rules: Rules) -> Regi
     outputs = tuple(
         Output(DType.of(value_of(node).dtype), members[node].is_column_major(value_of(node))) for node in results
     )
-    values = [translator.builder.for_output(translator.values[n], o.dtype) for n, o in zip(results, outputs, strict=True)]
+    values = [
+        translator.builder.for_output(translator.values[n], o.dtype) for n, o in zip(results, outputs, strict=True)
+    ]
     epilogue = simplify(translator.builder.finish(values))
     if not 1 <= len(outputs) <= MAX_OUTPUTS or len(translator.inputs) > MAX_INPUTS or len(epilogue.ops) > MAX_OPS:
         raise UnsupportedError(f"the limits are {MAX_OPS} ops, {MAX_INPUTS} inputs and {MAX_OUTPUTS} outputs")

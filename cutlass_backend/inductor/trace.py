@@ -16,7 +16,9 @@ def trace(function: Callable[..., Any], arguments: Sequence[Any], dynamic: bool 
 
     mode = "symbolic" if dynamic else "fake"
     with torch.no_grad():
-        module: GraphModule = make_fx(call, select_decomp_table(), tracing_mode=mode)(*arguments)
+        module: GraphModule = make_fx(call, select_decomp_table(), tracing_mode=mode, _allow_non_fake_inputs=True)(
+            *arguments
+        )
     module.graph.eliminate_dead_code()
     view_to_reshape(module)
     return module

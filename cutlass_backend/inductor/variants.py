@@ -36,7 +36,9 @@ class Arrangement:
         for index, relayout in enumerate(self.operands):
             if relayout:
                 shape = layouts[index].shape
-                layouts[index] = Layout(shape, matrix_strides(shape, self.fusion.dtype, relayout.column_major, relayout.padded))
+                layouts[index] = Layout(
+                    shape, matrix_strides(shape, self.fusion.dtype, relayout.column_major, relayout.padded)
+                )
         return Workload(self.fusion, tuple(layouts))
 
 

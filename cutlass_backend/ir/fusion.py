@@ -73,7 +73,7 @@ def product_shape(a: Sequence[Any], b: Sequence[Any]) -> tuple[Any, ...]:
 def matrix_strides(shape: Sequence[Any], dtype: DType, column_major: bool, padded: bool) -> tuple[Any, ...]:
     """The strides of a dense matrix, or batch of matrices. The sizes may be symbolic.
 
-    Padding may be overwritten: TMA stores whole 16 bytes. After the last line those lie within the allocation's rounding.
+    Padding may be overwritten: TMA stores whole 16 bytes. After the last line, the allocator's rounding has room.
     """
     lines, pitch = (shape[-1], shape[-2]) if column_major else (shape[-2], shape[-1])
     if padded:

@@ -5,6 +5,7 @@ first output row-major: for a column-major one, both describe the transposed GEM
 """
 
 import enum
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -118,7 +119,7 @@ def level_extents(levels: Levels, shape: Sequence[int], extent: int) -> list[int
 
 def _stride(level: tuple[int, ...], layout: Layout) -> int:
     dims = [dim for dim in level if layout.shape[dim] != 1]
-    for outer, inner in zip(dims, dims[1:], strict=False):
+    for outer, inner in itertools.pairwise(dims):
         if layout.strides[outer] != layout.strides[inner] * layout.shape[inner]:
             raise UnsupportedError(f"the strides {layout.strides} cannot be flattened as they were when compiled")
     return layout.strides[dims[-1]] if dims else 0

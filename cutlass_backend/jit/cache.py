@@ -9,7 +9,6 @@ import enum
 import hashlib
 import os
 import re
-import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -111,17 +110,20 @@ class Cache:
 
     def epoch(self) -> str:
         """A token that is part of the key of every graph that Inductor caches with our pass in it."""
-        with contextlib.suppress(OSError):
-            return (self.root / "epoch").read_text(errors="replace")
-        with contextlib.suppress(CacheError), self.lock("epoch"):
-            if not (self.root / "epoch").exists():
-                self.start_epoch()
-            return (self.root / "epoch").read_text(errors="replace")
-        return uuid.uuid4().hex if not self.root.is_dir() else "read-only"
+        path = self.root / "epoch"
+        try:
+            if not path.exists():
+                with self.lock("epoch"):
+                    if not path.exists():
+                        self.write_file(path, uuid.uuid4().hex.encode())
+            return path.read_text(errors="replace")
+        except (OSError, CacheError):
+            return "unwritable"
 
-    def start_epoch(self) -> None:
+    def end_epoch(self) -> None:
         """Makes Inductor run our pass again on graphs that it has cached. Binaries and decisions stay."""
-        self.write_file(self.root / "epoch", f"{time.time():.0f}-{uuid.uuid4().hex}".encode())
+        with self.writing():
+            (self.root / "epoch").unlink(missing_ok=True)
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:

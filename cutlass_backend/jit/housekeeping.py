@@ -58,7 +58,7 @@ def clear(cache: Cache) -> None:
         for folder in [*(kind.value for kind in Kind), *_LOOSE_FOLDERS]:
             with contextlib.suppress(FileNotFoundError):
                 shutil.rmtree(cache.root / folder)
-        (cache.root / "epoch").unlink(missing_ok=True)
+    cache.end_epoch()
 
 
 def export(cache: Cache, archive: Path) -> int:
@@ -104,5 +104,5 @@ def import_(cache: Cache, archive: Path) -> int:
                 cache.write(*_read_member(file, member))
     except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise CacheError(f"cannot import {archive}: {getattr(error, 'strerror', None) or error}") from error
-    cache.start_epoch()
+    cache.end_epoch()
     return len(members)

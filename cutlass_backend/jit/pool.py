@@ -54,7 +54,7 @@ class Pool:
         self._changed = threading.Condition()
         self._closed = False
         # disable=None shows it on a terminal only.
-        self._bar = tqdm(total=0, desc="cutlass_backend: building", unit="kernel", disable=None, leave=False, delay=1)
+        self._bar = tqdm(total=0, desc="cutlass_backend: building", unit="kernel", disable=None, leave=False)
 
     def __enter__(self) -> "Pool":
         return self
@@ -71,7 +71,8 @@ class Pool:
     def submit(self, job: Job) -> Future[Build]:
         with self._changed:
             if job not in self._futures:
-                self._bar.total += 1
+                self._bar.total = len(self._futures) + 1
+                self._bar.refresh()
                 self._futures[job] = self._executor.submit(self._build, job)
                 self._futures[job].add_done_callback(lambda _: self._bar.update())
             return self._futures[job]

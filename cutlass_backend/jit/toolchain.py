@@ -74,6 +74,8 @@ def check_present(options: Options) -> None:
     find_cutlass(options.cutlass_dir)
     if not shutil.which(os.environ.get("NVCC_CCBIN", "g++")):
         raise ToolchainError("nvcc needs a C++ compiler, and g++ was not found; install it (`apt install g++`)")
+    if options.compiler_launcher and not shutil.which(options.compiler_launcher[0]):
+        raise ToolchainError(f"{options.compiler_launcher[0]} was not found; install it, or unset compiler_launcher")
 
 
 def find(options: Options) -> Toolchain:

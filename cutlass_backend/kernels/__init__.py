@@ -42,5 +42,7 @@ def pointwise(problem: Problem, options: Options) -> KernelSpec:
     def unaligned(accesses: tuple[Access, ...]) -> tuple[Access, ...]:
         return tuple(replace(access, align=Align.ELEMENT) for access in accesses)
 
-    general = Problem(problem.dtype, True, True, unaligned(problem.inputs), unaligned(problem.outputs), problem.epilogue)
+    general = Problem(
+        problem.dtype, True, True, unaligned(problem.inputs), unaligned(problem.outputs), problem.epilogue
+    )
     return KernelSpec("pointwise", general, None, options.fast_math)

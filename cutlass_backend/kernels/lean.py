@@ -24,7 +24,7 @@ _ROWS_PER_BUFFER = 8 * 16  # a chunk for each consumer warp
 _MIN_STAGES, _MAX_STAGES = 3, 8
 
 # The epilogue's buffers, from the most comfortable to the smallest: (chunk width, input depth, output depth).
-_RINGS = ((64, 4, 2), (64, 2, 2), (32, 4, 2), (32, 3, 2), (32, 2, 2), (32, 2, 1), (16, 4, 2), (16, 2, 2), (16, 2, 1))
+_RINGS = ((64, 4, 2), (64, 2, 2), (32, 4, 2), (32, 2, 2), (32, 2, 1), (16, 4, 2), (16, 2, 2), (16, 2, 1))
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,12 @@ def _fit(problem: Problem, tiling: Tiling, inputs: tuple[bool, ...], outputs: tu
         return [access.dtype.size for access in itertools.compress(accesses, chosen)]
 
     read, written = sizes(problem.inputs, inputs), sizes(problem.outputs, outputs)
+    accumulators = tiling.tile_m * tiling.tile_n // (128 if tiling.ping_pong else 256)
     plans = []
     for chunk_n, input_depth, output_depth in _RINGS:
         if tiling.tile_n % chunk_n or chunk_n * max(read + written, default=1) > 128:
+            continue
+        if chunk_n == 64 and len(problem.outputs) > 1 and accumulators >= 192:  # the results would spill
             continue
         buffers = _ROWS_PER_BUFFER * chunk_n * (input_depth * sum(read) + output_depth * sum(written))
         stages = min((SHARED_BYTES - _BARRIER_BYTES - buffers) // tiling.stage_bytes, _MAX_STAGES)
@@ -62,8 +65,8 @@ def _fit(problem: Problem, tiling: Tiling, inputs: tuple[bool, ...], outputs: tu
             extended = tiling.tile_n not in _STOCK_MMA_WIDTHS
             plans.append(Plan(stages, chunk_n, input_depth, output_depth, inputs, outputs, extended))
     # Measured on an H200 at K = 1024: chunks of 16 cost up to 25%, and a single output buffer up to 7%, while a stage
-    # beyond the fourth gains 1-4%. Input chunks queue behind the operands' loads, so their buffers are worth a stage.
-    enough = (180 if read else 200) * 1024 // tiling.stage_bytes
+    # beyond the fourth gains 1-4%. With several tensors on TMA, wide chunks are worth more than that stage.
+    enough = (200 if len(read + written) == 1 else 180) * 1024 // tiling.stage_bytes
 
     def merit(plan: Plan) -> tuple[int, ...]:
         return (plan.chunk_n > 16, min(plan.stages, 4), plan.output_depth, min(plan.stages, enough))

@@ -57,7 +57,9 @@ def rank(problem: Problem, sizes: Sizes, tilings: Iterable[Tiling], device: Devi
     while times:
         best = min(
             times,
-            key=lambda t: times[t] * (1 + 0.02 * tiles[t.ping_pong, t.tile_m, t.tile_n] + 0.005 * schedules[t.ping_pong]),
+            key=lambda t: (
+                times[t] * (1 + 0.02 * tiles[t.ping_pong, t.tile_m, t.tile_n] + 0.005 * schedules[t.ping_pong])
+            ),
         )
         ranked.append(best)
         del times[best]

@@ -19,6 +19,8 @@ from cutlass_backend.runtime.program import Program, decode
 
 _REMEMBERED_SHAPES = 4096
 
+_shape = operator.attrgetter("shape")
+
 
 @functools.cache
 def describe_device(index: int) -> Device:
@@ -35,19 +37,21 @@ def layout_of(argument: Any) -> Layout:
 def allocate_outputs(fusion: Fusion, a: Tensor, b: Tensor) -> list[Tensor]:
     shape = product_shape(a.shape, b.shape)
     return [
-        a.new_empty_strided(shape, matrix_strides(shape, out.dtype, out.column_major, out.padded), dtype=out.dtype.native)
+        a.new_empty_strided(
+            shape, matrix_strides(shape, out.dtype, out.column_major, out.padded), dtype=out.dtype.native
+        )
         for out in fusion.outputs
     ]
 
 
 def check_arguments(fusion: Fusion, arguments: Sequence[Any]) -> None:
-    reads = (*fusion.inputs, *fusion.outputs)
-    if len(arguments) != 2 + len(reads):
-        raise LaunchError(f"expected {2 + len(reads)} arguments, got {len(arguments)}")
+    inputs = [None if read.by_value else read.dtype for read in fusion.inputs]
+    dtypes = [fusion.dtype, fusion.dtype, *inputs, *(output.dtype for output in fusion.outputs)]
+    if len(arguments) != len(dtypes):
+        raise LaunchError(f"expected {len(dtypes)} arguments, got {len(arguments)}")
     a, b = arguments[:2]
     if a.dim() not in (2, 3) or b.shape[:-1] != (*a.shape[:-2], a.shape[-1]):
         raise LaunchError(f"cannot multiply shapes {tuple(a.shape)} and {tuple(b.shape)}")
-    dtypes = [fusion.dtype, fusion.dtype, *(None if getattr(r, "by_value", False) else r.dtype for r in reads)]
     for index, (argument, dtype) in enumerate(zip(arguments, dtypes, strict=True)):
         if dtype and (argument.dtype, argument.device) != (dtype.native, a.device):
             raise LaunchError(
@@ -76,10 +80,10 @@ class FusedGemm:
         if self._only_launch and not functools.reduce(operator.or_, data) % ALIGNMENT:
             return self._only_launch(data)
 
-        key = tuple(
-            [(x.shape, x.stride(), at % ALIGNMENT == 0) for x, at in zip(arguments, data) if isinstance(x, Tensor) and x.ndim]  # noqa: B905
-            + [arguments[0].get_device()]
-        )
+        tensors = [x for x in arguments if isinstance(x, Tensor)] if self._has_values else arguments
+        addresses = [*map(Tensor.data_ptr, tensors)] if self._has_values else data
+        aligned = not functools.reduce(operator.or_, addresses) % ALIGNMENT or tuple(x % ALIGNMENT for x in addresses)
+        key = (*map(_shape, tensors), *map(Tensor.stride, tensors), aligned, arguments[0].get_device())
         route = self._routes.get(key)
         if route is None or self.program.options.check_arguments:
             if len(self._routes) >= _REMEMBERED_SHAPES:
@@ -112,7 +116,7 @@ class FusedGemm:
             log.debug("%s goes to cuBLAS: no kernel was tuned for a call like it", geometry.sizes)
         except UnsupportedError as error:
             log.debug("a call goes to cuBLAS: %s", error)
-        return None, library.runner(fusion, layouts, program.pointwise and kernels[program.pointwise])
+        return None, library.runner(fusion, layouts, kernels[program.pointwise] if program.pointwise else None)
 
     def _load(self, binary: Binary, device: int) -> Kernel | None:
         try:

@@ -65,7 +65,9 @@ def _with_kernel(fusion: Fusion, layouts: Sequence[Layout], kernel: Kernel) -> R
 
 
 def runner(fusion: Fusion, layouts: Sequence[Layout], pointwise: Kernel | None) -> Runner:
-    if [node.op for node in fusion.epilogue.nodes] == ["acc"] and [out.dtype for out in fusion.outputs] == [fusion.dtype]:
+    if [node.op for node in fusion.epilogue.nodes] == ["acc"] and [out.dtype for out in fusion.outputs] == [
+        fusion.dtype
+    ]:
         return lambda arguments: _multiply(fusion, *arguments)
     if _is_addmm(fusion) and len(layouts[0].shape) == 2 and len(layouts[2].shape) == 1:
         return lambda arguments: torch.addmm(arguments[2], arguments[0], arguments[1], out=arguments[3])

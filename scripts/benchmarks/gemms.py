@@ -23,10 +23,15 @@ def measure(expression, m, n, k, contenders):
         errors[contender] = harness.relative_error([run()[rows]], [exact])
         if not errors[contender] <= 1.5 * errors["eager"]:
             raise SystemExit(f"{contender} is wrong on {expression}: errors {errors}")
-        kernels |= {contender: outcome["winner"] for outcome in harness.outcomes()}
+        for outcome in harness.outcomes():
+            kernels[contender] = outcome["winner"]
         runs[contender] = harness.graphed(run, repeats)
     times = {name: round(time / repeats, 1) for name, time in harness.interleaved(runs).items()}
-    return {"microseconds": times, "error_over_eager": {c: round(e / errors["eager"], 2) for c, e in errors.items()}, "kernels": kernels}
+    return {
+        "microseconds": times,
+        "error_over_eager": {c: round(e / errors["eager"], 2) for c, e in errors.items()},
+        "kernels": kernels,
+    }
 
 
 def run(names, contenders):
@@ -41,4 +46,7 @@ def run(names, contenders):
         yield "fused_speedup_geomean", round(statistics.geometric_mean(speedups), 3)
     if {"lean", "collective"} <= set(contenders):
         ratios = [row["microseconds"]["lean"] / row["microseconds"]["collective"] for row in results.values()]
-        yield "lean_over_collective", {"geomean": round(statistics.geometric_mean(ratios), 3), "worst": round(max(ratios), 3)}
+        yield (
+            "lean_over_collective",
+            {"geomean": round(statistics.geometric_mean(ratios), 3), "worst": round(max(ratios), 3)},
+        )

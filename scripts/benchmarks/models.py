@@ -10,6 +10,7 @@ import workloads
 
 
 def measure(name, contenders):
+    """The first contender sets the standard of accuracy."""
     model, example, training = harness.build_model(name)
     precise = example.float() if example.is_floating_point() else example
     exact = harness.step(copy.deepcopy(model).float(), precise, training)
@@ -28,7 +29,7 @@ def measure(name, contenders):
         runs[contender]()
         row["peak_megabytes"][contender] = round((torch.cuda.max_memory_allocated() - before) / 1e6)
     for errors in (row["output_error"], row["gradient_error"]):
-        if not all(error <= 1.5 * min(errors.values()) for error in errors.values()):
+        if not all(error <= 1.5 * errors[contenders[0]] for error in errors.values()):
             raise SystemExit(f"a contender is wrong on {name}: errors {errors}")
     return {"microseconds": {c: round(time) for c, time in harness.interleaved(runs, rounds=41).items()}} | row
 

@@ -33,7 +33,9 @@ def in_new_process(name, contender, caches):
     folders = {"TORCHINDUCTOR_CACHE_DIR": "inductor", "TRITON_CACHE_DIR": "triton", "CUTLASS_BACKEND_CACHE_DIR": "ours"}
     environment = os.environ | {variable: str(caches / folder) for variable, folder in folders.items()}
     environment["CUDA_CACHE_PATH"] = str(caches / "cuda")
-    done = subprocess.run([sys.executable, __file__, name, contender], env=environment, stdout=subprocess.PIPE, check=True)
+    done = subprocess.run(
+        [sys.executable, __file__, name, contender], env=environment, stdout=subprocess.PIPE, check=True
+    )
     return round(float(done.stdout.split()[-1]), 1)
 
 

@@ -47,7 +47,9 @@ def test_small_gemms_are_left_alone():
     assert "min_gemm_size" in cutlass_backend.report()[0].reason
 
 
-@pytest.mark.parametrize("options", [{}, {"fast_math": False}, {"check_arguments": True}, {"cpp_wrapper": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"fast_math": False}, {"check_arguments": True}, {"cpp_wrapper": True}], ids=str
+)
 def test_fp16_with_options(options):
     compiled, arguments = forced(ffn, **options), ffn_arguments(dtype=torch.float16)
     assert_right(ffn, compiled, arguments)
@@ -103,6 +105,16 @@ def test_column_major_output(family):
     compiled, arguments = forced(function, family), (r(384, 128), r(128, 256), r(256))
     assert assert_right(function, compiled, arguments).is_contiguous()
     assert_ours(kernels_run_by(compiled, *arguments), family, alone=True)
+
+
+def test_inputs_that_are_views():
+    def function(x, w, positions, scales, flipped, wide):
+        y = (F.linear(x, w) + positions[:96]) * scales[:, None, :1].expand(-1, 96, 256)
+        return y + flipped.mT - wide[..., 8:520:2]
+
+    compiled, arguments = forced(function), (r(6, 96, 64), r(256, 64), r(128, 256), r(6, 4), r(6, 256, 96), r(96, 528))
+    assert_right(function, compiled, arguments)
+    assert_ours(kernels_run_by(compiled, *arguments), alone=True)
 
 
 def test_odd_vocabulary_is_padded_in_both_directions():
@@ -186,7 +198,7 @@ def test_direct_api():
     tuned = cutlass_backend.tune(ffn, *arguments, max_candidates=1)
     assert kernels_run_by(tuned, *arguments) == [tuned.name]
     assert "normal_cdf" in tuned.source
-    with pytest.raises(LaunchError, match=r"argument 0 .* shape \(8, 256\)"):
+    with pytest.raises(LaunchError, match=r"argument 0 .*'shape': \(8, 256\)"):
         tuned(arguments[0][:8], *arguments[1:])
     with pytest.raises(UnsupportedError, match="cannot be fused"):
         cutlass_backend.tune(lambda a, b: (a @ b).sum(0), r(64, 64), r(64, 64))
@@ -214,7 +226,9 @@ print("WINNER", cutlass_backend.report()[0].winner)
 
 def test_a_second_process_and_a_shipped_cache_build_and_time_nothing(tmp_path, monkeypatch):
     def run(*arguments):
-        return subprocess.run([sys.executable, *arguments], stdout=subprocess.PIPE, text=True, check=True, timeout=300).stdout
+        return subprocess.run(
+            [sys.executable, *arguments], stdout=subprocess.PIPE, text=True, check=True, timeout=300
+        ).stdout
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", f"GPU-{torch.cuda.get_device_properties(0).uuid}")
     monkeypatch.setenv("CUTLASS_BACKEND_CACHE_DIR", str(tmp_path / "mein Zwischenspeicher ü"))

@@ -9,7 +9,11 @@ REWRITTEN_FIRST = [case for case in CASES if case.name in ("single_row", "summed
 
 
 def run_case(case, family, **options):
-    options = {"min_gemm_size": 0, "contenders": [family], "max_candidates": 1 if family == "collective" else 3} | options
+    options = {
+        "min_gemm_size": 0,
+        "contenders": [family],
+        "max_candidates": 1 if family == "collective" else 3,
+    } | options
     compiled = torch.compile(case.fn, backend="cutlass", dynamic=case.dynamic, options=options)
     for index, arguments in enumerate(case.calls()):
         again = clone(arguments)

@@ -84,7 +84,10 @@ def one_rank(tmp_path):
 
 
 def test_ddp(one_rank):
-    check(nn.Sequential(Block(), Block(), Block()), lambda model: forced(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)))
+    check(
+        nn.Sequential(Block(), Block(), Block()),
+        lambda model: forced(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)),
+    )
 
 
 def test_fsdp2(one_rank):

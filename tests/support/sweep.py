@@ -57,7 +57,9 @@ def _fusion(rng, kinds, family):
     results = [(activated, rng.choice([half, half, DType.F32]))]
     results += rng.sample([(value, half), (positive, DType.BOOL), (positive, DType.I32)], rng.choice([0, 0, 1, 2]))
     outputs = [
-        Output(dtype, column_major ^ (i > 0 and rng.random() < 0.2), (family, i) == ("collective", 0) or rng.random() < 0.7)
+        Output(
+            dtype, column_major ^ (i > 0 and rng.random() < 0.2), (family, i) == ("collective", 0) or rng.random() < 0.7
+        )
         for i, (_, dtype) in enumerate(results)
     ]
     epilogue = builder.finish([builder.for_output(*result) for result in results])
@@ -78,7 +80,9 @@ def trial(family, seed, launches):
         m, n = (unit * rng.randint(2, max(largest // unit, 2)) for _ in range(2))
         k = rng.choice([rng.randint(2, 64), rng.randint(65, 300), rng.randint(300, 1100)])
         shapes = [(batch, m, k)[not batched :], (batch, k, n)[not batched :]]
-        operands = [Layout(s, matrix_strides(s, fusion.dtype, major, True)) for s, major in zip(shapes, majors, strict=True)]
+        operands = [
+            Layout(s, matrix_strides(s, fusion.dtype, major, True)) for s, major in zip(shapes, majors, strict=True)
+        ]
         return Workload(fusion, (*operands, *(INPUTS[kind][1](batch, m, n) for kind in kinds)))
 
     def problem_of(each):

@@ -16,6 +16,7 @@ from cutlass_backend.kernels.spec import Device
 from tests.support import fake_gpu
 
 THREE = {"allow_kernels": "_128x(32|64|96)_1x1_pingpong", "contenders": "lean inductor"}  # they build fastest
+NO_SURCHARGE = (Surcharge(),)
 
 
 class FakeGpu(Gpu):
@@ -39,7 +40,7 @@ def workload(m=512, n=512, k=256, op="relu"):
     return Workload(fusion, (Layout((m, k), (k, 1)), Layout((k, n), (1, k))))
 
 
-def task(rival=(Surcharge(),), dynamic=False, **sizes):
+def task(rival=NO_SURCHARGE, dynamic=False, **sizes):
     return Task((Variant("whole", (workload(**sizes),), (Surcharge(),)),), rival, dynamic)
 
 

@@ -98,7 +98,10 @@ pow add mul maximum div"""
 POINTWISE = (
     {name: lambda y, c, name=name: getattr(torch, name)(y) for name in UNARY.split()}
     | {name: lambda y, c, name=name: getattr(torch, name)(y, c) for name in BINARY.split()}
-    | {f"int {name}": lambda y, c, name=name: getattr(torch, name)(y.int(), c.abs().long() + 1) for name in INTEGER.split()}
+    | {
+        f"int {name}": lambda y, c, name=name: getattr(torch, name)(y.int(), c.abs().long() + 1)
+        for name in INTEGER.split()
+    }
     | {
         "erfcinv": lambda y, c: torch.special.ndtri(y.float().sigmoid()),
         "not": lambda y, c: (~(y > c), ~y.int()),
@@ -147,14 +150,20 @@ def test_an_input_is_indexed_by_its_strides(aux, view, axes):
 
 
 def test_an_attention_mask_is_broadcast_over_heads():
-    fusion_pass = fuse(lambda q, k, mask: (q @ k.mT).masked_fill(mask, -9), r(2, 3, 8, 16), r(2, 3, 8, 16), r(2, 1, 8, 8) > 0)
+    fusion_pass = fuse(
+        lambda q, k, mask: (q @ k.mT).masked_fill(mask, -9), r(2, 3, 8, 16), r(2, 3, 8, 16), r(2, 1, 8, 8) > 0
+    )
     assert fusion_pass.fusions[0].inputs[0].axes[0] == ((0,), ())
 
 
 def test_a_transposed_result_is_written_column_major():
     fusion_pass = fuse(lambda a, b, c: ((a @ b).T + c).contiguous(), r(32, 16), r(16, 32), r(32))
     (fusion,) = fusion_pass.fusions
-    assert (fusion.outputs[0].column_major, fusion.inputs[0].axes, fusion_pass.leftovers) == (True, ((), ((0,),), ()), [])
+    assert (fusion.outputs[0].column_major, fusion.inputs[0].axes, fusion_pass.leftovers) == (
+        True,
+        ((), ((0,),), ()),
+        [],
+    )
 
 
 def test_a_value_that_depends_on_the_product_is_no_input():
@@ -163,6 +172,17 @@ def test_a_value_that_depends_on_the_product_is_no_input():
         return y, y - y.mean(1, keepdim=True)
 
     assert epilogues(fuse(function, r(32, 16), r(16, 32))) == ["relu(acc)"]
+
+
+def test_a_scalar_that_depends_on_the_product_is_no_input():
+    def function(a, b):
+        y = a @ b
+        return y * (y > 0).sum().item()
+
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        compiled, fusion_pass = cpu.compiled(function, codegen=False)
+        assert_right(function, compiled, ((r(32, 16) * 4).round(), (r(16, 32) * 4).round()))
+    assert epilogues(fusion_pass) == ["acc"]
 
 
 def test_two_gemms_cannot_wait_for_each_other():
@@ -237,7 +257,9 @@ def test_switches(options, expected):
 
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.float64])
 def test_complex_and_double_values_end_the_epilogue(dtype):
-    _, fusion_pass = cpu.rewritten(lambda a, b, c: (y := (a @ b).relu(), y * c), (r(16, 16), r(16, 16), r(16, dtype=dtype)))
+    _, fusion_pass = cpu.rewritten(
+        lambda a, b, c: (y := (a @ b).relu(), y * c), (r(16, 16), r(16, 16), r(16, dtype=dtype))
+    )
     assert epilogues(fusion_pass) == ["relu(acc)"]
 
 

@@ -30,7 +30,7 @@ def like(rng, x, other):
 STEPS = [
     lambda rng, x, y: matrix(x).sign() @ matrix(y).sign(),
     lambda rng, x, y: torch.addmm(like(rng, matrix(x), y), matrix(x).sign().T, matrix(y).sign()).clamp(-9, 9),
-    lambda rng, x, y: (x.sign().reshape(2, 4, 8) @ matrix(y).sign().expand(2, 8, 8)),
+    lambda rng, x, y: x.sign().reshape(2, 4, 8) @ matrix(y).sign().expand(2, 8, 8),
     lambda rng, x, y: x.reshape(rng.choice([(8, 8), (2, 4, 8), (8, 2, 4), (2, 4, 4, 2), (64,), (4, 16), (1, 8, 8)])),
     lambda rng, x, y: x.permute(rng.sample(range(x.dim()), x.dim())),
     lambda rng, x, y: x.contiguous(),

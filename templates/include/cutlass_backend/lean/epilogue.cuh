@@ -2,6 +2,7 @@
 // compute, write to every output port. Point 4 in pipeline.cuh gives the protocol.
 #pragma once
 
+#include <cutlass_backend/lean/pipeline.cuh>
 #include <cutlass_backend/lean/ports.cuh>
 
 namespace cutlass_backend::lean {

@@ -5,7 +5,6 @@
 
 #include <cutlass_backend/access.cuh>
 #include <cutlass_backend/lean/chunk.cuh>
-#include <cutlass_backend/lean/mainloop.cuh>
 
 namespace cutlass_backend::lean {
 
@@ -24,25 +23,18 @@ struct Port {
   CB_DEVICE void store(const Slot&, Origin, char*) const {}
 };
 
-// A full-size tensor that moves by TMA.
+// A full-size tensor that moves by TMA. An input's first chunks arrive behind the main loop. The rest are not
+// prefetched to L2: those requests hold up the operands' loads, which cost 10% with two inputs and gained nothing
+// with one (H200).
 template <class G, class Access>
 struct TmaPort : Port<G> {
   using T = typename Access::Element;
   static constexpr int kBufferBytes = Staging<G, T>::kBytes;
   CB_ANYWHERE static constexpr Box box() { return Staging<G, T>::box(); }
 
-  // Chunks that have no buffer yet are brought as far as L2.
-  CB_DEVICE void prefetch(const Slot& map, const Strip<G>& strip) const {
-    if (cute::elect_one_sync()) {
-#pragma unroll
-      for (int chunk = G::kInputDepth; chunk < G::kChunks; ++chunk) {
-        const Origin at = strip.locate(chunk);
-        cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&map, at.column, at.row, at.batch);
-      }
-    }
-  }
   CB_DEVICE void request(const Slot& map, Origin at, char* buffer, uint64_t* barrier) const {
-    cute::SM90_TMA_LOAD_3D::copy(&map, barrier, kKeepInCache, buffer, at.column, at.row, at.batch);
+    constexpr auto kReadOnce = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_FIRST);
+    cute::SM90_TMA_LOAD_3D::copy(&map, barrier, kReadOnce, buffer, at.column, at.row, at.batch);
   }
   CB_DEVICE Fragment<G, T> read(const Slot&, const Strip<G>& strip, int, char* buffer) const {
     return Staging<G, T>::read(buffer, strip.lane);

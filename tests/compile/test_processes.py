@@ -1,0 +1,161 @@
+"""Many ranks, signals and odd hosts, with real processes."""
+
+import collections
+import contextlib
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from cutlass_backend import config
+from cutlass_backend.jit.cache import Cache, Kind
+from tests.support import tuning
+from tests.support.tuning import decide, inject, screened, winner
+
+pytestmark = pytest.mark.usefixtures("fake_gpu")
+
+ROOT = Path(__file__).parents[2]
+LOGGED = """
+import logging, sys
+logging.basicConfig(stream=sys.stdout, format="%(message)s"); logging.getLogger("cutlass_backend").setLevel("DEBUG")
+from tests.support import tuning
+"""
+
+
+def start(*arguments, prefix=(), **keywords):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
+    command = [*prefix, sys.executable, *map(str, arguments)]
+    return subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **keywords
+    )
+
+
+def output(process):
+    text = process.communicate(timeout=400)[0]
+    assert process.returncode == 0, text
+    return text
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def descendants():
+    """The processes that were started under this test's environment."""
+    marker, found = f"FAKE_GPU={os.environ['FAKE_GPU']}".encode(), []
+    for path in Path("/proc").glob("[0-9]*/environ"):
+        with contextlib.suppress(OSError):
+            found += [path.parent] * (marker in path.read_bytes().split(b"\0"))
+    return found
+
+
+def test_eight_ranks_build_and_tune_once_and_agree(tmp_path):
+    script = tmp_path / "no main guard.py"
+    script.write_text(LOGGED + 'sys.stdout.write(f"winner {tuning.winner(tuning.decide())}\\n")')
+    text = output(start("-m", "torch.distributed.run", "--nproc-per-node=8", "--master-addr=127.0.0.1", script))
+    assert list(collections.Counter(re.findall(r"building (\S+)", text)).values()) == [1] * 4
+    assert list(collections.Counter(re.findall(r"winner (cutlass\S+)", text)).values()) == [8]
+    assert len(screened()) == 3
+    wait_until(lambda: not descendants())
+
+
+def test_two_processes_never_time_at_once(tmp_path):
+    """The fake worker dies if it finds another at work. The two share a GPU, but not a cache."""
+    script = f"""{LOGGED}
+for m in range(8):
+    decision = tuning.decide(tuning.task(m=64 + m), cache_dir=sys.argv[1])
+    assert not any(trial.failure for trial in decision.trials)
+"""
+    for process in [start("-c", script, tmp_path / name) for name in "ab"]:
+        output(process)
+    pids = [line["pid"] for line in screened()]
+    assert (len(pids), len(set(pids))) == (48, 2)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["ctrl_c", "killed"])
+@pytest.mark.parametrize("stage", ["compiling", "timing"])
+def test_a_stopped_parent_leaves_no_process_and_a_sound_cache(stop, stage, fake_gpu, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("TMPDIR", str(fake_gpu))
+        if stage == "compiling":
+            patch.setenv("CUTLASS_BACKEND_COMPILER_LAUNCHER", """sh -c 'touch "$FAKE_GPU/screened"; sleep 1000'""")
+        inject({"lean": "hang"})
+        parent = start(
+            "-m", tuning.__name__, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler)
+        )
+    wait_until((fake_gpu / "screened").exists)
+    built = Cache(config.cache_dir).keys(Kind.BINARY)
+    parent.send_signal(stop)
+    parent.communicate(timeout=20)
+    assert parent.returncode != 0
+    wait_until(lambda: not descendants())
+    assert not [path for path in fake_gpu.glob("cutlass_backend_*") if path.is_dir()]
+    assert all(Cache(config.cache_dir).read(Kind.BINARY, key) for key in built)
+    inject({})
+    assert "128x32" in winner(decide())
+
+
+def test_from_a_daemon_process_and_a_notebook():
+    daemon = """
+import multiprocessing
+def work(): print("daemon", tuning.winner(tuning.decide(max_candidates=1)))
+process = multiprocessing.get_context("fork").Process(target=work, daemon=True); process.start(); process.join()
+"""
+    notebook = """
+import asyncio, code, io
+sys.modules["__main__"] = type(sys)("__main__"); sys.stderr = io.StringIO()
+async def cell(): print("notebook", tuning.winner(tuning.decide(tuning.task(m=640), max_candidates=1)))
+asyncio.run(cell())
+"""
+    text = output(start("-c", LOGGED + daemon + notebook))
+    assert re.findall(r"^(daemon|notebook) cutlass_backend_lean", text, re.MULTILINE) == ["daemon", "notebook"]
+
+
+def in_mount_namespace(commands):
+    if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"], capture_output=True).returncode:
+        pytest.skip("needs a mount namespace of its own")
+    return [
+        "unshare",
+        "-rm",
+        "sh",
+        "-c",
+        f'C="$CUTLASS_BACKEND_CACHE_DIR"; mkdir -p "$C" && {commands} && exec "$@"',
+        "sh",
+    ]
+
+
+def test_a_read_only_cache_serves_what_it_has():
+    expected = winner(decide())
+    script = (
+        LOGGED + "print('winners', tuning.winner(tuning.decide()), tuning.winner(tuning.decide(tuning.task(m=64))))"
+    )
+    text = output(start("-c", script, prefix=in_mount_namespace('mount --bind -o ro "$C" "$C"')))
+    assert (f"winners {expected} None" in text, text.count("Read-only file system")) == (True, 1), text
+
+
+def test_a_full_cache_costs_one_warning():
+    text = output(
+        start(
+            "-c",
+            LOGGED + "print('winner', tuning.winner(tuning.decide()))",
+            prefix=in_mount_namespace('mount -t tmpfs -o size=64k none "$C"'),
+        )
+    )
+    assert ("winner None" in text, text.count("No space left")) == (True, 1), text
+
+
+def test_a_cache_that_is_deleted_while_tuning():
+    parent = start("-m", tuning.__name__)
+    wait_until(lambda: Cache(config.cache_dir).keys(Kind.BINARY))
+    shutil.rmtree(config.cache_dir, ignore_errors=True)
+    assert re.search(r"winner cutlass_backend_lean|run on Inductor: cannot write", output(parent))
+    assert winner(decide())

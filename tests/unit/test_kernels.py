@@ -1,0 +1,142 @@
+"""Problems, plans, ranking, and the choice of a kernel at run time."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from cutlass_backend import config, kernels, serial
+from cutlass_backend.autotune import check
+from cutlass_backend.autotune.tensors import Tensors
+from cutlass_backend.codegen.render import flatten, render
+from cutlass_backend.errors import FormatError, LaunchError, UnsupportedError
+from cutlass_backend.ir import interpreter
+from cutlass_backend.ir.fusion import Layout
+from cutlass_backend.ir.problem import Sizes, classify, covers, geometry_of
+from cutlass_backend.kernels import lean
+from cutlass_backend.kernels.spec import Device, KernelSpec, Tiling
+from cutlass_backend.runtime.call import FusedGemm
+from cutlass_backend.runtime.kernel import Binary
+from cutlass_backend.runtime.program import Choice, Program, decode
+from tests.support import sweep, table
+from tests.support.tuning import workload
+
+H100 = Device("H100", 90, 132)
+
+
+def problem_of(each):
+    return classify(each.fusion, geometry_of(each))
+
+
+def shortlist(each, family="lean", device=H100, **options):
+    return kernels.candidates(family, problem_of(each), geometry_of(each).sizes, device, config.current(**options))
+
+
+@pytest.mark.parametrize(("name", "dtype"), table.ROWS, ids=lambda value: getattr(value, "value", value))
+def test_the_interpreter_gives_each_row_eagers_meaning(name, dtype):
+    operands = table.operands(name, dtype, "cpu")
+    fusion = table.fusion(name, dtype, operands)
+    (got,) = interpreter.finish(fusion, torch.zeros(operands[0].shape), operands)
+    wide = [x.float() if x.is_floating_point() and name not in ("nextafter", "div_trunc") else x for x in operands]
+    expected = table.eager(name, wide).to(fusion.outputs[0].dtype.native)
+    torch.testing.assert_close(got.to(expected.dtype), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("seed", range(42))
+def test_views_address_the_elements_that_the_interpreter_reads(seed):
+    trial = sweep.trial("lean", seed, 3)
+    each = min((run for run, _ in trial.runs), key=lambda run: geometry_of(run).sizes.volume)
+    geometry, arguments = geometry_of(each), Tensors(torch.device("cpu")).arguments(each)
+    sizes = geometry.sizes
+    shape = (sizes.batch, sizes.n, sizes.m) if geometry.transposed else (sizes.batch, sizes.m, sizes.n)
+    for read, view, tensor in zip(each.fusion.inputs, geometry.views[2:], arguments[2:], strict=False):
+        if not read.by_value:
+            offsets = torch.zeros((), dtype=torch.int64)
+            for axis, extent in zip((view.transposed if geometry.transposed else view)[:3], shape, strict=True):
+                i, period = torch.arange(extent), axis.period or extent
+                offsets = offsets[..., None] + i % period * axis.stride + i // period * axis.outer_stride
+            flat = tensor.as_strided((int(offsets.max()) + 1,), (1,))
+            assert torch.equal(flat[offsets], interpreter.spread(read, tensor, shape, tensor.device).expand(shape))
+    assert serial.loads(KernelSpec, serial.dumps(trial.spec)) == trial.spec
+    assert "#include <cutlass_backend" not in flatten(render(trial.spec))
+
+
+def test_the_sweep_reaches_every_schedule_500_times():
+    tilings = [sweep.trial(*arguments).spec.tiling for arguments in sweep.LEAN]
+    assert len({(t.ping_pong, t.tile_m, t.cluster_m, t.cluster_n) for t in tilings}) == 12
+    assert sum(launches for _, _, launches in sweep.LEAN) >= 500
+
+
+def test_the_check_finds_one_wrong_row():
+    each = workload(64, 64, 32)
+    a, b, out = Tensors(torch.device("cpu")).arguments(each)
+    out.copy_((a @ b).relu())
+    assert check.mismatch(each.fusion, [a, b, out]) is None
+    check.poison([out[5]])
+    assert "64 of 4096" in check.mismatch(each.fusion, [a, b, out])
+
+
+def test_sizes_are_no_part_of_a_kernel():
+    assert problem_of(workload(512, 512, 256)) == problem_of(workload(77, 4096, 64))
+    assert not covers(problem_of(workload(512, 512, 256)), problem_of(workload(512, 513, 256)))
+
+
+def test_an_operand_that_tma_cannot_read_is_refused():
+    each = replace(workload(), layouts=(Layout((8, 65), (65, 1)), Layout((65, 8), (8, 1))))
+    with pytest.raises(UnsupportedError, match="pitch of A"):
+        problem_of(each)
+
+
+def test_inputs_load_directly_when_shared_memory_runs_short():
+    problem = problem_of(workload())
+    full = replace(problem.outputs[0], dtype=type(problem.dtype).F32)
+    plan = lean.plan(replace(problem, inputs=(full,) * 16), Tiling(True, 128, 192))
+    assert plan.stages >= 3
+    assert (plan.tma_inputs[0], plan.tma_inputs[-1], plan.tma_outputs) == (True, False, (True,))
+
+
+def test_ranking_fills_the_card():
+    best = shortlist(workload(1000, 7168, 2048))[0].tiling
+    tiles = -(-1000 // best.tile_m) * -(-7168 // best.tile_n)
+    assert tiles / (-(-tiles // 132) * 132) > 0.9
+    assert shortlist(workload(16384, 3072, 768))[0].tiling.ping_pong
+
+
+def test_patterns_and_architecture_filter_kernels():
+    names = [spec.name for spec in shortlist(workload(), allow_kernels="128x128", deny_kernels="cooperative|1x2")]
+    assert sorted(name.split("_")[6] for name in names) == ["1x1", "2x1"]
+    with pytest.raises(UnsupportedError, match="sm_80"):
+        shortlist(workload(), device=Device("A100", 80, 108))
+
+
+def test_a_call_gets_the_nearest_winner_or_cublas():
+    each = workload()
+    problem = problem_of(each)
+    small, large = (Binary(KernelSpec("lean", problem, Tiling(True, m, 128), True), "", "") for m in (64, 128))
+    sizes = [Sizes(1, m, 4096, 1024) for m in (16, 512, 8192)]
+    choices = (Choice(sizes[0]), Choice(sizes[1], small, speedup=1.2), Choice(sizes[2], large, speedup=1.4))
+    program = decode(Program(each.fusion, choices, None, config.current()).encode())
+
+    def chosen(m, k=1024):
+        choice = program.choose(problem, Sizes(1, m, 4096, k), H100)
+        return choice and choice.binary
+
+    assert [chosen(m) for m in (1, 16, 130, 500, 6000, 10**6)] == [None, None, None, small, large, large]
+    assert chosen(8192, k=16384) is None
+    with pytest.raises(FormatError, match="another version"):
+        decode("v0.AAAA")
+
+
+def test_a_call_with_the_wrong_tensors_is_refused():
+    each = workload(16, 16, 16)
+    a, b, out = Tensors(torch.device("cpu")).arguments(each)
+    gemm = FusedGemm(Program(each.fusion, (), None, config.current(check_arguments=True)))
+    gemm(a, b, out)
+    assert torch.equal(out, (a @ b).relu())
+    for arguments, message in (
+        ((a, b.half(), out), "argument 1"),
+        ((a, b[:8], out), "multiply"),
+        ((a, b, out[:8]), "shape"),
+    ):
+        with pytest.raises(LaunchError, match=message):
+            gemm(*arguments)

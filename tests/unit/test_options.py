@@ -1,0 +1,87 @@
+from pathlib import Path
+
+import pytest
+
+from cutlass_backend import config, serial
+from cutlass_backend.errors import OptionError
+from cutlass_backend.inductor.backend import split_options
+from cutlass_backend.options import FIELDS, Options, TuneSize
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "value"),
+    [
+        ("epilogue_fusion", "0", False),
+        ("epilogue_fusion", " False\r", False),
+        ("frozen", '"ON"', True),
+        ("min_gemm_size", "1e9", 10**9),
+        ("min_gemm_size", "1_000", 1000),
+        ("contenders", "Inductor, lean", ("lean", "inductor")),
+        ("contenders", "['collective']", ("collective",)),
+        ("cache_size_limit", "1.5 GiB", 3 * 2**29),
+        ("cache_size_limit", "500M", 5 * 10**8),
+        ("cache_dir", "~/my cache ü", Path.home() / "my cache ü"),
+        ("tune_sizes", "128 4096", (TuneSize(m=128), TuneSize(m=4096))),
+        ("tune_sizes", '[{"M": 8, "k": 64}]', (TuneSize(m=8, k=64),)),
+        ("compiler_launcher", "env 'A=b c' sccache", ("env", "A=b c", "sccache")),
+        ("max_candidates", "", None),
+    ],
+)
+def test_the_environment_as_people_type_it(name, text, value, monkeypatch):
+    monkeypatch.setenv(f"CUTLASS_BACKEND_{name.upper()}", text)
+    options = config.current()
+    assert getattr(options, name) == value
+    assert serial.loads(Options, serial.dumps(options)) == options
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("epilog_fusion", True, "did you mean 'epilogue_fusion'"),
+        ("epilogue_fusion", "maybe", "true or false"),
+        ("min_gemm_size", -1, "from 0 up"),
+        ("max_candidates", True, "whole number"),
+        ("compile_threads", 1.5, "whole number"),
+        ("autotune_timeout", float("nan"), "seconds"),
+        ("contenders", [], "one or more of lean"),
+        ("contenders", ["leen"], "one or more of lean"),
+        ("deny_kernels", "(", "regular expression"),
+        ("tune_sizes", [{"rows": 3}], "batch, m, n and k"),
+        ("cache_dir", None, "a path"),
+    ],
+)
+def test_a_bad_option_is_named(name, value, message):
+    with pytest.raises(OptionError, match=message) as caught, config.patch(**{name: value}):
+        pass
+    assert name in str(caught.value)
+
+
+def test_a_misspelt_variable_is_an_error(monkeypatch):
+    monkeypatch.setenv("CUTLASS_BACKEND_CACHEDIR", "x")
+    with pytest.raises(OptionError, match="CUTLASS_BACKEND_CACHE_DIR"):
+        config.current()
+
+
+def test_code_overrides_the_environment_and_patches_nest(monkeypatch):
+    monkeypatch.setenv("CUTLASS_BACKEND_MAX_CANDIDATES", "1")
+    with config.patch(max_candidates=2):
+        with config.patch(max_candidates=3):
+            config.max_candidates = "4"
+            assert config.max_candidates == 4
+            assert split_options(None, {"max_candidates": 5})[0].max_candidates == 5
+        assert config.max_candidates == 2
+    assert config.max_candidates == 1
+
+
+def test_options_are_ours_or_inductors():
+    ours, theirs = split_options(None, {"max-autotune": True, "epilogue_fusion": False, "triton.cudagraphs": True})
+    assert (ours.max_autotune, ours.epilogue_fusion) == (True, False)
+    assert theirs == {"max_autotune": True, "triton.cudagraphs": True}
+    assert split_options("max-autotune", {})[1]["max_autotune"]
+    with pytest.raises(OptionError, match=r"did you mean 'triton\.cudagraphs'"):
+        split_options(None, {"triton.cudagraph": True})
+
+
+def test_every_option_is_in_the_manual():
+    manual = (Path(__file__).parents[2] / "docs/options.md").read_text()
+    assert [name for name in FIELDS if f"`{name}`" not in manual] == []
