@@ -9,7 +9,7 @@ from pathlib import Path
 import harness
 import torch
 
-SUITES = ("gemms", "models", "startup", "host", "threshold")
+SUITES = ("gemms", "models", "startup", "host", "dynamic", "threshold")
 
 
 def main():

@@ -18,7 +18,6 @@ def measure(expression, m, n, k, contenders):
     repeats = max(2, min(round(_ROUND_FLOPS / (2 * m * n * k)), 100))
     runs, errors, kernels = {"cublas": harness.graphed(lambda: x @ w.T, repeats)}, {}, {}
     for contender in dict.fromkeys(["eager", *contenders]):
-        torch._dynamo.reset()
         run = functools.partial(harness.compile_with(contender, harness.gemm_function(expression)), *arguments)
         errors[contender] = harness.relative_error([run()[rows]], [exact])
         if not errors[contender] <= 1.5 * errors["eager"]:

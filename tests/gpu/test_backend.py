@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import cutlass_backend
+from cutlass_backend.autotune.gpu import Gpu
 from cutlass_backend.errors import LaunchError, UnsupportedError
 from tests.support.cases import r
 from tests.support.gpu import ffn, ffn_arguments, forced
@@ -115,6 +116,22 @@ def test_inputs_that_are_views():
     compiled, arguments = forced(function), (r(6, 96, 64), r(256, 64), r(128, 256), r(6, 4), r(6, 256, 96), r(96, 528))
     assert_right(function, compiled, arguments)
     assert_ours(kernels_run_by(compiled, *arguments), alone=True)
+
+
+@pytest.mark.parametrize("layout", ["A transposed", "B transposed", "output transposed"])
+def test_a_layout_that_wins_is_used(layout, monkeypatch, tmp_path):
+    def function(a, b):
+        return (a.flip(0) @ b.flip(1)).amax(0)
+
+    # The variants' charges differ, as the three tensors' sizes do. Make one of them a reward.
+    size = 2 * {"A": 256 * 64, "B": 64 * 384, "output": 256 * 384}[layout.split()[0]]
+    monkeypatch.setattr(Gpu, "microseconds", lambda self, surcharge: 0 if surcharge.bytes == size else 1000)
+    options = {"contenders": "lean inductor", "max_autotune": True, "max_autotune_gemm_backends": "ATEN"}
+    compiled, arguments = forced(function, cache_dir=tmp_path, **options), (r(256, 64), r(64, 384))
+    assert_right(function, compiled, arguments)
+    (entry,) = cutlass_backend.report()
+    assert entry.variant == f"whole, {layout}"
+    assert entry.winner in kernels_run_by(compiled, *arguments)
 
 
 def test_odd_vocabulary_is_padded_in_both_directions():

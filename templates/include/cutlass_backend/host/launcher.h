@@ -52,7 +52,8 @@ struct Launcher {
     const cuuint64_t extents[] = {cuuint64_t(flip ? rows : columns), cuuint64_t(flip ? columns : rows),
                                   cuuint64_t(batch)};
     const cuuint64_t pitches[] = {(flip ? view.column : view.row).stride * bytes, view.batch.stride * bytes};
-    const cuuint32_t sides[] = {cuuint32_t(flip ? box.rows : box.columns), cuuint32_t(flip ? box.columns : box.rows), 1};
+    const cuuint32_t sides[] = {cuuint32_t(flip ? box.rows : box.columns), cuuint32_t(flip ? box.columns : box.rows),
+                                1};
     const cuuint32_t steps[] = {1, 1, 1};
     const auto type = bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                       : bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16

@@ -23,7 +23,8 @@ class Epilogue<G, Functor, Indices<I...>, Indices<O...>> {
 
   // Shared memory holds, for each port in turn, a ring of buffers for each warp.
   template <int Before>
-  static constexpr int kInputsAt = kConsumerWarps * G::kInputDepth * (0 + ... + (I < Before ? Input<I>::kBufferBytes : 0));
+  static constexpr int kInputsAt =
+      kConsumerWarps * G::kInputDepth * (0 + ... + (I < Before ? Input<I>::kBufferBytes : 0));
   template <int Before>
   static constexpr int kOutputsAt =
       kInputsAt<kInputs> + kConsumerWarps * G::kOutputDepth * (0 + ... + (O < Before ? Output<O>::kBufferBytes : 0));

@@ -31,7 +31,12 @@ class Kernel {
   using Arguments = Params<kOperands + Tail::kTensors>;
 
   CB_ANYWHERE static constexpr Manifest manifest() {
-    Manifest result{kThreads, kSharedBytes, G::kClusterSize, 1, G::kTileM * G::kClusterM, G::kTileN * G::kClusterN,
+    Manifest result{kThreads,
+                    kSharedBytes,
+                    G::kClusterSize,
+                    1,
+                    G::kTileM * G::kClusterM,
+                    G::kTileN * G::kClusterN,
                     {Loop::A::box(), Loop::B::box()}};
     Tail::describe(result.boxes + kOperands);
     return result;

@@ -147,8 +147,12 @@ struct DirectPort : Port<G> {
 };
 
 template <class G, class Access, bool Tma>
-using InputPort = Select<Tma ? 0 : kRowVector<Access> ? 1 : Access::kColumn == Step::kNone ? 2 : 3, TmaPort<G, Access>,
-                         RowVectorPort<G, Access>, ColumnVectorPort<G, Access>, DirectPort<G, Access>>;
+using InputPort =
+    Select<Tma                              ? 0
+           : kRowVector<Access>             ? 1
+           : Access::kColumn == Step::kNone ? 2
+                                            : 3,
+           TmaPort<G, Access>, RowVectorPort<G, Access>, ColumnVectorPort<G, Access>, DirectPort<G, Access>>;
 
 template <class G, class Access, bool Tma>
 using OutputPort = Select<Tma, DirectPort<G, Access>, TmaPort<G, Access>>;

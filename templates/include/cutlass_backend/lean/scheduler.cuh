@@ -14,8 +14,8 @@ template <class G>
 struct Scheduler {
   const Work& work;
   const int rank;  // of this block in its cluster
-  const unsigned rows = ceil_div(work.m, G::kTileM * G::kClusterM);
-  const unsigned columns = ceil_div(work.n, G::kTileN * G::kClusterN);
+  const unsigned rows = ceil_div(work.m, G::kTileM* G::kClusterM);
+  const unsigned columns = ceil_div(work.n, G::kTileN* G::kClusterN);
 
   CB_DEVICE unsigned first() const { return blockIdx.x / G::kClusterSize; }
   CB_DEVICE unsigned stride() const { return gridDim.x / G::kClusterSize; }
