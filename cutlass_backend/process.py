@@ -39,6 +39,7 @@ class Child:
 
     def __init__(self, module: str, *arguments: str) -> None:
         self.scratch = Path(tempfile.mkdtemp(prefix="cutlass_backend_"))
+        self.requests = 0
         path = os.pathsep.join([*map(os.path.abspath, sys.path), str(PACKAGE.parent)])
         with open(self.scratch / "stderr", "wb") as stderr:
             self._process = subprocess.Popen(
@@ -64,6 +65,7 @@ class Child:
 
     def ask(self, request: Any, timeout: float) -> Any:
         """The helper's answer. If there is none, the helper is dead afterwards."""
+        self.requests += 1
         try:
             return json.loads(self._exchange(json.dumps(request).encode() + b"\n", timeout))
         except BaseException:

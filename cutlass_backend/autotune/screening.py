@@ -10,11 +10,16 @@ import torch
 from cutlass_backend import serial
 from cutlass_backend.autotune import check, timing
 from cutlass_backend.autotune.tensors import Tensors
-from cutlass_backend.ir.fusion import Workload
+from cutlass_backend.ir.dtypes import DType
+from cutlass_backend.ir.epilogue import Epilogue, Node
+from cutlass_backend.ir.fusion import Fusion, Layout, Output, Workload
 from cutlass_backend.ir.problem import geometry_of
 from cutlass_backend.jit.cache import Cache
 from cutlass_backend.kernels.spec import Walk
 from cutlass_backend.runtime.kernel import Binary, Kernel, data_of
+
+_PLAIN = Fusion(DType.BF16, (), (Output(DType.BF16),), Epilogue((Node("acc", DType.F32),), (0,)))
+_WARM_UP = Workload(_PLAIN, (Layout((256, 256), (256, 1)), Layout((256, 256), (1, 256))))
 
 
 @dataclass(frozen=True)
@@ -59,8 +64,8 @@ class Screener:
     def _rest(self) -> Result:
         self._workload, self._arguments = None, []
         torch.backends.cuda.matmul.allow_tf32 = True  # which holds 16-bit operands exactly
-        square = torch.ones(1, 64, 64, device=self._device)
-        torch.bmm(square, square).sum().item()  # loads cuBLAS while the first kernels are being built
+        # Has torch load cuBLAS and the kernels of the check now, while the first candidates are being built.
+        check.mismatch(_WARM_UP.fusion, Tensors(self._device).arguments(_WARM_UP))
         torch.cuda.empty_cache()
         return Result()
 

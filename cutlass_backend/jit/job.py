@@ -57,11 +57,12 @@ class Job:
     def key(self, toolchain: Toolchain, options: Options) -> str:
         return serial.digest(flatten(self.source), self.flags(options), toolchain.identity)
 
-    def request(self, toolchain: Toolchain, options: Options) -> dict[str, Any]:
+    def request(self, toolchain: Toolchain, options: Options, precompile_header: bool = False) -> dict[str, Any]:
         """For the compile server."""
         flags = [*self.flags(options), *(f"-I{folder}" for folder in (INCLUDE, *toolchain.includes))]
         if self.target is Target.CUBIN:
-            return {"library": str(toolchain.nvrtc), "source": self.source, "flags": [*flags, "--pch", "--no-cache"]}
+            flags += ["--no-cache", *["--pch"] * precompile_header]
+            return {"library": str(toolchain.nvrtc), "source": self.source, "flags": flags}
         command = [*options.compiler_launcher, str(toolchain.nvcc), *flags, f"-L{toolchain.libraries}"]
         name = "launcher.cpp" if self.target is Target.LAUNCHER else "kernel.cu"
         return {"command": command, "name": name, "source": self.source}

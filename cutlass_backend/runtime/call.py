@@ -95,7 +95,7 @@ class FusedGemm:
         if launch:
             launch(data)
         elif runner:
-            runner(arguments)
+            runner(arguments, data)
         return None
 
     def _route(self, arguments: Sequence[Any]) -> tuple[Launch | None, Runner | None]:

@@ -79,10 +79,13 @@ def load(binary: Binary, options: Options, device: int) -> Kernel:
     return Kernel(obtain(binary, options), Cache(options.cache_dir), device)
 
 
+def readers(fusion: Fusion) -> list[Callable[[Any], Any]]:
+    """For each of a, b, the inputs and the outputs, the function that gives its address or its value."""
+    address = torch.Tensor.data_ptr
+    inputs = [(float if read.dtype.is_float else int) if read.by_value else address for read in fusion.inputs]
+    return [address, address, *inputs, *[address] * len(fusion.outputs)]
+
+
 def data_of(fusion: Fusion, arguments: Sequence[Any]) -> list[Any]:
     """What a Launch takes, from a, b, the inputs and the outputs."""
-    data = list(arguments)
-    values = {2 + i: read for i, read in enumerate(fusion.inputs) if read.by_value}
-    for i, argument in enumerate(arguments):
-        data[i] = (float if values[i].dtype.is_float else int)(argument) if i in values else argument.data_ptr()
-    return data
+    return [read(argument) for read, argument in zip(readers(fusion), arguments, strict=True)]

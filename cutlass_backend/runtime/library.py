@@ -11,10 +11,10 @@ from cutlass_backend.ir import interpreter
 from cutlass_backend.ir.fusion import Fusion, Layout, matrix_strides
 from cutlass_backend.ir.problem import Geometry, classify, covers, matrix_view, measure
 from cutlass_backend.kernels.spec import Walk
-from cutlass_backend.runtime.kernel import Kernel, data_of
+from cutlass_backend.runtime.kernel import Kernel
 
-# Takes a, b, the inputs and the outputs.
-Runner = Callable[[Sequence[Any]], object]
+# Takes a, b, the inputs and the outputs: as they are, and as a Launch takes them.
+Runner = Callable[[Sequence[Any], Sequence[Any]], object]
 
 
 def _is_addmm(fusion: Fusion) -> bool:
@@ -35,7 +35,7 @@ def _multiply(fusion: Fusion, a: Tensor, b: Tensor, first_output: Tensor) -> Ten
 
 
 def _interpreted(fusion: Fusion) -> Runner:
-    def run(arguments: Sequence[Any]) -> None:
+    def run(arguments: Sequence[Any], _: Sequence[Any]) -> None:
         a, b, *rest = arguments
         inputs, outputs = rest[: len(fusion.inputs)], rest[len(fusion.inputs) :]
         if outputs[0].numel():
@@ -57,9 +57,9 @@ def _with_kernel(fusion: Fusion, layouts: Sequence[Layout], kernel: Kernel) -> R
     view = matrix_view(layout).transposed if geometry.transposed else matrix_view(layout)
     launch = kernel.bind(fusion, Geometry(geometry.sizes, (view, view, *geometry.views[2:]), False), Walk())
 
-    def run(arguments: Sequence[Any]) -> None:
+    def run(arguments: Sequence[Any], data: Sequence[Any]) -> None:
         product = _multiply(fusion, arguments[0], arguments[1], arguments[first])
-        launch(data_of(fusion, (product, product, *arguments[2:])))
+        launch((product.data_ptr(), 0, *data[2:]))
 
     return run
 
@@ -68,9 +68,9 @@ def runner(fusion: Fusion, layouts: Sequence[Layout], pointwise: Kernel | None) 
     if [node.op for node in fusion.epilogue.nodes] == ["acc"] and [out.dtype for out in fusion.outputs] == [
         fusion.dtype
     ]:
-        return lambda arguments: _multiply(fusion, *arguments)
+        return lambda arguments, _: _multiply(fusion, *arguments)
     if _is_addmm(fusion) and len(layouts[0].shape) == 2 and len(layouts[2].shape) == 1:
-        return lambda arguments: torch.addmm(arguments[2], arguments[0], arguments[1], out=arguments[3])
+        return lambda arguments, _: torch.addmm(arguments[2], arguments[0], arguments[1], out=arguments[3])
     if pointwise:
         try:
             return _with_kernel(fusion, layouts, pointwise)

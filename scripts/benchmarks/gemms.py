@@ -24,6 +24,8 @@ def measure(expression, m, n, k, contenders):
             raise SystemExit(f"{contender} is wrong on {expression}: errors {errors}")
         for outcome in harness.outcomes():
             kernels[contender] = outcome["winner"]
+        if harness.COMPILERS.get(contender, {}).get("backend") and contender not in kernels:
+            raise SystemExit(f"{contender} did not see the GEMM")
         runs[contender] = harness.graphed(run, repeats)
     times = {name: round(time / repeats, 1) for name, time in harness.interleaved(runs).items()}
     return {

@@ -20,6 +20,9 @@ GEMMS = workloads.FUSED | {f"plain_{m}x{n}x{k}": ("linear(x, w)", m, n, k) for m
 
 
 def compile_with(contender, function):
+    # Dynamo counts all our functions as one. Past its limit it would run them eagerly, under the contender's name.
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1000
+    torch._dynamo.config.fail_on_recompile_limit_hit = True
     return function if contender == "eager" else torch.compile(function, dynamic=False, **COMPILERS[contender])
 
 

@@ -19,9 +19,8 @@ def test_row_matches_eager(name, dtype):
     arguments = [a, b, *operands, *allocate_outputs(fusion, a, b)]
     layouts = [layout_of(argument) for argument in arguments]
     spec = kernels.pointwise(classify(fusion, measure(fusion, layouts), check_operands=False), config.current())
-    library._with_kernel(fusion, layouts, kernel.load(kernel.Binary(spec, "0" * 32, "0" * 32), config.current(), 0))(
-        arguments
-    )
+    loaded = kernel.load(kernel.Binary(spec, "0" * 32, "0" * 32), config.current(), 0)
+    library._with_kernel(fusion, layouts, loaded)(arguments, kernel.data_of(fusion, arguments))
 
     got, expected = arguments[-1], table.eager(name, operands)
     tolerance = {"rtol": 0, "atol": 0}
