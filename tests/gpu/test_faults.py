@@ -48,7 +48,8 @@ def test_a_bad_candidate_is_dropped(fault, monkeypatch, tmp_path, caplog):
 
 def test_too_little_memory_to_tune_is_not_remembered(tmp_path, caplog):
     arguments = ffn_arguments(16384, 4096, 256)
-    options = {"cache_dir": tmp_path, "max_candidates": 1}
+    # Inductor times its own pointwise kernels on copies, and would run out of memory itself.
+    options = {"cache_dir": tmp_path, "max_candidates": 1, "triton.autotune_pointwise": False}
     torch.cuda.empty_cache()
     room = torch.cuda.memory_reserved() + 16384 * 4096 * 2 * 1.5  # for the model's output, but not for a race
     torch.cuda.set_per_process_memory_fraction(room / torch.cuda.get_device_properties(0).total_memory)
