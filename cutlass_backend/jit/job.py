@@ -63,6 +63,6 @@ class Job:
         if self.target is Target.CUBIN:
             flags += ["--no-cache", *["--pch"] * precompile_header]
             return {"library": str(toolchain.nvrtc), "source": self.source, "flags": flags}
-        command = [*options.compiler_launcher, str(toolchain.nvcc), *flags, f"-L{toolchain.libraries}"]
+        command = [str(toolchain.nvcc), *flags, f"-L{toolchain.libraries}"]
         name = "launcher.cpp" if self.target is Target.LAUNCHER else "kernel.cu"
-        return {"command": command, "name": name, "source": self.source}
+        return {"launcher": options.compiler_launcher, "command": command, "name": name, "source": self.source}

@@ -40,21 +40,30 @@ def _nvrtc(library: str, source: str, flags: list[str]) -> tuple[int, str]:
     return status, messages
 
 
-def _command(command: list[str], name: str, source: str) -> tuple[int, str]:
-    Path(name).write_text(source)
+def _run(command: list[str]) -> tuple[int, str]:
     done = subprocess.run(
-        [*command, name, "-o", OUTPUT],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        errors="replace",
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
     )
     return done.returncode, done.stdout
 
 
+def _nvcc(launcher: list[str], command: list[str], name: str, source: str) -> tuple[int, str]:
+    Path(name).write_text(source)
+    if not launcher:
+        return _run([*command, name, "-o", OUTPUT])
+    # Compiler caches pass over a command that also links, or that has the linker's flags.
+    compiling = [
+        flag for flag in command if not flag.startswith(("-shared", "-Xlinker", "-cudart", "-cudadevrt", "-L", "-ldl"))
+    ]
+    # It may start a daemon, which must not inherit a temporary folder that goes away with this process.
+    lasting = ["env", f"TMPDIR={Path.cwd().parent}"]
+    status, messages = _run([*lasting, *launcher, *compiling, "-c", name, "-o", "object.o"])
+    return (status, messages) if status else _run([*command, "object.o", "-o", OUTPUT])
+
+
 def _handle(request: dict[str, Any]) -> tuple[int, str]:
     """Leaves the binary in OUTPUT, and answers with the compiler's status and messages."""
-    return _nvrtc(**request) if "library" in request else _command(**request)
+    return _nvrtc(**request) if "library" in request else _nvcc(**request)
 
 
 if __name__ == "__main__":

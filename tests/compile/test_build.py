@@ -2,6 +2,7 @@
 
 import ctypes
 import subprocess
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -85,6 +86,13 @@ def test_a_system_toolkit(tmp_path):
     assert all(build(jobs, cuda_home="/usr/local/cuda", cache_dir=tmp_path)[1])
 
 
+def test_a_compiler_launcher_gets_a_command_that_it_can_cache(tmp_path):
+    script = f'echo "$TMPDIR" "$@" > "{tmp_path}/seen"; exec "$@"'
+    build([small(target=Target.LIBRARY)], cache_dir=tmp_path, compiler_launcher=["sh", "-c", script, "sh"])
+    temporary, *command = (tmp_path / "seen").read_text().split()
+    assert (temporary, "-c" in command, "-shared" in command) == (tempfile.gettempdir(), True, False)
+
+
 def test_a_compiler_launcher_runs_and_its_arguments_stay_text(tmp_path):
     script = tmp_path / "my launcher"
     script.write_text(f'#!/bin/sh\necho "$1" > "{tmp_path}/seen"; shift; exec "$@"\n')
@@ -113,7 +121,7 @@ def test_a_compiler_that_dies_or_hangs_costs_one_build(command, message, tmp_pat
 @pytest.mark.parametrize(("gigabytes", "together"), [(100, 3), (9, 2), (0, 1)])
 def test_builds_run_in_parallel_as_memory_allows(gigabytes, together, tmp_path, monkeypatch):
     monkeypatch.setattr(pool_module, "free_gigabytes", lambda: gigabytes)
-    script = f'echo 1 >> "{tmp_path}/log"; sleep 2; echo -1 >> "{tmp_path}/log"; touch output'
+    script = f'echo 1 >> "{tmp_path}/log"; sleep 2; echo -1 >> "{tmp_path}/log"; g++ -c -x c++ /dev/null -o object.o'
     jobs = [small(f"// {i % 3}\n", Target.LIBRARY) for i in range(6)]
     build(jobs, cache_dir=tmp_path, compiler_launcher=["sh", "-c", script], compile_threads=4)
     steps = list(map(int, (tmp_path / "log").read_text().split()))
