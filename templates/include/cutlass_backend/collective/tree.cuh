@@ -80,8 +80,8 @@ class Tree<Config, Functor, Descriptor, Indices<I...>, Indices<O...>> {
                       DirectMove<Gather<Access>>>;
 
   template <int Index, class Access = typename Functor::Outputs::template At<Index>>
-  using Store =
-      Select<(Config::kTmaOutputs >> Index & 1), DirectMove<Scatter<Access, Index>>, TmaStore<Descriptor, Access, Index>>;
+  using Store = Select<(Config::kTmaOutputs >> Index & 1), DirectMove<Scatter<Access, Index>>,
+                       TmaStore<Descriptor, Access, Index>>;
 
   // The outputs other than D, in order.
   template <int Nth>

@@ -13,7 +13,10 @@ namespace cutlass_backend::collective {
 namespace fusion = cutlass::epilogue::fusion;
 
 template <class T>
-using Native = Select<kSame<T, bf16> ? 0 : kSame<T, f16> ? 1 : 2, cutlass::bfloat16_t, cutlass::half_t, T>;
+using Native = Select<kSame<T, bf16>  ? 0
+                      : kSame<T, f16> ? 1
+                                      : 2,
+                      cutlass::bfloat16_t, cutlass::half_t, T>;
 
 // A node with no state, whose whole behaviour is the visit() of `Callbacks`.
 template <class Callbacks>

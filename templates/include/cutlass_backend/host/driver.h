@@ -5,8 +5,8 @@
 #include <dlfcn.h>
 
 // Host functions return null, or a message that lives for ever.
-#define CB_TRY(expression)                                    \
-  do {                                                        \
+#define CB_TRY(expression)                                                        \
+  do {                                                                            \
     if (const char* error = ::cutlass_backend::message(expression)) return error; \
   } while (false)
 
@@ -14,11 +14,11 @@
 
 // cuda.h renames some functions by macro, so the name is expanded before it is quoted.
 #define CB_QUOTE(name) #name
-#define CB_DRIVER(name)                                                                               \
-  ([] {                                                                                               \
-    static const auto function =                                                                      \
-        reinterpret_cast<decltype(&name)>(dlsym(dlopen("libcuda.so.1", RTLD_NOW), CB_QUOTE(name)));   \
-    return function;                                                                                  \
+#define CB_DRIVER(name)                                                                             \
+  ([] {                                                                                             \
+    static const auto function =                                                                    \
+        reinterpret_cast<decltype(&name)>(dlsym(dlopen("libcuda.so.1", RTLD_NOW), CB_QUOTE(name))); \
+    return function;                                                                                \
   }())
 
 namespace cutlass_backend {
