@@ -1,8 +1,12 @@
+import fcntl
 import json
 import os
+import pty
 import shutil
+import struct
 import subprocess
 import sys
+import termios
 from pathlib import Path
 
 import pytest
@@ -171,3 +175,14 @@ def test_the_installed_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     )
     assert done.stdout.startswith(str(site)), done.stderr
     assert ("No Hopper GPU" in done.stdout, done.stdout.count("cutlass_backend_lean")) == (True, 2), done.stderr
+
+
+def test_the_progress_bar_shows_on_a_terminal_only():
+    command = [sys.executable, "-m", "cutlass_backend", "precompile", "64x64x64", *ONE]
+    ours, theirs = pty.openpty()
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))
+    subprocess.run(command, stdout=subprocess.DEVNULL, stderr=theirs, check=True)
+    os.close(theirs)
+    with open(ours, "rb", buffering=0) as terminal:
+        assert b"cutlass_backend: building" in terminal.read(4096)
+    assert subprocess.run(command, capture_output=True, check=True).stderr == b""
