@@ -54,7 +54,8 @@ class Matcher:
             except UnsupportedError as error:
                 if len(members) == 1:
                     raise
-                log.debug("the epilogue of %s stops before %s: %s", self._gemm, members.popitem()[0], error)
+                last, _ = members.popitem()
+                log.debug("the epilogue of %s stops before %s: %s", self._gemm, last, error)
         found = [region]
         short = self._trim(members, self._could_ride)
         if len(short) < len(members):
@@ -204,16 +205,14 @@ class Matcher:
             found = keep
 
     def _may_absorb(self, node: Node, members: Members) -> bool:
-        if (
-            self._survey.epoch[node] != self._survey.epoch[self._gemm]
-            or value_of(node).device != value_of(self._gemm).device
-        ):
+        survey, gemm = self._survey, self._gemm
+        if survey.epoch[node] != survey.epoch[gemm] or value_of(node).device != value_of(gemm).device:
             return False
         if node.target in RESHAPES:
             return self._is_full(node) and self._is_full(node.all_input_nodes[0])
-        is_operand = any(base(operand) is node for operand in operands(self._gemm))
+        is_operand = any(base(operand) is node for operand in operands(gemm))
         epilogue = () if is_operand else members
-        if not pointwise.is_pointwise(node) or node in self._survey.claimed or self._survey.is_stored(node, epilogue):
+        if not pointwise.is_pointwise(node) or node in survey.claimed or survey.is_stored(node, epilogue):
             return False
         # Combining a GEMM's output with another matrix is work for that GEMM's own epilogue.
         full = [x for x in _tensors(node) if self._is_full(x)]
