@@ -124,7 +124,7 @@ class FusionPass(CustomGraphPass):
         cache = Cache(options.cache_dir)
         if entries:
             reporting.record(entries, cache)
-        if _can_tune(options) and not all(decision.lasting for decision in decisions):
+        if not all(decision.lasting for decision in decisions) and _can_tune(options):
             with contextlib.suppress(CacheError):
                 cache.end_epoch()  # or Inductor's own cache would make the failure permanent
         if options.generate_standalone and any(entry.taken for entry in entries):

@@ -124,8 +124,8 @@ def _layout_surcharge(arrangement: Arrangement, values: Values) -> Surcharge:
 
 def riding_surcharge(region: Region, longest: Region, survey: Survey, values: Values) -> Surcharge:
     """What neighbouring kernels pay to do the work that `region` leaves out."""
-    traffic = (neighbours_traffic(r.members, longest.members, survey, values) for r in (region, longest))
-    return Surcharge(max(next(traffic) - next(traffic), 0))
+    moved, moved_anyway = (neighbours_traffic(r.members, longest.members, survey, values) for r in (region, longest))
+    return Surcharge(max(moved - moved_anyway, 0))
 
 
 def variants(
