@@ -149,6 +149,11 @@ def test_explain_runs_a_script(tmp_path):
     assert (done.returncode, json.loads(done.stdout)["entries"][0]["sizes"]["k"]) == (3, 24)
 
 
+def test_settings_on_both_sides_of_the_subcommand_apply(run, tmp_path):
+    info = run("--set", f"cache_dir={tmp_path}/mine", "cache", "info", "--set", "cache_size_limit=7MB")
+    assert (f"{tmp_path}/mine" in info, "limit of 7 MB" in info) == (True, True)
+
+
 def test_doctor_gives_each_fix(capsys, tmp_path):
     assert main(["doctor", "--set", f"cuda_home={tmp_path}", "--cache-dir", "/dev/null/x"]) == 1
     lines = {line.split()[1]: line for line in capsys.readouterr().out.splitlines()}
