@@ -16,7 +16,8 @@ from typing import Any
 from cutlass_backend.errors import OptionError
 
 ENVIRONMENT_PREFIX = "CUTLASS_BACKEND_"
-CONTENDERS = ("lean", "collective", "inductor")
+CONTENDERS = ("lean", "collective", "sm80", "cublaslt", "inductor")
+RANKERS = ("model", "nvmatmulheuristics")
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,12 @@ def _contenders(value: Any) -> tuple[str, ...]:
     return tuple(name for name in CONTENDERS if name in names)
 
 
+def _ranker(value: Any) -> str:
+    if (name := str(value).strip().lower()) not in RANKERS:
+        raise ValueError(f"expected {' or '.join(RANKERS)}")
+    return name
+
+
 def _pattern(value: Any) -> str:
     try:
         return str(re.compile(value).pattern)
@@ -123,7 +130,7 @@ class Options:
     """docs/options.md says what each one does."""
 
     # What is fused
-    min_gemm_size: int = _option(2**30, _whole(0))
+    min_gemm_size: int | None = _option(None, _whole(0))
     epilogue_fusion: bool = _option(True, _flag)
     aux_inputs: bool = _option(True, _flag)
     fast_math: bool = _option(True, _flag)
@@ -131,6 +138,8 @@ class Options:
     max_autotune: bool = _option(False, _flag)
     contenders: tuple[str, ...] = _option(CONTENDERS, _contenders)
     max_candidates: int | None = _option(None, _whole(1))
+    ranker: str = _option(RANKERS[0], _ranker)
+    split_k: bool = _option(True, _flag)
     allow_kernels: str | None = _option(None, _pattern)
     deny_kernels: str | None = _option(None, _pattern)
     tune_sizes: tuple[TuneSize, ...] = _option((), _tune_sizes)

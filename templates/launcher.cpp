@@ -18,6 +18,10 @@ CB_EXPORT const char* cutlass_backend_open(const void* cubin, const char* name, 
   return nullptr;
 }
 
+CB_EXPORT long long cutlass_backend_workspace_bytes(const Launcher* launcher, const Call* call) {
+  return launcher->workspace_bytes(*call);
+}
+
 CB_EXPORT const char* cutlass_backend_launch(const Launcher* launcher, const Call* call, const Data* data) {
   return launcher->launch(*call, *data);
 }

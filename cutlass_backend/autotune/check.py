@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from cutlass_backend.ir import interpreter
-from cutlass_backend.ir.epilogue import Epilogue
-from cutlass_backend.ir.fusion import Fusion
+from cutlass_backend.ir.fusion import Fusion, product_shape
 from cutlass_backend.ir.ops import OPS
+from cutlass_backend.ir.reduction import GROUP_ROWS
 
 _BLOCK_ELEMENTS = 2**24  # bounds the reference's memory
 _TOLERANCE = 2**-6  # of a value plus the typical value: two roundings to bf16
@@ -32,7 +32,7 @@ def poison(outputs: Sequence[Tensor]) -> None:
 
 
 def _blocks(batch: int, m: int, n: int, k: int) -> Iterator[tuple[slice, slice]]:
-    rows = max(_BLOCK_ELEMENTS // max(n, k), 1)
+    rows = max(_BLOCK_ELEMENTS // max(n, k) // GROUP_ROWS, 1) * GROUP_ROWS
     batches = max(min(rows // m, _BLOCK_ELEMENTS // (n * k)), 1)
     for first_batch, first_row in itertools.product(range(0, batch, batches), range(0, m, rows)):
         yield slice(first_batch, first_batch + batches), slice(first_row, first_row + rows)
@@ -41,17 +41,20 @@ def _blocks(batch: int, m: int, n: int, k: int) -> Iterator[tuple[slice, slice]]
 def _count_wrong(got: Tensor, expected: Tensor) -> Tensor:
     if not got.is_floating_point():
         return (bits(got) != bits(expected.to(got.dtype))).sum()
+    tolerance = max(_TOLERANCE, torch.finfo(got.dtype).eps)
     got, expected = got.float(), expected.to(got.dtype).float()
     size = expected.nan_to_num(0, 0, 0).abs_()
-    close = (got - expected).abs_() <= (size + size.mean()).mul_(_TOLERANCE)
+    close = (got - expected).abs_() <= (size + size.mean()).mul_(tolerance)
     return (~(close | (got == expected) | (got.isnan() & expected.isnan()))).sum()
 
 
-def _jumps_after_error(epilogue: Epilogue) -> bool:
+def _jumps_after_error(fusion: Fusion) -> bool:
     """Whether a discontinuous op takes a value that the kernel and the reference may compute differently."""
-    inexact: set[int] = set()
-    for index, node in enumerate(epilogue.nodes):
-        jumps = OPS[node.op].jumps if node.op in OPS else not node.dtype.is_float
+    product, inexact = fusion.product, set[int]()
+    for index, node in enumerate(fusion.epilogue.nodes):
+        if node.op == "acc" and product.multiplied.is_float and product.multiplied.size == 1:
+            inexact.add(index)  # FP8 tensor cores drop low bits as they add
+        jumps = OPS[node.op].jumps if node.op in OPS else not node.dtype.is_float or node.dtype.size == 1
         if jumps and inexact.intersection(node.args):
             return True
         if inexact.intersection(node.args) or (node.op in OPS and not jumps and node.op not in ("add", "sub", "relu")):
@@ -59,23 +62,30 @@ def _jumps_after_error(epilogue: Epilogue) -> bool:
     return False
 
 
+def _mismatch(fusion: Fusion, arguments: Sequence[Any]) -> str | None:
+    operands, values, written = fusion.split(arguments)
+    operands, outputs = ([x if x.dim() == 3 else x[None] for x in group] for group in (operands, written))
+    shape, device = product_shape(operands[0].shape, operands[1].shape), operands[0].device
+    inputs = [
+        interpreter.spread(read, value, shape, device).expand(shape)
+        for read, value in zip(fusion.inputs, values, strict=True)
+    ]
+    wrong = torch.zeros(len(outputs), dtype=torch.int64, device=device)
+    for batches, rows in _blocks(shape[0], shape[1], shape[2], max(a.shape[2] for a in operands[::2])):
+        pieces = [x[batches] if index % 2 else x[batches, rows] for index, x in enumerate(operands)]
+        accumulators = interpreter.multiply(fusion.product, pieces, torch.float32)
+        results = interpreter.evaluate(fusion, accumulators, [value[batches, rows] for value in inputs])
+        for index, (output, result) in enumerate(zip(fusion.outputs, results, strict=True)):
+            first = rows.start // GROUP_ROWS if output.reduction and output.reduction.over_rows else rows.start
+            wrong[index] += _count_wrong(outputs[index][batches, first : first + result.shape[1]], result)
+
+    share = _JUMPING_OUTLIERS if _jumps_after_error(fusion) else _SMOOTH_OUTLIERS
+    for index, (errors, tensor) in enumerate(zip(wrong.tolist(), outputs, strict=True)):
+        if errors > share * tensor.numel():
+            return f"wrong result: {errors} of {tensor.numel()} elements of output {index} differ from the reference"
+    return None
+
+
 def mismatch(fusion: Fusion, arguments: Sequence[Any]) -> str | None:
     """What is wrong with the outputs among `arguments`, if anything."""
-    count = len(fusion.inputs)
-    a, b, *outputs = (x if x.dim() == 3 else x[None] for x in (*arguments[:2], *arguments[2 + count :]))
-    shape = outputs[0].shape
-    inputs = [
-        interpreter.spread(read, value, shape, a.device).expand(shape)
-        for read, value in zip(fusion.inputs, arguments[2:], strict=False)
-    ]
-    wrong = torch.zeros(len(outputs), dtype=torch.int64, device=a.device)
-    for block in _blocks(shape[0], shape[1], shape[2], a.shape[2]):
-        product = torch.bmm(a[block].float(), b[block[0]].float())
-        results = interpreter.evaluate(fusion.epilogue, product, [value[block] for value in inputs])
-        wrong += torch.stack([_count_wrong(out[block], result) for out, result in zip(outputs, results, strict=True)])
-
-    share = _JUMPING_OUTLIERS if _jumps_after_error(fusion.epilogue) else _SMOOTH_OUTLIERS
-    for index, errors in enumerate(wrong.tolist()):
-        if errors > share * shape.numel():
-            return f"wrong result: {errors} of {shape.numel()} elements of output {index} differ from the reference"
-    return None
+    return next(filter(None, itertools.starmap(_mismatch, fusion.apart(arguments))), None)

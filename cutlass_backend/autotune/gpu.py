@@ -18,12 +18,11 @@ from cutlass_backend.autotune.tensors import Tensors
 from cutlass_backend.errors import ChildError
 from cutlass_backend.ir.fusion import Workload
 from cutlass_backend.ir.problem import geometry_of
-from cutlass_backend.kernels.spec import Walk
+from cutlass_backend.kernels.spec import Binary, Walk
 from cutlass_backend.options import Options
 from cutlass_backend.process import Child, Keeper
 from cutlass_backend.runtime import kernel
 from cutlass_backend.runtime.call import describe_device
-from cutlass_backend.runtime.kernel import Binary
 
 # Sets up a run on tensors from the store.
 Entrant = Callable[[Tensors], timing.Run]

@@ -18,7 +18,7 @@ def append(path: Path, task: Task, decision: Decision, device: Device) -> None:
     for trial in decision.trials:
         fusion = fusions.get(trial.variant, task.variants[0].workloads[0].fusion)
         fields = serial.plain(trial)
-        problem = {**fields.pop("sizes"), "dtype": fusion.dtype.value, "epilogue": str(fusion.epilogue)}
+        problem = {**fields.pop("sizes"), "dtype": str(fusion.product), "epilogue": str(fusion.epilogue)}
         now = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
         line = {"format": FORMAT, "time": now, "gpu": device.name, "arch": f"sm_{device.arch}", "problem": problem}
         lines.append(json.dumps(line | fields) + "\n")

@@ -14,11 +14,14 @@ from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.epilogue import Epilogue, Node
 from cutlass_backend.ir.fusion import Fusion, Layout, Output, Workload
 from cutlass_backend.ir.problem import geometry_of
+from cutlass_backend.ir.product import Product
 from cutlass_backend.jit.cache import Cache
-from cutlass_backend.kernels.spec import Walk
-from cutlass_backend.runtime.kernel import Binary, Kernel, data_of
+from cutlass_backend.kernels.spec import Binary, Walk
+from cutlass_backend.runtime.kernel import Kernel, data_of
 
-_PLAIN = Fusion(DType.BF16, (), (Output(DType.BF16),), Epilogue((Node("acc", DType.F32),), (0,)))
+_PLAIN = Fusion(
+    Product(DType.F16, DType.F16), (), (Output(DType.F16),), Epilogue((Node("acc", DType.F32, (), "0"),), (0,))
+)
 _WARM_UP = Workload(_PLAIN, (Layout((256, 256), (256, 1)), Layout((256, 256), (1, 256))))
 
 

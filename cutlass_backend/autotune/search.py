@@ -1,5 +1,6 @@
 """Builds and screens candidates. Each is timed as soon as it is built, while the others are still compiling."""
 
+import functools
 import math
 import queue
 from collections.abc import Iterable
@@ -15,12 +16,9 @@ from cutlass_backend.errors import BuildError, ChildError, UnsupportedError, log
 from cutlass_backend.ir.fusion import Workload
 from cutlass_backend.ir.problem import classify, geometry_of
 from cutlass_backend.jit.cache import Kind
-from cutlass_backend.jit.job import Job
 from cutlass_backend.jit.pool import Build, Pool
-from cutlass_backend.kernels.ranking import walks
-from cutlass_backend.kernels.spec import Device, KernelSpec, Walk
+from cutlass_backend.kernels.spec import Binary, Device, KernelSpec, Walk
 from cutlass_backend.options import Options
-from cutlass_backend.runtime.kernel import Binary
 
 
 @dataclass
@@ -92,21 +90,22 @@ class Search:
         candidates = heat.next_round()
         self._outstanding[heat] = len(candidates)
         for candidate in candidates:
-            job = Job.kernel(candidate.spec)
-            self._pool.submit(job.library)
-            self._pool.submit(job).add_done_callback(lambda build, c=candidate: self._built.put((heat, c, build)))  # type: ignore[misc]
+            self._pool.start(candidate.spec).add_done_callback(functools.partial(self._finished, heat, candidate))
+
+    def _finished(self, heat: Heat, candidate: Candidate, build: Future[Build]) -> None:
+        self._built.put((heat, candidate, build))
 
     def _screen(self, heat: Heat, candidate: Candidate, future: Future[Build]) -> None:
         spec, cache = candidate.spec, self._pool.cache
         assert spec.tiling
         sample = Sample(spec, heat.workload)
         try:
-            build, library = future.result(), self._pool.submit(Job.kernel(spec).library).result()
+            build, binary = future.result(), self._pool.binary(spec)
         except (BuildError, ChildError) as error:
             candidate.failure, candidate.lasting = f"build failed: {error}", isinstance(error, BuildError)
         else:
-            candidate.binary, candidate.compile_seconds = Binary(spec, build.key, library.key), build.seconds
-            orders = tuple(walks(heat.sizes, spec.tiling, self._device))
+            candidate.binary, candidate.compile_seconds = binary, build.seconds
+            orders = tuple(kernels.FAMILIES[spec.family].walks(spec.problem, heat.sizes, spec.tiling, self._device))
             cache.store(Kind.KERNEL, build.key, sample)
             result = self._worker.screen(Request(candidate.binary, heat.workload, orders, cache.directory))
             candidate.times = dict(zip(orders, result.microseconds, strict=False))

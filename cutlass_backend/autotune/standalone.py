@@ -22,7 +22,7 @@ def source(sample: Sample) -> str:
         name=sample.spec.name,
         kernel=job.source,
         has_manifest=job.target is Target.CUBIN,
-        dtype=sample.spec.problem.dtype,
+        dtype=sample.spec.problem.product.a,
         sizes=geometry_of(sample.workload).sizes,
         walk=sample.walk,
     )

@@ -9,9 +9,8 @@ import torch
 from cutlass_backend import serial
 from cutlass_backend.ir.fusion import Workload
 from cutlass_backend.ir.problem import Sizes
-from cutlass_backend.kernels.spec import Device, KernelSpec, Walk
+from cutlass_backend.kernels.spec import Binary, Device, KernelSpec, Walk
 from cutlass_backend.options import Options
-from cutlass_backend.runtime.kernel import Binary
 from cutlass_backend.runtime.program import Choice
 from cutlass_backend.version import fingerprint
 
@@ -39,6 +38,7 @@ class Variant:
     label: str
     workloads: tuple[Workload, ...]  # one for each size that is tuned for
     surcharges: tuple[Surcharge, ...]
+    reserve: bool = False  # tuned only if no kernel can run any other variant
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Task:
 
     def key(self, options: Options, device: Device) -> str:
         """The key of its decision. The compiler is no part of it, so that a machine without one finds it too."""
-        search = (options.max_autotune, options.contenders, options.max_candidates)
+        search = (options.max_autotune, options.contenders, options.max_candidates, options.split_k, options.ranker)
         filters = (options.allow_kernels, options.deny_kernels)
         code = (options.fast_math, options.optimization_level, options.line_info)
         return serial.digest(self, search, filters, code, device, str(torch.__version__), fingerprint())

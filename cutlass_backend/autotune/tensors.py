@@ -10,6 +10,9 @@ from torch import Tensor
 
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.fusion import Layout, Workload
+from cutlass_backend.ir.product import Form
+
+_RANGES = {DType.BOOL: (0, 2), DType.I8: (-8, 9)}
 
 # A tensor's type and layout, and the length of the sum that it is to be scaled for (or 1).
 Request = tuple[DType, Layout, int]
@@ -40,27 +43,35 @@ class Tensors:
         return taken
 
     def arguments(self, workload: Workload) -> list[Any]:
-        """a, b, the inputs and the outputs."""
-        fusion, (a, b, *inputs) = workload.fusion, workload.layouts
-        requests = [(fusion.dtype, a, 1), (fusion.dtype, b, a.shape[-1])]
+        """The operands, the inputs and the outputs."""
+        fusion, product = workload.fusion, workload.fusion.product
+        operands, inputs, _ = fusion.split(workload.layouts)
+        shares_a = product.form in (Form.GATED, Form.SIBLINGS)
+        requests: list[Request] = []
+        for a, b in zip(operands[::2], operands[1::2], strict=True):
+            requests += [(product.a, a, 1)] * (not (shares_a and requests)) + [(product.b, b, a.shape[-1])]
         requests += [(read.dtype, layout, 1) for read, layout in zip(fusion.inputs, inputs, strict=True)]
         requests += [
             (out.dtype, layout, 1) for out, layout in zip(fusion.outputs, workload.output_layouts, strict=True)
         ]
         arguments: list[Any] = self.take(requests)
+        for index in range(2, product.operands, 2) if shares_a else ():
+            arguments.insert(index, arguments[0])
         for index, read in enumerate(fusion.inputs):
             if read.by_value:
-                arguments[2 + index] = 1.5 if read.dtype.is_float else 1
+                arguments[product.operands + index] = 1.5 if read.dtype.is_float else 1
         return arguments
 
     def _make(self, dtype: DType, layout: Layout, terms: int) -> Tensor:
         offset = 0 if layout.aligned else 1
         span = 1 + sum((size - 1) * stride for size, stride in zip(layout.shape, layout.strides, strict=True))
-        flat = torch.empty(offset + span, dtype=dtype.native, device=self.device)
+        is_fp8 = dtype.is_float and dtype.size == 1
+        flat = torch.empty(offset + span, dtype=torch.float16 if is_fp8 else dtype.native, device=self.device)
         if dtype.is_float:
-            flat.normal_(0, 16, generator=self._generator).round_().mul_(
-                2.0 ** -(4 + min(round(math.log2(terms) / 2), 8))
-            )
+            exponent = 4 + min(round(math.log2(terms) / 2), 5 if is_fp8 else 8)
+            flat.normal_(0, 16, generator=self._generator).round_().mul_(2.0**-exponent)
+        elif dtype.native.is_complex:
+            flat.normal_(0, terms**-0.5, generator=self._generator)
         else:
-            flat.random_(*((0, 2) if dtype is DType.BOOL else (1, 8)), generator=self._generator)
-        return flat.as_strided(layout.shape, layout.strides, offset)
+            flat.random_(*_RANGES.get(dtype, (1, 8)), generator=self._generator)
+        return flat.to(dtype.native).as_strided(layout.shape, layout.strides, offset)

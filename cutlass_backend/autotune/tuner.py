@@ -15,10 +15,9 @@ from cutlass_backend.autotune.task import Baseline, Decision, Task
 from cutlass_backend.errors import CutlassBackendError, UnsupportedError, log, warn_once
 from cutlass_backend.jit import housekeeping
 from cutlass_backend.jit.cache import Cache, Kind
-from cutlass_backend.jit.job import Job
 from cutlass_backend.jit.pool import Pool
 from cutlass_backend.options import Options
-from cutlass_backend.runtime.kernel import Binary, obtain
+from cutlass_backend.runtime.kernel import obtain
 
 
 def decide(tasks: Mapping[Task, Baseline | None], options: Options, gpu: Gpu) -> dict[Task, Decision]:
@@ -107,9 +106,8 @@ def _tune(tasks: Mapping[Task, Baseline | None], pool: Pool, gpu: Gpu) -> dict[T
     for task, entrants in rivals.items():
         decision = Final(task, heats, gpu, options).decide(entrants)
         if decision.variant is not None and task.dynamic:
-            spec = kernels.pointwise(heats[task.variants[decision.variant].workloads[0]].problem, options)
-            kernel, library = pool.submit(Job.kernel(spec)), pool.submit(Job.kernel(spec).library)
-            decision = replace(decision, pointwise=Binary(spec, kernel.result().key, library.result().key))
+            spec = kernels.pointwise(heats[task.variants[decision.variant].workloads[0]].problem, gpu.device, options)
+            decision = replace(decision, pointwise=pool.binary(spec))
         decisions[task] = decision
     return decisions
 

@@ -12,6 +12,9 @@ from cutlass_backend.ir.problem import Access, Problem
 def _access(access: Access) -> str:
     if access.by_value:
         return f"ByValue<{access.dtype.value}>"
+    if reduction := access.reduction:
+        over = "Rows" if reduction.over_rows else "Columns"
+        return f"Partials<Combine::k{reduction.combine.name.title()}, Over::k{over}>"
     steps = ", ".join(f"Step::{step.value}" for step in (access.batch, access.row, access.column))
     return f"InMemory<{access.dtype.value}, {steps}, Align::{access.align.value}>"
 
@@ -27,7 +30,7 @@ def _literal(node: Node) -> str:
 
 def functor(problem: Problem, approximate: bool) -> dict[str, Any]:
     """The variables of functor.j2."""
-    nodes = problem.epilogue.nodes
+    nodes, product = problem.epilogue.nodes, problem.product
     names: list[str] = []
     statements: list[str] = []
     for node in nodes:
@@ -35,7 +38,7 @@ def functor(problem: Problem, approximate: bool) -> dict[str, Any]:
             names.append(_literal(node))
             continue
         if not node.args:
-            names.append("acc" if node.op == "acc" else f"in{node.number}")
+            names.append(node.name)
             continue
         if node.op == "cast":
             code: str | None = "cast<{T}>({0})"
@@ -52,7 +55,7 @@ def functor(problem: Problem, approximate: bool) -> dict[str, Any]:
         "inputs": [_access(access) for access in problem.inputs],
         "outputs": [_access(access) for access in problem.outputs],
         "parameters": [
-            "f32 acc",
+            *(f"{product.accumulator.value} {name}" for name in ("acc", "acc1")[: product.accumulators]),
             *(f"{access.dtype.wide.value} in{i}" for i, access in enumerate(problem.inputs)),
             *(f"{access.dtype.wide.value}& out{i}" for i, access in enumerate(problem.outputs)),
         ],

@@ -41,8 +41,9 @@ def render(spec: KernelSpec) -> str:
         f"{spec.family}.cu.j2",
         name=spec.name,
         problem=spec.problem,
+        product=spec.problem.product,
         config=spec.tiling,
-        plan=spec.tiling and FAMILIES[spec.family].plan(spec.problem, spec.tiling),
+        plan=spec.tiling and FAMILIES[spec.family].plan(spec.problem, spec.tiling, spec.arch),
         **functor(spec.problem, spec.approximates),
     )
 

@@ -28,7 +28,7 @@ from cutlass_backend.inductor.symbolic import value_of
 from cutlass_backend.jit import toolchain
 from cutlass_backend.jit.cache import Cache, Kind
 from cutlass_backend.jit.pool import Pool
-from cutlass_backend.kernels import FAMILIES
+from cutlass_backend.kernels import OLDEST_ARCH
 from cutlass_backend.options import Options
 from cutlass_backend.runtime.program import Program
 from cutlass_backend.version import fingerprint
@@ -62,8 +62,8 @@ def decide(plans: Sequence[Plan], options: Options) -> list[Decision]:
     decisions = {}
     for index, group in by_device.items():
         gpu = Gpu(index)
-        if not any(gpu.device.arch in family.ARCHS for family in FAMILIES.values()):
-            reason = f"{gpu.device.name} is sm_{gpu.device.arch}, and our kernels need a Hopper GPU (sm_90)"
+        if gpu.device.arch < OLDEST_ARCH:
+            reason = f"{gpu.device.name} is sm_{gpu.device.arch}, and our kernels need sm_{OLDEST_ARCH} or later"
             warn_once(f'the model runs on Inductor: {reason}. On this GPU, use backend="inductor"')
             decisions.update({plan.gemm: Decision(reason=reason) for plan in group})
             continue

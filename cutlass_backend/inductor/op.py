@@ -44,13 +44,13 @@ def _result(outputs: list[Any]) -> Any:
 
 
 def _fake(tensors: list[Tensor], numbers: list[Any], number_slots: list[int], program: str) -> Any:
-    return _result(call.allocate_outputs(decode(program).fusion, *tensors[:2]))
+    return _result(call.allocate_outputs(decode(program).fusion, tensors))
 
 
 def _run(tensors: list[Tensor], numbers: list[Any], number_slots: list[int], program: str) -> Any:
     gemm = _shared(program)
-    outputs = call.allocate_outputs(gemm.program.fusion, *tensors[:2])
-    gemm(*_merge(tensors, numbers, number_slots), *outputs)
+    outputs = call.allocate_outputs(gemm.program.fusion, tensors)
+    gemm(*_merge(tensors, numbers, number_slots), *call.as_outputs(gemm.program.fusion, outputs))
     return _result(outputs)
 
 

@@ -21,6 +21,8 @@ from cutlass_backend.options import Options
 aten = torch.ops.aten
 
 _REPORTED = (aten._int_mm, aten._scaled_mm, aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
+_WORTH_TUNING = 2**30  # multiply-adds
+_LARGE_OPERAND = 2**23  # elements: reading them takes as long, however few rows the other operand has
 _FILLS_A_GPU = 2**22  # output elements: about two waves of tiles
 
 
@@ -53,6 +55,13 @@ def _sizes_at(a: Tensor, b: Tensor, values: Values) -> Sizes:
     return sizes_of(*([concrete(size, values) for size in tensor.shape] for tensor in (a, b)))
 
 
+def _check_size(sizes: Sizes, options: Options) -> None:
+    least = _WORTH_TUNING if options.min_gemm_size is None else options.min_gemm_size
+    streams = options.min_gemm_size is None and sizes.batch * max(sizes.m, sizes.n) * sizes.k >= _LARGE_OPERAND
+    if sizes.volume < least and not streams:
+        raise UnsupportedError(f"B*M*N*K = {sizes.volume} is below min_gemm_size = {least}")
+
+
 def _is_dynamic(region: Region) -> bool:
     tensors = [value for value in map(value_of, region.arguments) if isinstance(value, Tensor)]
     return not all(isinstance(n, int) for x in tensors for n in (*symbolic.shape_of(x), *symbolic.strides_of(x)))
@@ -79,8 +88,7 @@ def _fill(plan: Plan, survey: Survey, options: Options, rules: Rules, any_device
     if plan.sizes.volume == 0:
         raise UnsupportedError("the GEMM is empty")
     sizes = _sizes_to_tune(a, b, options)
-    if (volume := max(_sizes_at(a, b, values).volume for values in sizes)) < options.min_gemm_size:
-        raise UnsupportedError(f"B*M*N*K = {volume} is below min_gemm_size = {options.min_gemm_size}")
+    _check_size(max((_sizes_at(a, b, values) for values in sizes), key=lambda each: each.volume), options)
 
     regions = Matcher(plan.gemm, survey, rules).regions()
     contested = INDUCTOR in options.contenders

@@ -15,6 +15,7 @@ from cutlass_backend.inductor.symbolic import SYMBOLIC, concrete, shape_of, valu
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.epilogue import MAX_INPUTS, MAX_OPS, MAX_OUTPUTS, Builder
 from cutlass_backend.ir.fusion import Fusion, Input, Output
+from cutlass_backend.ir.product import Product
 from cutlass_backend.ir.simplify import simplify
 
 # The GEMM, then pointwise ops and views that depend on it, in the graph's order.
@@ -141,7 +142,8 @@ def translate(members: Members, absorbed: frozenset[Node], rules: Rules) -> Regi
     epilogue = simplify(translator.builder.finish(values))
     if not 1 <= len(outputs) <= MAX_OUTPUTS or len(translator.inputs) > MAX_INPUTS or len(epilogue.ops) > MAX_OPS:
         raise UnsupportedError(f"the limits are {MAX_OPS} ops, {MAX_INPUTS} inputs and {MAX_OUTPUTS} outputs")
-    fusion = Fusion(DType.of(value_of(gemm).dtype), tuple(read for _, read in translator.inputs), outputs, epilogue)
+    dtype = DType.of(value_of(gemm).dtype)
+    fusion = Fusion(Product(dtype, dtype), tuple(read for _, read in translator.inputs), outputs, epilogue)
     arguments = (*operands(gemm), *(node for node, _ in translator.inputs))
     return Region(dict(members), absorbed, arguments, tuple(results), fusion)
 

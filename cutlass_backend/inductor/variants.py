@@ -37,7 +37,7 @@ class Arrangement:
             if relayout:
                 shape = layouts[index].shape
                 layouts[index] = Layout(
-                    shape, matrix_strides(shape, self.fusion.dtype, relayout.column_major, relayout.padded)
+                    shape, matrix_strides(shape, self.fusion.product.a, relayout.column_major, relayout.padded)
                 )
         return Workload(self.fusion, tuple(layouts))
 

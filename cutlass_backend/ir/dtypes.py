@@ -1,4 +1,4 @@
-"""The element types that an epilogue can read, compute and write."""
+"""The element types of operands, and of what an epilogue reads, computes and writes."""
 
 import enum
 
@@ -13,16 +13,22 @@ class DType(enum.Enum):
     BF16 = "bf16"
     F16 = "f16"
     F32 = "f32"
+    E4M3 = "e4m3"
+    E5M2 = "e5m2"
     BOOL = "bool"
     U8 = "u8"
     I8 = "i8"
     I16 = "i16"
     I32 = "i32"
     I64 = "i64"
+    # Only cuBLASLt takes these.
+    F64 = "f64"
+    C64 = "c64"
+    C128 = "c128"
 
     @staticmethod
-    def of(dtype: torch.dtype) -> "DType":
-        if dtype not in _FROM_TORCH:
+    def of(dtype: torch.dtype, any_library: bool = False) -> "DType":
+        if dtype not in _FROM_TORCH or not (any_library or _FROM_TORCH[dtype].in_kernels):
             raise UnsupportedError(f"{dtype} is not supported")
         return _FROM_TORCH[dtype]
 
@@ -43,20 +49,34 @@ class DType(enum.Enum):
         return self in (DType.BF16, DType.F16)
 
     @property
+    def is_narrow(self) -> bool:
+        """Whether it is a float with fewer bits than fp32."""
+        return self.is_float and self.size < 4
+
+    @property
+    def in_kernels(self) -> bool:
+        return self not in (DType.F64, DType.C64, DType.C128)
+
+    @property
     def wide(self) -> "DType":
         """The type in which values of this one are computed."""
-        return DType.F32 if self.is_half else self
+        return DType.F32 if self.is_narrow else self
 
 
 _TO_TORCH = {
     DType.BF16: torch.bfloat16,
     DType.F16: torch.float16,
     DType.F32: torch.float32,
+    DType.E4M3: torch.float8_e4m3fn,
+    DType.E5M2: torch.float8_e5m2,
     DType.BOOL: torch.bool,
     DType.U8: torch.uint8,
     DType.I8: torch.int8,
     DType.I16: torch.int16,
     DType.I32: torch.int32,
     DType.I64: torch.int64,
+    DType.F64: torch.float64,
+    DType.C64: torch.complex64,
+    DType.C128: torch.complex128,
 }
 _FROM_TORCH = {native: dtype for dtype, native in _TO_TORCH.items()}

@@ -13,7 +13,7 @@ from cutlass_backend.ir.ops import OPS, Typing
 
 MAX_OPS = 128
 MAX_INPUTS = 16  # as kMaxTensors in abi.h has it
-MAX_OUTPUTS = 4
+MAX_OUTPUTS = 6
 
 Number = bool | int | float
 
@@ -22,13 +22,18 @@ Number = bool | int | float
 class Node:
     """A row of the op table, or one of `acc`, `input`, `constant` and `cast`.
 
-    A node whose type is a 16-bit float holds an fp32 that is exactly representable in that type.
+    A node whose type is a narrow float holds an fp32 that is exactly representable in that type.
     """
 
     op: str
     dtype: DType
     args: tuple[int, ...] = ()  # earlier nodes
-    literal: str = ""  # an input's index, or a constant's value: as text, -0.0 differs from 0.0 and NaN equals NaN
+    literal: str = ""  # an index, or a constant's value: as text, -0.0 differs from 0.0 and NaN equals NaN
+
+    @property
+    def name(self) -> str:
+        """Of an accumulator or an input, in formulas and in generated code."""
+        return f"in{self.literal}" if self.op == "input" else "acc" + self.literal.replace("0", "")
 
     @property
     def number(self) -> Number:
@@ -53,7 +58,7 @@ class Epilogue:
             if node.op == "constant":
                 text = f"{node.number:.6g}"
             elif not node.args:
-                text = "acc" if node.op == "acc" else f"in{node.number}"
+                text = node.name
             else:
                 name = node.dtype.value if node.op == "cast" else node.op
                 text = f"{name}({', '.join(texts[arg] for arg in node.args)})"
@@ -82,8 +87,8 @@ class Builder:
             self.nodes.append(node)
         return self._indices[node]
 
-    def accumulator(self) -> int:
-        return self.add(Node("acc", DType.F32))
+    def accumulator(self, dtype: DType = DType.F32, index: int = 0) -> int:
+        return self.add(Node("acc", dtype, literal=str(index)))
 
     def input(self, index: int, dtype: DType) -> int:
         return self.add(Node("input", dtype, literal=str(index)))
@@ -121,7 +126,7 @@ class Builder:
         """`value`, ready to be stored as `dtype`. The store itself does the last rounding."""
         value = self.cast(value, dtype)
         node = self.nodes[value]
-        if node.op == "cast" and dtype.is_half and self.nodes[node.args[0]].dtype.is_float:
+        if node.op == "cast" and dtype.is_narrow and self.nodes[node.args[0]].dtype.is_float:
             return node.args[0]
         return value
 

@@ -1,11 +1,16 @@
 """A fused GEMM as its caller sees it: `outputs = epilogue(a @ b, *inputs)`, at any size."""
 
+import enum
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.epilogue import Epilogue
+from cutlass_backend.ir.product import Form, Product
+from cutlass_backend.ir.reduction import Reduction
+
+T = TypeVar("T")
 
 ALIGNMENT = 16  # bytes: what TMA asks of addresses and pitches
 
@@ -27,21 +32,81 @@ class Input:
         return all(levels and all(levels) for levels in self.axes[1:])
 
 
+class Half(enum.Enum):
+    """Two outputs in a row may be the left and the right half of one row-major tensor."""
+
+    LEFT = "left"
+    RIGHT = "right"
+
+
 @dataclass(frozen=True)
 class Output:
     dtype: DType
     column_major: bool = False
     padded: bool = False  # its pitch is rounded up, so that every line is aligned
+    reduction: Reduction | None = None
+    half: Half | None = None
 
 
 @dataclass(frozen=True)
 class Fusion:
-    """`a` is (M, K) and `b` is (K, N), or both have a batch dimension first. So then have the outputs."""
+    """Each `a` is (M, K) and each `b` is (K, N), or all have a batch dimension first. So then have the outputs.
 
-    dtype: DType
+    A call's arguments are the operands, the inputs and the outputs. Siblings list the inputs of each part in turn, and
+    likewise the outputs; the epilogue is that of one part.
+    """
+
+    product: Product
     inputs: tuple[Input, ...]
     outputs: tuple[Output, ...]
     epilogue: Epilogue
+    swapped: bool = False  # for few rows: the kernel is to take `b` as its first operand
+
+    @property
+    def transposed(self) -> bool:
+        """Whether kernels compute the transposed GEMM. They write rows fastest, and cast only their first operand."""
+        if self.product.form in (Form.GATED, Form.SIBLINGS) or any(output.reduction for output in self.outputs):
+            return False
+        if self.product.is_mixed:
+            return self.product.b.size < self.product.a.size
+        return self.outputs[0].column_major != self.swapped
+
+    @property
+    def copies(self) -> int:
+        """How many times the epilogue is applied to tensors of its own."""
+        return self.product.parts if self.product.form is Form.SIBLINGS else 1
+
+    def split(self, arguments: Sequence[T]) -> tuple[Sequence[T], Sequence[T], Sequence[T]]:
+        """The operands, the inputs and the outputs."""
+        first, last = self.product.operands, self.product.operands + len(self.inputs)
+        return arguments[:first], arguments[first:last], arguments[last:]
+
+    def apart(self, arguments: Sequence[T]) -> list[tuple["Fusion", list[T]]]:
+        """Siblings as fusions of their own, each with its arguments. Any other fusion is returned as it is."""
+
+        def share(items: Sequence[Any], index: int) -> tuple[Any, ...]:
+            length = len(items) // self.copies
+            return tuple(items[index * length : (index + 1) * length])
+
+        product = self.product.single if self.copies > 1 else self.product
+        return [
+            (
+                replace(self, product=product, inputs=share(self.inputs, i), outputs=share(self.outputs, i)),
+                [argument for group in self.split(arguments) for argument in share(group, i)],
+            )
+            for i in range(self.copies)
+        ]
+
+    def output_layouts(self, operand_shapes: Sequence[Sequence[Any]]) -> list["Layout"]:
+        """The sizes may be symbolic. Whether a right half is aligned is for the caller to find out."""
+        layouts = []
+        for index, output in enumerate(self.outputs):
+            part = index * self.copies // len(self.outputs)
+            shape = product_shape(*operand_shapes[2 * part : 2 * part + 2])
+            shape = output.reduction.shape(shape) if output.reduction else shape
+            whole = (*shape[:-1], 2 * shape[-1]) if output.half else shape
+            layouts.append(Layout(shape, matrix_strides(whole, output.dtype, output.column_major, output.padded)))
+        return layouts
 
 
 @dataclass(frozen=True)
@@ -53,16 +118,17 @@ class Layout:
 
 @dataclass(frozen=True)
 class Workload:
-    """A fusion with the layouts of its a, b and inputs: enough to make tensors and run it."""
+    """A fusion with the layouts of its operands and inputs: enough to make tensors and run it."""
 
     fusion: Fusion
     layouts: tuple[Layout, ...]
 
     @property
     def output_layouts(self) -> tuple[Layout, ...]:
-        shape = product_shape(self.layouts[0].shape, self.layouts[1].shape)
+        layouts = self.fusion.output_layouts([layout.shape for layout in self.layouts])
         return tuple(
-            Layout(shape, matrix_strides(shape, out.dtype, out.column_major, out.padded)) for out in self.fusion.outputs
+            replace(layout, aligned=out.half is not Half.RIGHT or layout.shape[-1] * out.dtype.size % ALIGNMENT == 0)
+            for out, layout in zip(self.fusion.outputs, layouts, strict=True)
         )
 
 

@@ -1,5 +1,6 @@
 """What a fusion means, in eager PyTorch. It is the oracle for kernels and for the matcher."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,10 +8,10 @@ import torch
 from torch import Tensor
 
 from cutlass_backend.ir.dtypes import DType
-from cutlass_backend.ir.epilogue import Epilogue
 from cutlass_backend.ir.fusion import Fusion, Input
 from cutlass_backend.ir.ops import OPS, Typing
 from cutlass_backend.ir.problem import level_extents
+from cutlass_backend.ir.product import Form, Product
 
 
 def spread(read: Input, value: Any, shape: Sequence[int], device: torch.device) -> Tensor:
@@ -30,24 +31,41 @@ def spread(read: Input, value: Any, shape: Sequence[int], device: torch.device) 
     return ordered.reshape(own).expand(full).reshape(axes)
 
 
-def evaluate(epilogue: Epilogue, acc: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """The epilogue's results before they are stored. Floats are computed in the type of `acc`."""
+def _saturated(values: Tensor, dtype: DType) -> Tensor:
+    """Conversions to FP8 saturate, as Inductor's do."""
+    if not (dtype.is_float and dtype.size == 1):
+        return values
+    limit = torch.finfo(dtype.native).max
+    return (values if values.is_floating_point() else values.float()).clamp(-limit, limit)
+
+
+def multiply(product: Product, operands: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """What the epilogue reads as its accumulators, computed in `dtype`."""
+    parts = [a.to(dtype) @ b.to(dtype) for a, b in zip(operands[::2], operands[1::2], strict=True)]
+    return [functools.reduce(torch.add, parts)] if product.form is Form.SUMMED else parts
+
+
+def evaluate(fusion: Fusion, accumulators: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+    """The results before they are stored. Floats are computed in the accumulators' type, or fp32 if that is none."""
+    epilogue, acc = fusion.epilogue, accumulators[0]
+    real = acc.dtype if acc.is_floating_point() or acc.is_complex() else torch.float32
 
     def widen(tensor: Tensor) -> Tensor:
-        return tensor.to(acc.dtype) if tensor.is_floating_point() else tensor
+        return tensor.to(real) if tensor.is_floating_point() else tensor
 
     last_use = {arg: index for index, node in enumerate(epilogue.nodes) for arg in node.args}
     values: dict[int, Tensor] = {}
     for index, node in enumerate(epilogue.nodes):
         args = [values[arg] for arg in node.args]
         if node.op == "acc":
-            value = acc
+            value = accumulators[int(node.number)]
+            value = value.to(torch.int32) if node.dtype is DType.I32 else value
         elif node.op == "input":
             value = inputs[int(node.number)]
         elif node.op == "constant":
             value = torch.full((), node.number, dtype=node.dtype.native, device=acc.device)
         elif node.op == "cast":
-            value = args[0].to(acc.dtype if node.dtype is DType.F32 else node.dtype.native)
+            value = _saturated(args[0], node.dtype).to(real if node.dtype is DType.F32 else node.dtype.native)
         elif OPS[node.op].typing is Typing.STORED:
             value = OPS[node.op].reference(*(arg.to(node.dtype.native) for arg in args))
         else:
@@ -56,11 +74,26 @@ def evaluate(epilogue: Epilogue, acc: Tensor, inputs: Sequence[Tensor]) -> list[
         for arg in set(node.args).difference(epilogue.results):
             if last_use[arg] == index:
                 del values[arg]
-    return [values[result].expand(acc.shape) for result in epilogue.results]
+    results = [values[result].expand(acc.shape) for result in epilogue.results]
+    return [
+        output.reduction.apply(result) if output.reduction else _saturated(result, output.dtype)
+        for output, result in zip(fusion.outputs, results, strict=True)
+    ]
 
 
-def finish(fusion: Fusion, product: Tensor, inputs: Sequence[Any]) -> list[Tensor]:
-    """The fusion's unrounded results, given `a @ b` in the type in which to compute."""
-    acc = product if product.dim() == 3 else product[None]
-    spread_out = [spread(read, value, acc.shape, acc.device) for read, value in zip(fusion.inputs, inputs, strict=True)]
-    return [result.reshape(product.shape) for result in evaluate(fusion.epilogue, acc, spread_out)]
+def finish(fusion: Fusion, accumulators: Sequence[Tensor], inputs: Sequence[Any]) -> list[Tensor]:
+    """As `evaluate`, but with the tensors as a call has them. Siblings must have been taken apart."""
+    batched = accumulators[0].dim() == 3
+    cubes = [acc if batched else acc[None] for acc in accumulators]
+    shape, device = cubes[0].shape, cubes[0].device
+    spread_out = [spread(read, value, shape, device) for read, value in zip(fusion.inputs, inputs, strict=True)]
+    return [result if batched else result[0] for result in evaluate(fusion, cubes, spread_out)]
+
+
+def run(fusion: Fusion, arguments: Sequence[Any], dtype: torch.dtype) -> list[Tensor]:
+    """The fusion's unrounded results, computed in `dtype` from its operands and inputs."""
+    results = []
+    for part, own in fusion.apart(arguments):
+        operands, inputs, _ = part.split(own)
+        results += finish(part, multiply(part.product, operands, dtype), inputs)
+    return results

@@ -1,7 +1,7 @@
 """A fused GEMM as a kernel sees it.
 
-A `Problem` is what a kernel is compiled for, and a `Geometry` what it is told at run time. Kernels always write their
-first output row-major: for a column-major one, both describe the transposed GEMM, with `a` and `b` exchanged.
+A `Problem` is what a kernel is compiled for, and a `Geometry` what it is told at run time. Where
+`Fusion.transposed` says so, both describe the transposed GEMM, with `a` and `b` exchanged.
 """
 
 import enum
@@ -14,7 +14,9 @@ from typing import NamedTuple
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.epilogue import Epilogue
-from cutlass_backend.ir.fusion import ALIGNMENT, Fusion, Layout, Levels, Workload
+from cutlass_backend.ir.fusion import ALIGNMENT, Fusion, Input, Layout, Levels, Output, Workload
+from cutlass_backend.ir.product import Form, Product
+from cutlass_backend.ir.reduction import Reduction
 
 MAX_SIZE = 2**31 - 1024  # coordinates are 32-bit, and run up to a cluster's tile past the edge
 MAX_ELEMENTS = 2**34  # of the output, with rows counted in eights: so are the counters of tiles and vectors
@@ -45,6 +47,7 @@ class Access:
     column: Step = Step.NONE
     align: Align = Align.ELEMENT
     by_value: bool = False
+    reduction: Reduction | None = None
 
     @property
     def suits_tma(self) -> bool:
@@ -53,10 +56,21 @@ class Access:
 
 
 @dataclass(frozen=True)
+class Operand:
+    """A line is a row of a K-major operand, and otherwise all that has the same k. Alignments are at most 16 bytes."""
+
+    k_major: bool = True
+    start: int = 1  # bytes, of which every line's address is a multiple
+    whole: int = 1  # and its length too
+
+
+@dataclass(frozen=True)
 class Problem:
-    dtype: DType
-    a_k_major: bool
-    b_k_major: bool
+    """All parts have the same `a` and `b`. Siblings' inputs and outputs are those of one part."""
+
+    product: Product
+    a: Operand
+    b: Operand
     inputs: tuple[Access, ...]
     outputs: tuple[Access, ...]
     epilogue: Epilogue
@@ -64,6 +78,8 @@ class Problem:
 
 @dataclass(frozen=True)
 class Sizes:
+    """With several parts, N (or for a sum, K) is their total."""
+
     batch: int
     m: int
     n: int
@@ -90,17 +106,20 @@ class View(NamedTuple):
     row: Axis
     column: Axis
     aligned: bool
+    rows: int
+    columns: int
 
     @property
     def transposed(self) -> "View":
-        return View(self.batch, self.column, self.row, self.aligned)
+        return View(self.batch, self.column, self.row, self.aligned, self.columns, self.rows)
 
 
 @dataclass(frozen=True)
 class Geometry:
     sizes: Sizes
-    views: tuple[View, ...]  # of A, B, the inputs and the outputs
+    views: tuple[View, ...]  # of the operands, the inputs and the outputs
     transposed: bool
+    extents: tuple[int, ...]  # each part's N, or for a sum its K
 
 
 def sizes_of(a: Sequence[int], b: Sequence[int]) -> Sizes:
@@ -139,72 +158,103 @@ def matrix_view(layout: Layout) -> View:
         columns = 1
     elif layout.shape[-2] == 1 and columns != 1:
         rows = 1
-    return View(Axis(*batch), Axis(rows), Axis(columns), layout.aligned)
+    return View(Axis(*batch), Axis(rows), Axis(columns), layout.aligned, *layout.shape[-2:])
+
+
+def _check_limits(sizes: Sizes) -> None:
+    if sizes.volume == 0:
+        raise UnsupportedError("the GEMM is empty")
+    largest = max(sizes.batch, sizes.m, sizes.n, sizes.k)
+    if largest > MAX_SIZE or sizes.batch * (sizes.m + 7) * (sizes.n + 7) > MAX_ELEMENTS:
+        raise UnsupportedError(f"{sizes} is past the limit of 2^31 for a size, or of 2^34 output elements")
 
 
 def measure(fusion: Fusion, layouts: Sequence[Layout]) -> Geometry:
-    """The geometry of a call whose a, b, inputs and outputs have these layouts."""
-    a, b, *rest = layouts
-    sizes = sizes_of(a.shape, b.shape)
-    extents = (sizes.batch, sizes.m, sizes.n)
-    if sizes.volume == 0:
-        raise UnsupportedError("the GEMM is empty")
-    if max(*extents, sizes.k) > MAX_SIZE or sizes.batch * (sizes.m + 7) * (sizes.n + 7) > MAX_ELEMENTS:
-        raise UnsupportedError(f"{sizes} is past the limit of 2^31 for a size, or of 2^34 output elements")
-    operands = [matrix_view(a), matrix_view(b).transposed]
+    """The geometry of a call whose operands, inputs and outputs have these layouts."""
+    operands, inputs, outputs = fusion.split(layouts)
+    pairs = list(zip(operands[::2], operands[1::2], strict=True))
+    parts = [sizes_of(a.shape, b.shape) for a, b in pairs]
+    for part in parts:
+        _check_limits(part)
     others = []
-    for read, layout in zip(fusion.inputs, rest, strict=False):
-        batch, row, column = (_axis(levels, layout, size) for levels, size in zip(read.axes, extents, strict=True))
-        others.append(View(batch, row, column, layout.aligned))
-    others += map(matrix_view, rest[len(fusion.inputs) :])
-    if fusion.outputs[0].column_major:
-        views = (*reversed(operands), *(view.transposed for view in others))
-        return Geometry(replace(sizes, m=sizes.n, n=sizes.m), views, transposed=True)
-    return Geometry(sizes, (*operands, *others), transposed=False)
+    for index, (read, layout) in enumerate(zip(fusion.inputs, inputs, strict=True)):
+        part = parts[index * fusion.copies // len(inputs)]
+        sides = zip(read.axes, (part.batch, part.m, part.n), strict=True)
+        batch, row, column = (_axis(levels, layout, size) for levels, size in sides)
+        others.append(View(batch, row, column, layout.aligned, part.m, part.n))
+    others += map(matrix_view, outputs)
+    sides_of_parts = [(matrix_view(a), matrix_view(b).transposed) for a, b in pairs]
+    if fusion.transposed:
+        parts = [replace(part, m=part.n, n=part.m) for part in parts]
+        sides_of_parts, others = [(b, a) for a, b in sides_of_parts], [view.transposed for view in others]
+    joined = "k" if fusion.product.form is Form.SUMMED else "n"
+    extents = tuple(getattr(part, joined) for part in parts)
+    sizes = replace(parts[0], **{joined: sum(extents)})
+    _check_limits(sizes)
+    return Geometry(sizes, (*itertools.chain(*sides_of_parts), *others), fusion.transposed, extents)
 
 
 def _step(axis: Axis) -> Step:
     return Step.SPLIT if axis.period else {0: Step.NONE, 1: Step.UNIT}.get(axis.stride, Step.STRIDED)
 
 
-def _alignment(view: View, dtype: DType, columns: int) -> Align:
-    pitches = (view.batch.stride, view.batch.outer_stride, view.row.stride, view.row.outer_stride)
-    if not view.aligned or view.column != Axis(1) or any(pitch * dtype.size % ALIGNMENT for pitch in pitches):
+def _pitches(view: View) -> tuple[int, ...]:
+    return (view.batch.stride, view.batch.outer_stride, view.row.stride, view.row.outer_stride)
+
+
+def _alignment(view: View, dtype: DType) -> Align:
+    if not view.aligned or view.column != Axis(1) or any(pitch * dtype.size % ALIGNMENT for pitch in _pitches(view)):
         return Align.ELEMENT
-    return Align.START if columns * dtype.size % ALIGNMENT else Align.WHOLE
+    return Align.START if view.columns * dtype.size % ALIGNMENT else Align.WHOLE
 
 
-def _access(view: View, dtype: DType, columns: int) -> Access:
+def _input(read: Input, view: View) -> Access:
+    if read.by_value:
+        return Access(read.dtype, by_value=True)
     batch, row = _step(view.batch), _step(view.row)
     if batch is Step.UNIT or (batch is Step.NONE and row is Step.STRIDED):  # one kernel for mm and bmm
         batch = Step.STRIDED
-    return Access(dtype, batch, row, _step(view.column), _alignment(view, dtype, columns))
+    return Access(read.dtype, batch, row, _step(view.column), _alignment(view, read.dtype))
 
 
-def _is_k_major(view: View, dtype: DType, name: str) -> bool:
-    for k_major, lines in ((True, view), (False, view.transposed)):
-        if _alignment(lines, dtype, 0) is not Align.ELEMENT:
-            return k_major
-    if 1 not in (view.row.stride, view.column.stride):
-        raise UnsupportedError(f"{name} is neither row-major nor column-major")
-    raise UnsupportedError(f"the address or the pitch of {name} is not a multiple of {ALIGNMENT} bytes")
+def _output(output: Output, view: View) -> Access:
+    if output.reduction:
+        return Access(output.dtype, Step.STRIDED, Step.STRIDED, Step.STRIDED, reduction=output.reduction)
+    align = Align.ELEMENT if _alignment(view, output.dtype) is Align.ELEMENT else Align.START
+    column = Step.UNIT if view.column == Axis(1) else Step.STRIDED
+    return Access(output.dtype, Step.STRIDED, Step.STRIDED, column, align)
+
+
+def _operand(views: Sequence[View], dtype: DType, name: str) -> Operand:
+    for k_major in (True, False):
+        lines = [view if k_major else view.transposed for view in views]
+        if all(view.column == Axis(1) for view in lines):
+            offsets = [offset for view in lines for offset in (*_pitches(view), not view.aligned)]
+            start = math.gcd(ALIGNMENT, *(offset * dtype.size for offset in offsets))
+            return Operand(k_major, start, math.gcd(start, *(view.columns * dtype.size for view in lines)))
+    raise UnsupportedError(f"{name} is neither row-major nor column-major" + ", alike in all parts" * (len(views) > 1))
+
+
+def _same_in_all(accesses: tuple[Access, ...], copies: int) -> tuple[Access, ...]:
+    first = accesses[: len(accesses) // copies]
+    if accesses != first * copies:
+        raise UnsupportedError("the siblings' tensors differ in type or in layout")
+    return first
 
 
 def classify(fusion: Fusion, geometry: Geometry, check_operands: bool = True) -> Problem:
     """The most specific problem that `geometry` is an instance of."""
-    views, n = geometry.views, geometry.sizes.n
-    names = "BA" if geometry.transposed else "AB"
-    a, b = (not check_operands or _is_k_major(views[i], fusion.dtype, names[i]) for i in range(2))
-    inputs = tuple(
-        Access(read.dtype, by_value=True) if read.by_value else _access(view, read.dtype, n)
-        for read, view in zip(fusion.inputs, views[2:], strict=False)
+    operands, inputs, outputs = fusion.split(geometry.views)
+    product, names = fusion.product, "AB"
+    if geometry.transposed:
+        product, names = replace(product, a=product.b, b=product.a), "BA"
+    a, b = (
+        _operand(operands[side::2], dtype, names[side]) if check_operands else Operand()
+        for side, dtype in enumerate((product.a, product.b))
     )
-    outputs = []
-    for output, view in zip(fusion.outputs, views[2 + len(inputs) :], strict=True):
-        align = Align.ELEMENT if _alignment(view, output.dtype, n) is Align.ELEMENT else Align.START
-        column = Step.UNIT if view.column == Axis(1) else Step.STRIDED
-        outputs.append(Access(output.dtype, Step.STRIDED, Step.STRIDED, column, align))
-    return Problem(fusion.dtype, a, b, inputs, tuple(outputs), fusion.epilogue)
+    reads = _same_in_all(tuple(map(_input, fusion.inputs, inputs)), fusion.copies)
+    writes = _same_in_all(tuple(map(_output, fusion.outputs, outputs)), fusion.copies)
+    return Problem(product, a, b, reads, writes, fusion.epilogue)
 
 
 def geometry_of(workload: Workload) -> Geometry:
@@ -226,6 +276,7 @@ def _covers(built: Access, found: Access) -> bool:
 
 def covers(built: Problem, found: Problem) -> bool:
     """Whether a kernel that was built for one problem can run the other."""
-    return (built.a_k_major, built.b_k_major) == (found.a_k_major, found.b_k_major) and all(
-        map(_covers, built.inputs + built.outputs, found.inputs + found.outputs)
-    )
+    return all(
+        mine.k_major == theirs.k_major and mine.start <= theirs.start and mine.whole <= theirs.whole
+        for mine, theirs in ((built.a, found.a), (built.b, found.b))
+    ) and all(map(_covers, built.inputs + built.outputs, found.inputs + found.outputs))

@@ -31,7 +31,7 @@ class Job:
 
     @staticmethod
     def kernel(spec: KernelSpec) -> "Job":
-        return Job(spec.name, render(spec), Target.LIBRARY if spec.family == "collective" else Target.CUBIN)
+        return Job(spec.name, render(spec), Target.LIBRARY if spec.family == "collective" else Target.CUBIN, spec.arch)
 
     @property
     def library(self) -> "Job":

@@ -16,6 +16,7 @@ from cutlass_backend.errors import BuildError, ChildError, log
 from cutlass_backend.jit import server, toolchain
 from cutlass_backend.jit.cache import Cache, Kind
 from cutlass_backend.jit.job import Job
+from cutlass_backend.kernels.spec import Binary, KernelSpec
 from cutlass_backend.options import Options
 from cutlass_backend.process import Child, Keeper
 
@@ -76,6 +77,16 @@ class Pool:
                 self._futures[job] = self._executor.submit(self._build, job)
                 self._futures[job].add_done_callback(lambda _: self._bar.update())
             return self._futures[job]
+
+    def start(self, spec: KernelSpec) -> Future[Build]:
+        """Submits a kernel, and the library that launches it."""
+        job = Job.kernel(spec)
+        self.submit(job.library)
+        return self.submit(job)
+
+    def binary(self, spec: KernelSpec) -> Binary:
+        """Waits for both."""
+        return Binary(spec, self.start(spec).result().key, self.submit(Job.kernel(spec).library).result().key)
 
     def _find(self, key: str, job: Job) -> Build | None:
         if self.cache.read(Kind.BINARY, key) is None:

@@ -4,13 +4,14 @@ import re
 from dataclasses import replace
 
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.ir.problem import Access, Align, Problem, Sizes
+from cutlass_backend.ir.problem import Access, Align, Operand, Problem, Sizes
 from cutlass_backend.kernels import collective, lean
 from cutlass_backend.kernels.ranking import rank
 from cutlass_backend.kernels.spec import Device, Family, KernelSpec
 from cutlass_backend.options import Options
 
 FAMILIES: dict[str, Family] = {"lean": lean, "collective": collective}
+OLDEST_ARCH = 90
 
 # How many kernels of a family are built for one problem: (by default, under max-autotune).
 _SHORTLIST = {"lean": (6, 12), "collective": (3, 3)}
@@ -22,12 +23,13 @@ def shortlist_length(family: str, options: Options) -> int:
 
 def candidates(family: str, problem: Problem, sizes: Sizes, device: Device, options: Options) -> list[KernelSpec]:
     """All of a family's kernels for a problem, the most promising first."""
-    if device.arch not in FAMILIES[family].ARCHS:
-        raise UnsupportedError(f"it has no kernel for sm_{device.arch}")
-    tilings = rank(problem, sizes, FAMILIES[family].tilings(problem), device)
+    module = FAMILIES[family]
+    problem = module.adapt(problem, device.arch)
+    tilings = [t for t in module.tilings(problem, device.arch) if options.split_k or not t.splits_k]
+    ranked = rank({tiling: module.estimate(problem, sizes, tiling, device) for tiling in tilings})
     specs = [
         spec
-        for spec in (KernelSpec(family, problem, tiling, options.fast_math) for tiling in tilings)
+        for spec in (KernelSpec(family, problem, tiling, options.fast_math, device.arch) for tiling in ranked)
         if re.search(options.allow_kernels or "", spec.name)
         and not (options.deny_kernels and re.search(options.deny_kernels, spec.name))
     ]
@@ -36,13 +38,13 @@ def candidates(family: str, problem: Problem, sizes: Sizes, device: Device, opti
     return specs
 
 
-def pointwise(problem: Problem, options: Options) -> KernelSpec:
-    """The kernel that applies the problem's epilogue to a finished product, whatever the alignment."""
+def pointwise(problem: Problem, device: Device, options: Options) -> KernelSpec:
+    """The kernel that applies the epilogue to a finished product, whatever the alignment. It cannot reduce."""
 
     def unaligned(accesses: tuple[Access, ...]) -> tuple[Access, ...]:
         return tuple(replace(access, align=Align.ELEMENT) for access in accesses)
 
     general = Problem(
-        problem.dtype, True, True, unaligned(problem.inputs), unaligned(problem.outputs), problem.epilogue
+        problem.product, Operand(), Operand(), unaligned(problem.inputs), unaligned(problem.outputs), problem.epilogue
     )
-    return KernelSpec("pointwise", general, None, options.fast_math)
+    return KernelSpec("pointwise", general, None, options.fast_math, device.arch)

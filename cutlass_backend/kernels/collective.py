@@ -6,11 +6,19 @@ from dataclasses import dataclass
 
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.ir.problem import Access, Problem
-from cutlass_backend.kernels.spec import SHARED_BYTES, Tiling
+from cutlass_backend.ir.product import Product
+from cutlass_backend.kernels import hopper, hopper_model
+from cutlass_backend.kernels.spec import Schedule, Tiling
 
-ARCHS: tuple[int, ...] = (90,)
+estimate, walks = hopper_model.estimate, hopper_model.walks
 
-_TILES = ((True, 128, 128), (True, 128, 192), (False, 128, 256), (False, 256, 128), (True, 64, 128))
+_TILES = (
+    (Schedule.PING_PONG, 128, 128),
+    (Schedule.PING_PONG, 128, 192),
+    (Schedule.COOPERATIVE, 128, 256),
+    (Schedule.COOPERATIVE, 256, 128),
+    (Schedule.PING_PONG, 64, 128),
+)
 _CLUSTERS = ((2, 1), (1, 2), (1, 1))
 
 _MIN_STAGES = 3
@@ -26,22 +34,31 @@ class Plan:
 
 
 def _by_tma(access: Access) -> bool:
-    return access.suits_tma and access.dtype.is_float
+    return access.suits_tma and access.dtype.is_float and access.dtype.size > 1
 
 
-def tilings(problem: Problem) -> Iterator[Tiling]:
+def adapt(problem: Problem, arch: int) -> Problem:
+    problem, dtype = hopper.adapt(problem, arch), problem.product.a
+    if not dtype.is_half or problem.product != Product(dtype, dtype):
+        raise UnsupportedError("it takes one product of float16 or bfloat16 operands")
+    if any(output.reduction for output in problem.outputs):
+        raise UnsupportedError("it has no reductions")
     if not any(map(_by_tma, problem.outputs)):
         raise UnsupportedError("it needs a floating-point output whose pitch is a multiple of 16 bytes")
+    return problem
+
+
+def tilings(problem: Problem, arch: int) -> Iterator[Tiling]:
     return (Tiling(*tile, *cluster) for tile, cluster in itertools.product(_TILES, _CLUSTERS))
 
 
-def plan(problem: Problem, tiling: Tiling) -> Plan:
+def plan(problem: Problem, tiling: Tiling, arch: int) -> Plan:
     """Gives tensors TMA buffers, outputs first, while the main loop keeps enough stages. The rest move directly."""
     subtile = (64 if tiling.ping_pong else 128) * 32
     vectors = sum(tiling.tile_n * access.dtype.size + 128 for access in problem.inputs)
     main = [_by_tma(access) for access in problem.outputs].index(True)
     main_bytes = subtile * _STORE_STAGES * problem.outputs[main].dtype.size
-    room = SHARED_BYTES - 4096 - vectors - _MIN_STAGES * tiling.stage_bytes - main_bytes
+    room = hopper.SHARED_BYTES - 4096 - vectors - _MIN_STAGES * hopper.stage_bytes(problem, tiling) - main_bytes
 
     def claim(access: Access, stages: int) -> bool:
         nonlocal room

@@ -4,10 +4,13 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.ir.problem import Access, Problem
-from cutlass_backend.kernels.spec import SHARED_BYTES, Tiling
+from cutlass_backend.ir.product import Product
+from cutlass_backend.kernels import hopper, hopper_model
+from cutlass_backend.kernels.spec import Schedule, Tiling
 
-ARCHS: tuple[int, ...] = (90,)
+estimate, walks = hopper_model.estimate, hopper_model.walks
 
 # (ping-pong, tile M): tile widths. A consumer thread has room for 208 accumulators.
 _WIDTHS = {
@@ -38,11 +41,18 @@ class Plan:
     extended_mma: bool
 
 
-def tilings(problem: Problem) -> Iterator[Tiling]:
+def adapt(problem: Problem, arch: int) -> Problem:
+    problem, dtype = hopper.adapt(problem, arch), problem.product.a
+    if not dtype.is_half or problem.product != Product(dtype, dtype) or any(o.reduction for o in problem.outputs):
+        raise UnsupportedError("it takes one product of float16 or bfloat16 operands")
+    return problem
+
+
+def tilings(problem: Problem, arch: int) -> Iterator[Tiling]:
     for (ping_pong, tile_m), widths in _WIDTHS.items():
         for tile_n, cluster in itertools.product(widths, _CLUSTERS):
-            if problem.b_k_major or tile_n % 64 == 0:  # an N-major B comes in panels of 64
-                yield Tiling(ping_pong, tile_m, tile_n, *cluster)
+            if problem.b.k_major or tile_n % 64 == 0:  # an N-major B comes in panels of 64
+                yield Tiling(Schedule.PING_PONG if ping_pong else Schedule.COOPERATIVE, tile_m, tile_n, *cluster)
 
 
 def _fit(problem: Problem, tiling: Tiling, inputs: tuple[bool, ...], outputs: tuple[bool, ...]) -> Plan | None:
@@ -60,13 +70,15 @@ def _fit(problem: Problem, tiling: Tiling, inputs: tuple[bool, ...], outputs: tu
         if chunk_n == 64 and len(problem.outputs) > 1 and accumulators >= 192:  # the results would spill
             continue
         buffers = _ROWS_PER_BUFFER * chunk_n * (input_depth * sum(read) + output_depth * sum(written))
-        stages = min((SHARED_BYTES - _BARRIER_BYTES - buffers) // tiling.stage_bytes, _MAX_STAGES)
+        stages = min(
+            (hopper.SHARED_BYTES - _BARRIER_BYTES - buffers) // hopper.stage_bytes(problem, tiling), _MAX_STAGES
+        )
         if stages >= _MIN_STAGES:
             extended = tiling.tile_n not in _STOCK_MMA_WIDTHS
             plans.append(Plan(stages, chunk_n, input_depth, output_depth, inputs, outputs, extended))
     # Measured on an H200 at K = 1024: chunks of 16 cost up to 25%, and a single output buffer up to 7%, while a stage
     # beyond the fourth gains 1-4%. With several tensors on TMA, wide chunks are worth more than that stage.
-    enough = (200 if len(read + written) == 1 else 180) * 1024 // tiling.stage_bytes
+    enough = (200 if len(read + written) == 1 else 180) * 1024 // hopper.stage_bytes(problem, tiling)
 
     def merit(plan: Plan) -> tuple[int, ...]:
         return (plan.chunk_n > 16, min(plan.stages, 4), plan.output_depth, min(plan.stages, enough))
@@ -74,7 +86,7 @@ def _fit(problem: Problem, tiling: Tiling, inputs: tuple[bool, ...], outputs: tu
     return max(plans, key=merit, default=None)
 
 
-def plan(problem: Problem, tiling: Tiling) -> Plan:
+def plan(problem: Problem, tiling: Tiling, arch: int) -> Plan:
     """Moves every tensor by TMA that can be. When shared memory runs short, the last inputs are loaded directly."""
     count = len(problem.inputs)
     by_tma = [access.suits_tma for access in problem.inputs + problem.outputs]

@@ -1,81 +1,23 @@
-"""A wave-and-traffic model of a kernel's time. It only has to get the winner onto a short list."""
+"""Orders a family's tilings by their estimated times."""
 
-import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Mapping
 
-from cutlass_backend.ir.problem import Problem, Sizes
-from cutlass_backend.kernels.spec import TILE_K, Device, Tiling, Walk
-
-# Cycles and bytes for one SM. The last three were chosen against timings of every tiling on an H200.
-_MACS_PER_CYCLE = 2048  # on 16-bit operands
-_L2_BYTES_PER_CYCLE = 64
-_STEP_CYCLES = 40  # lost at each step of the main loop
-_CYCLES_PER_STAGE_BYTE = 0.002  # the card is power-limited, so moving operands slows it even when they are in time
-_CYCLES_PER_L2_BYTE = 0.0003
+from cutlass_backend.kernels.spec import Schedule, Tiling
 
 
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+def rank(times: Mapping[Tiling, float]) -> list[Tiling]:
+    """Best first. A model errs alike on tilings that are alike, so each pick makes its kin less attractive."""
+    tiles: Counter[tuple[Schedule, int, int]] = Counter()
+    schedules: Counter[Schedule] = Counter()
 
+    def handicapped(t: Tiling) -> float:
+        return times[t] * (1 + 0.02 * tiles[t.schedule, t.tile_m, t.tile_n] + 0.005 * schedules[t.schedule])
 
-def _grid(sizes: Sizes, tiling: Tiling) -> tuple[int, int]:
-    """Clusters' tiles along M and N."""
-    return _ceil_div(sizes.m, tiling.tile_m * tiling.cluster_m), _ceil_div(sizes.n, tiling.tile_n * tiling.cluster_n)
-
-
-def estimate(problem: Problem, sizes: Sizes, tiling: Tiling, device: Device) -> float:
-    """The kernel's time, in cycles."""
-    m, n = tiling.tile_m, tiling.tile_n
-    rows, columns = _grid(sizes, tiling)
-    cluster = tiling.cluster_m * tiling.cluster_n
-    waves = _ceil_div(sizes.batch * rows * columns, max(device.sm_count // cluster, 1))
-
-    multiply = m * n * TILE_K / _MACS_PER_CYCLE
-    from_l2 = (m / tiling.cluster_n + n / tiling.cluster_m) * TILE_K * 2
-    power = tiling.stage_bytes * _CYCLES_PER_STAGE_BYTE + from_l2 * _CYCLES_PER_L2_BYTE
-    step = max(multiply, from_l2 / _L2_BYTES_PER_CYCLE) + _STEP_CYCLES + power
-    main_loop = _ceil_div(sizes.k, TILE_K) * step
-
-    # For one warpgroup to finish a whole tile, at about one instruction a cycle for each of its four warps.
-    instructions = 2 + 2 * (len(problem.epilogue.ops) + len(problem.inputs) + len(problem.outputs))
-    chunks = m // 64 * n // math.gcd(n, 64)
-    waits = 200 + 300 * any(access.suits_tma for access in problem.inputs)
-    epilogue = 500 + m * n / 128 * instructions + chunks * waits
-    start = 2000 + 600 * (cluster > 1)
-    if tiling.ping_pong:  # the epilogue hides behind the other warpgroup's main loop
-        return start + (waves - 1) * max(main_loop, (main_loop + epilogue) / 2) + main_loop + epilogue
-    return start + waves * (main_loop + epilogue)
-
-
-def rank(problem: Problem, sizes: Sizes, tilings: Iterable[Tiling], device: Device) -> list[Tiling]:
-    """Best first. The model errs alike on tilings that are alike, so each pick makes its kin less attractive."""
-    times = {tiling: estimate(problem, sizes, tiling, device) for tiling in tilings}
-    tiles: Counter[tuple[bool, int, int]] = Counter()
-    schedules: Counter[bool] = Counter()
-    ranked = []
-    while times:
-        best = min(
-            times,
-            key=lambda t: (
-                times[t] * (1 + 0.02 * tiles[t.ping_pong, t.tile_m, t.tile_n] + 0.005 * schedules[t.ping_pong])
-            ),
-        )
-        ranked.append(best)
-        del times[best]
-        tiles[best.ping_pong, best.tile_m, best.tile_n] += 1
-        schedules[best.ping_pong] += 1
+    left, ranked = list(times), []
+    while left:
+        ranked.append(best := min(left, key=handicapped))
+        left.remove(best)
+        tiles[best.schedule, best.tile_m, best.tile_n] += 1
+        schedules[best.schedule] += 1
     return ranked
-
-
-def walks(sizes: Sizes, tiling: Tiling, device: Device) -> list[Walk]:
-    """The tile orders that are worth timing."""
-    rows, columns = _grid(sizes, tiling)
-    if rows * columns * tiling.cluster_m * tiling.cluster_n <= device.sm_count:
-        return [Walk()]
-    return [
-        Walk(swizzle, along_n)
-        for along_n, breadth in ((True, rows), (False, columns))
-        for swizzle in (1, 2, 4, 8, 16)
-        if swizzle < breadth or swizzle == 1
-    ]

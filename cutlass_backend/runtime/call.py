@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from cutlass_backend.errors import CutlassBackendError, LaunchError, UnsupportedError, log, warn_once
-from cutlass_backend.ir.fusion import ALIGNMENT, Fusion, Layout, matrix_strides, product_shape
+from cutlass_backend.ir.fusion import ALIGNMENT, Fusion, Half, Layout
 from cutlass_backend.ir.problem import classify, measure
-from cutlass_backend.kernels.spec import Device
+from cutlass_backend.kernels.spec import Binary, Device
 from cutlass_backend.runtime import kernel, library
-from cutlass_backend.runtime.kernel import Binary, Kernel, Launch, data_of
+from cutlass_backend.runtime.kernel import Kernel, Launch, data_of
 from cutlass_backend.runtime.library import Runner
 from cutlass_backend.runtime.program import Program, decode
 
@@ -34,36 +34,44 @@ def layout_of(argument: Any) -> Layout:
     return Layout(tuple(argument.shape), argument.stride(), argument.data_ptr() % ALIGNMENT == 0)
 
 
-def allocate_outputs(fusion: Fusion, a: Tensor, b: Tensor) -> list[Tensor]:
-    shape = product_shape(a.shape, b.shape)
-    return [
-        a.new_empty_strided(
-            shape, matrix_strides(shape, out.dtype, out.column_major, out.padded), dtype=out.dtype.native
-        )
-        for out in fusion.outputs
-    ]
+def allocate_outputs(fusion: Fusion, operands: Sequence[Tensor]) -> list[Tensor]:
+    """Two halves are one tensor here. `as_outputs` divides it."""
+    tensors, shapes = [], [operand.shape for operand in operands[: fusion.product.operands]]
+    for output, layout in zip(fusion.outputs, fusion.output_layouts(shapes), strict=True):
+        if output.half is not Half.RIGHT:
+            shape = (*layout.shape[:-1], 2 * layout.shape[-1]) if output.half else layout.shape
+            tensors.append(operands[0].new_empty_strided(shape, layout.strides, dtype=output.dtype.native))
+    return tensors
+
+
+def as_outputs(fusion: Fusion, allocated: Sequence[Tensor]) -> list[Tensor]:
+    wholes = [output for output in fusion.outputs if output.half is not Half.RIGHT]
+    pairs = zip(wholes, allocated, strict=True)
+    return [piece for output, tensor in pairs for piece in (tensor.tensor_split(2, -1) if output.half else [tensor])]
 
 
 def check_arguments(fusion: Fusion, arguments: Sequence[Any]) -> None:
-    inputs = [None if read.by_value else read.dtype for read in fusion.inputs]
-    dtypes = [fusion.dtype, fusion.dtype, *inputs, *(output.dtype for output in fusion.outputs)]
+    product, inputs = fusion.product, [None if read.by_value else read.dtype for read in fusion.inputs]
+    dtypes = [*[product.a, product.b] * product.parts, *inputs, *(output.dtype for output in fusion.outputs)]
     if len(arguments) != len(dtypes):
         raise LaunchError(f"expected {len(dtypes)} arguments, got {len(arguments)}")
-    a, b = arguments[:2]
-    if a.dim() not in (2, 3) or b.shape[:-1] != (*a.shape[:-2], a.shape[-1]):
-        raise LaunchError(f"cannot multiply shapes {tuple(a.shape)} and {tuple(b.shape)}")
+    operands, _, outputs = fusion.split(arguments)
+    for a, b in zip(operands[::2], operands[1::2], strict=True):
+        if a.dim() not in (2, 3) or b.shape[:-1] != (*a.shape[:-2], a.shape[-1]):
+            raise LaunchError(f"cannot multiply shapes {tuple(a.shape)} and {tuple(b.shape)}")
+    device = operands[0].device
     for index, (argument, dtype) in enumerate(zip(arguments, dtypes, strict=True)):
-        if dtype and (argument.dtype, argument.device) != (dtype.native, a.device):
+        if dtype and (argument.dtype, argument.device) != (dtype.native, device):
             raise LaunchError(
-                f"argument {index} is {argument.dtype} on {argument.device}; expected {dtype.native} on {a.device}"
+                f"argument {index} is {argument.dtype} on {argument.device}; expected {dtype.native} on {device}"
             )
-    for output in arguments[-len(fusion.outputs) :]:
-        if output.shape != product_shape(a.shape, b.shape):
-            raise LaunchError(f"an output has shape {tuple(output.shape)}; expected {product_shape(a.shape, b.shape)}")
+    for output, layout in zip(outputs, fusion.output_layouts([x.shape for x in operands]), strict=True):
+        if output.shape != layout.shape:
+            raise LaunchError(f"an output has shape {tuple(output.shape)}; expected {layout.shape}")
 
 
 class FusedGemm:
-    """Call it with a, b, the inputs and the outputs.
+    """Call it with the operands, the inputs and the outputs.
 
     With `fixed`, the caller promises the same shapes, strides and device every time, so that only addresses are read.
     """

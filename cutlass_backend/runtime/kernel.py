@@ -2,8 +2,8 @@
 
 import ctypes
 import functools
+import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,19 +12,12 @@ from cutlass_backend.errors import LaunchError, log
 from cutlass_backend.ir.fusion import Fusion
 from cutlass_backend.ir.problem import Geometry
 from cutlass_backend.jit.cache import Cache, Kind
-from cutlass_backend.kernels.spec import KernelSpec, Walk
+from cutlass_backend.kernels.spec import Binary, Walk
 from cutlass_backend.options import Options
 from cutlass_backend.runtime import abi
 
-# Launches a kernel on the current stream, given an address or a value for a, b, each input and each output.
+# Launches a kernel on the current stream, given an address or a value for each operand, input and each output.
 Launch = Callable[[Sequence[Any]], None]
-
-
-@dataclass(frozen=True)
-class Binary:
-    spec: KernelSpec
-    key: str
-    library: str  # the key of the shared library that launches it, which may be its own
 
 
 def obtain(binary: Binary, options: Options) -> Binary:
@@ -32,14 +25,11 @@ def obtain(binary: Binary, options: Options) -> Binary:
     cache = Cache(options.cache_dir)
     if all(cache.read(Kind.BINARY, key) for key in (binary.key, binary.library)):
         return binary
-    from cutlass_backend.jit.job import Job  # a warm start is spared these imports
-    from cutlass_backend.jit.pool import Pool
+    from cutlass_backend.jit.pool import Pool  # a warm start is spared this import
 
     log.debug("%s is not in the cache; rebuilding it", binary.spec.name)
-    job = Job.kernel(binary.spec)
     with Pool(options) as pool:
-        kernel, library = pool.submit(job), pool.submit(job.library)
-        return Binary(binary.spec, kernel.result().key, library.result().key)
+        return pool.binary(binary.spec)
 
 
 class Kernel:
@@ -53,7 +43,7 @@ class Kernel:
             library = ctypes.CDLL(str(cache.path(Kind.BINARY, binary.library)))
         except OSError as error:
             raise LaunchError(f"{self.spec.name} could not be loaded: {error}") from error
-        self._launch = library.cutlass_backend_launch
+        self._library, self._launch = library, library.cutlass_backend_launch
         library.cutlass_backend_open.restype = self._launch.restype = ctypes.c_char_p
         self._handle = ctypes.c_void_p()
         if problem := library.cutlass_backend_open(image, self.spec.name.encode(), device, ctypes.byref(self._handle)):
@@ -61,17 +51,28 @@ class Kernel:
 
     def bind(self, fusion: Fusion, geometry: Geometry, walk: Walk) -> Launch:
         """Does once all the work that does not depend on addresses."""
-        call = abi.pack_call(geometry.sizes, geometry.views, walk, self._sm_count)
+        call = abi.pack_call(geometry, walk, self._sm_count)
         pack, native, handle, device = abi.data_struct(fusion).pack, self._launch, self._handle, self.device
-        current_stream, transposed = torch._C._cuda_getCurrentRawStream, geometry.transposed
+        current_stream = torch._C._cuda_getCurrentRawStream
+        order = [i ^ (i < fusion.product.operands) for i in range(len(geometry.views))]
+        exchange = operator.itemgetter(*order) if geometry.transposed else None
 
-        def launch(data: Sequence[Any]) -> None:
-            if transposed:
-                data = (data[1], data[0], *data[2:])
-            if problem := native(handle, call, pack(current_stream(device), *data)):
+        def launch(data: Sequence[Any], workspace: int = 0) -> None:
+            packed = pack(current_stream(device), workspace, *(exchange(data) if exchange else data))
+            if problem := native(handle, call, packed):
                 raise LaunchError(f"{self.spec.name} could not be launched: {problem.decode()}")
 
-        return launch
+        if walk.splits == 1:
+            return launch
+        self._library.cutlass_backend_workspace_bytes.restype = ctypes.c_longlong
+        size, place = self._library.cutlass_backend_workspace_bytes(handle, call), torch.device("cuda", device)
+
+        def launch_with_workspace(data: Sequence[Any]) -> None:
+            # torch's allocator keeps it from other streams, and from other graphs, until the kernel has run.
+            workspace = torch.empty(size, dtype=torch.uint8, device=place)
+            launch(data, workspace.data_ptr())
+
+        return launch_with_workspace
 
 
 @functools.cache
@@ -80,12 +81,12 @@ def load(binary: Binary, options: Options, device: int) -> Kernel:
 
 
 def readers(fusion: Fusion) -> list[Callable[[Any], Any]]:
-    """For each of a, b, the inputs and the outputs, the function that gives its address or its value."""
+    """For each operand, input and output, the function that gives its address or its value."""
     address = torch.Tensor.data_ptr
     inputs = [(float if read.dtype.is_float else int) if read.by_value else address for read in fusion.inputs]
-    return [address, address, *inputs, *[address] * len(fusion.outputs)]
+    return [*[address] * fusion.product.operands, *inputs, *[address] * len(fusion.outputs)]
 
 
 def data_of(fusion: Fusion, arguments: Sequence[Any]) -> list[Any]:
-    """What a Launch takes, from a, b, the inputs and the outputs."""
+    """What a Launch takes, from the operands, the inputs and the outputs."""
     return [read(argument) for read, argument in zip(readers(fusion), arguments, strict=True)]

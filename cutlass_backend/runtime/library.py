@@ -1,6 +1,9 @@
 """The path for calls that no fused kernel takes: cuBLAS, then the epilogue in a pass of its own, as under Inductor."""
 
+import contextlib
+import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,39 +11,77 @@ from torch import Tensor
 
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.ir import interpreter
-from cutlass_backend.ir.fusion import Fusion, Layout, matrix_strides
+from cutlass_backend.ir.dtypes import DType
+from cutlass_backend.ir.fusion import Fusion, Input, Layout, matrix_strides, product_shape
 from cutlass_backend.ir.problem import Geometry, classify, covers, matrix_view, measure
+from cutlass_backend.ir.product import Form, Product
 from cutlass_backend.kernels.spec import Walk
 from cutlass_backend.runtime.kernel import Kernel
 
-# Takes a, b, the inputs and the outputs: as they are, and as a Launch takes them.
+# Takes the operands, the inputs and the outputs: as they are, and as a Launch takes them.
 Runner = Callable[[Sequence[Any], Sequence[Any]], object]
+
+
+def _is_bare(fusion: Fusion, *ops: str) -> bool:
+    """Whether the fusion is one product in a library's own type, and these ops."""
+    product = fusion.product
+    ordinary = product.form is Form.SINGLE and [(o.dtype, o.reduction) for o in fusion.outputs] == [
+        (product.unfused, None)
+    ]
+    return ordinary and sorted(node.op for node in fusion.epilogue.nodes) == sorted(["acc", *ops])
 
 
 def _is_addmm(fusion: Fusion) -> bool:
     """Whether the epilogue only adds a bias, which cuBLAS does at no cost."""
-    ops = [node.op for node in fusion.epilogue.nodes]
-    if sorted(ops) != ["acc", "add", "input"] or [out.dtype for out in fusion.outputs] != [fusion.dtype]:
-        return False
-    return fusion.inputs[0].dtype is fusion.dtype and fusion.inputs[0].axes == ((), (), ((0,),))
+    product = fusion.product
+    bias = Input(product.unfused, ((), (), ((0,),)))
+    return _is_bare(fusion, "add", "input") and product.a is product.b is bias.dtype and fusion.inputs == (bias,)
 
 
-def _multiply(fusion: Fusion, a: Tensor, b: Tensor, first_output: Tensor) -> Tensor:
-    """`a @ b`, in the first output if that has the right type."""
-    product = first_output
-    if product.dtype != a.dtype:
-        strides = matrix_strides(product.shape, fusion.dtype, fusion.outputs[0].column_major, padded=False)
-        product = a.new_empty_strided(product.shape, strides)
-    return torch.mm(a, b, out=product) if a.dim() == 2 else torch.bmm(a, b, out=product)
+def _multiply(product: Product, a: Tensor, b: Tensor, out: Tensor) -> Tensor:
+    if product.is_mixed:
+        a, b = a.to(out.dtype), b.to(out.dtype)
+    elif product.a is DType.I8:
+        return out.copy_(torch._int_mm(a, b)) if not out.is_contiguous() else torch._int_mm(a, b, out=out)
+    elif product.a.size == 1:
+        one = out.new_ones(())
+        return out.copy_(torch._scaled_mm(a, b, one, one, None, None, out.dtype, product.fast_accumulation))
+    return torch.mm(a, b, out=out) if a.dim() == 2 else torch.bmm(a, b, out=out)
 
 
-def _interpreted(fusion: Fusion) -> Runner:
+def _product_layout(fusion: Fusion, layouts: Sequence[Layout]) -> tuple[Layout, bool]:
+    """The layout of each unfused product, and whether the first output can hold the first one."""
+    output, dtype = fusion.outputs[0], fusion.product.unfused
+    if output.dtype is dtype and not output.reduction:
+        return fusion.split(layouts)[2][0], True
+    shape = product_shape(layouts[0].shape, layouts[1].shape)
+    return Layout(shape, matrix_strides(shape, dtype, fusion.transposed, padded=False)), False
+
+
+def _accumulators(fusion: Fusion, layouts: Sequence[Layout]) -> Callable[[Sequence[Any]], list[Tensor]]:
+    product, (layout, in_place) = fusion.product, _product_layout(fusion, layouts)
+    first, dtype = product.operands + len(fusion.inputs), product.unfused.native
+
+    def compute(arguments: Sequence[Any]) -> list[Tensor]:
+        products: list[Tensor] = []
+        for index in range(0, product.operands, 2):
+            a, b = arguments[index : index + 2]
+            reuse = in_place and not products
+            out = arguments[first] if reuse else a.new_empty_strided(layout.shape, layout.strides, dtype=dtype)
+            products.append(_multiply(product, a, b, out))
+        return [functools.reduce(Tensor.add_, products)] if product.form is Form.SUMMED else products
+
+    return compute
+
+
+def _interpreted(fusion: Fusion, layouts: Sequence[Layout]) -> Runner:
+    accumulators, dtype = _accumulators(fusion, layouts), fusion.product.accumulator.native
+
     def run(arguments: Sequence[Any], _: Sequence[Any]) -> None:
-        a, b, *rest = arguments
-        inputs, outputs = rest[: len(fusion.inputs)], rest[len(fusion.inputs) :]
+        _, inputs, outputs = fusion.split(arguments)
         if outputs[0].numel():
-            product = _multiply(fusion, a, b, outputs[0]).float()
-            for output, result in zip(outputs, interpreter.finish(fusion, product, inputs), strict=True):
+            results = interpreter.finish(fusion, [acc.to(dtype, copy=True) for acc in accumulators(arguments)], inputs)
+            for output, result in zip(outputs, results, strict=True):
                 output.copy_(result)
 
     return run
@@ -50,30 +91,40 @@ def _with_kernel(fusion: Fusion, layouts: Sequence[Layout], kernel: Kernel) -> R
     geometry = measure(fusion, layouts)
     if not covers(kernel.spec.problem, classify(fusion, geometry, check_operands=False)):
         raise UnsupportedError("the inputs' strides are not of the kind that was compiled for")
-    first, output = 2 + len(fusion.inputs), fusion.outputs[0]
-    layout = layouts[first]
-    if output.dtype is not fusion.dtype:
-        layout = Layout(layout.shape, matrix_strides(layout.shape, fusion.dtype, output.column_major, padded=False))
-    view = matrix_view(layout).transposed if geometry.transposed else matrix_view(layout)
-    launch = kernel.bind(fusion, Geometry(geometry.sizes, (view, view, *geometry.views[2:]), False), Walk())
+    view = matrix_view(_product_layout(fusion, layouts)[0])
+    view = view.transposed if geometry.transposed else view
+    operands, accumulators = fusion.product.operands, _accumulators(fusion, layouts)
+    # The kernel takes the products in place of one pair of operands.
+    alone = Geometry(replace(geometry.sizes, n=view.columns), (view, view, *geometry.views[operands:]), False, ())
+    launch = kernel.bind(replace(fusion, product=fusion.product.single), alone, Walk())
 
     def run(arguments: Sequence[Any], data: Sequence[Any]) -> None:
-        product = _multiply(fusion, arguments[0], arguments[1], arguments[first])
-        launch((product.data_ptr(), 0, *data[2:]))
+        products = accumulators(arguments)
+        launch((products[0].data_ptr(), products[-1].data_ptr(), *data[operands:]))
+
+    return run
+
+
+def _in_turn(fusion: Fusion, layouts: Sequence[Layout], pointwise: Kernel | None) -> Runner:
+    parts = [
+        (runner(part, [layouts[i] for i in own], pointwise), own) for part, own in fusion.apart(range(len(layouts)))
+    ]
+
+    def run(arguments: Sequence[Any], data: Sequence[Any]) -> None:
+        for part, own in parts:
+            part([arguments[i] for i in own], [data[i] for i in own])
 
     return run
 
 
 def runner(fusion: Fusion, layouts: Sequence[Layout], pointwise: Kernel | None) -> Runner:
-    if [node.op for node in fusion.epilogue.nodes] == ["acc"] and [out.dtype for out in fusion.outputs] == [
-        fusion.dtype
-    ]:
-        return lambda arguments, _: _multiply(fusion, *arguments)
+    if fusion.copies > 1:
+        return _in_turn(fusion, layouts, pointwise)
+    if _is_bare(fusion):
+        return lambda arguments, _: _multiply(fusion.product, *arguments)
     if _is_addmm(fusion) and len(layouts[0].shape) == 2 and len(layouts[2].shape) == 1:
         return lambda arguments, _: torch.addmm(arguments[2], arguments[0], arguments[1], out=arguments[3])
     if pointwise:
-        try:
+        with contextlib.suppress(UnsupportedError):
             return _with_kernel(fusion, layouts, pointwise)
-        except UnsupportedError:
-            pass
-    return _interpreted(fusion)
+    return _interpreted(fusion, layouts)

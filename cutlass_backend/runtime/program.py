@@ -10,12 +10,11 @@ from cutlass_backend import serial
 from cutlass_backend.errors import FormatError
 from cutlass_backend.ir.fusion import Fusion
 from cutlass_backend.ir.problem import Problem, Sizes, covers
-from cutlass_backend.kernels.ranking import estimate
-from cutlass_backend.kernels.spec import Device, Walk
+from cutlass_backend.kernels import FAMILIES
+from cutlass_backend.kernels.spec import Binary, Device, Walk
 from cutlass_backend.options import Options
-from cutlass_backend.runtime.kernel import Binary
 
-_FORMAT = "v1."
+_FORMAT = "v2."
 
 
 @dataclass(frozen=True)
@@ -37,6 +36,7 @@ class Choice:
         assert self.binary
         spec = self.binary.spec
         assert spec.tiling
+        estimate = FAMILIES[spec.family].estimate
         here, there = (at.volume / estimate(spec.problem, at, spec.tiling, device) for at in (self.sizes, sizes))
         return 0.5 <= sizes.k / self.sizes.k <= 2 and self.speedup * there / here >= 1
 

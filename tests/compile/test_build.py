@@ -10,10 +10,11 @@ import pytest
 
 from cutlass_backend import config, kernels
 from cutlass_backend.autotune import standalone
+from cutlass_backend.autotune.ahead import device_for
 from cutlass_backend.autotune.task import Sample
 from cutlass_backend.codegen.render import render
 from cutlass_backend.errors import BuildError, ChildError, ToolchainError
-from cutlass_backend.ir.problem import Access, Problem
+from cutlass_backend.ir.problem import Access, Operand, Problem
 from cutlass_backend.jit import pool as pool_module
 from cutlass_backend.jit import toolchain
 from cutlass_backend.jit.cache import Kind
@@ -45,7 +46,11 @@ def test_every_row_of_the_op_table_builds():
         fusion = table.fusion(name, dtype, table.operands(name, dtype, "cpu"))
         accesses = [tuple(Access(x.dtype) for x in tensors) for tensors in (fusion.inputs, fusion.outputs)]
         text = render(
-            kernels.pointwise(Problem(fusion.dtype, True, True, *accesses, fusion.epilogue), config.current())
+            kernels.pointwise(
+                Problem(fusion.product, Operand(), Operand(), *accesses, fusion.epilogue),
+                device_for(90),
+                config.current(),
+            )
         )
         sources.append(
             f"namespace {name}_{dtype.value} {{ {text[text.index('struct Functor') : text.index('using Kernel')]} }}"

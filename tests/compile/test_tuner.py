@@ -12,7 +12,7 @@ from cutlass_backend.autotune import tuner
 from cutlass_backend.autotune.search import Heat
 from cutlass_backend.autotune.task import Surcharge, Task, Variant
 from cutlass_backend.jit.cache import Cache, Kind
-from cutlass_backend.kernels.spec import Walk
+from cutlass_backend.kernels.spec import Schedule, Walk
 from tests.support.tuning import THREE, FakeGpu, decide, inject, screened, task, winner, workload
 
 pytestmark = pytest.mark.usefixtures("fake_gpu")
@@ -113,7 +113,7 @@ def test_damage_and_deletion_are_repaired():
 def test_when_collective_competes(max_autotune, lean_works, competes):
     options = config.current(max_autotune=max_autotune, max_candidates=99)
     heat = Heat(workload(), True, options, FakeGpu().device)
-    favourite = replace(heat.next_round()[0].spec.tiling, ping_pong=False, tile_m=256, tile_n=128)
+    favourite = replace(heat.next_round()[0].spec.tiling, schedule=Schedule.COOPERATIVE, tile_m=256, tile_n=128)
     for candidate in heat.candidates if lean_works else ():
         candidate.times = {Walk(): 1 if candidate.spec.tiling == favourite else 2}
     second = heat.next_round()

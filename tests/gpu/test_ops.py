@@ -5,8 +5,9 @@ import torch
 
 from cutlass_backend import config, kernels
 from cutlass_backend.ir.problem import classify, measure
+from cutlass_backend.kernels.spec import Binary
 from cutlass_backend.runtime import kernel, library
-from cutlass_backend.runtime.call import allocate_outputs, layout_of
+from cutlass_backend.runtime.call import allocate_outputs, describe_device, layout_of
 from tests.support import table
 
 
@@ -16,10 +17,12 @@ def test_row_matches_eager(name, dtype):
     fusion = table.fusion(name, dtype, operands)
     a = torch.zeros(1, 8, dtype=torch.bfloat16, device="cuda")
     b = a.new_zeros(8, operands[0].shape[1])
-    arguments = [a, b, *operands, *allocate_outputs(fusion, a, b)]
+    arguments = [a, b, *operands, *allocate_outputs(fusion, [a, b])]
     layouts = [layout_of(argument) for argument in arguments]
-    spec = kernels.pointwise(classify(fusion, measure(fusion, layouts), check_operands=False), config.current())
-    loaded = kernel.load(kernel.Binary(spec, "0" * 32, "0" * 32), config.current(), 0)
+    spec = kernels.pointwise(
+        classify(fusion, measure(fusion, layouts), check_operands=False), describe_device(0), config.current()
+    )
+    loaded = kernel.load(Binary(spec, "0" * 32, "0" * 32), config.current(), 0)
     library._with_kernel(fusion, layouts, loaded)(arguments, kernel.data_of(fusion, arguments))
 
     got, expected = arguments[-1], table.eager(name, operands)

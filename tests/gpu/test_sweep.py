@@ -8,6 +8,7 @@ from cutlass_backend.autotune.check import bits
 from cutlass_backend.autotune.tensors import Tensors
 from cutlass_backend.ir import interpreter
 from cutlass_backend.ir.problem import geometry_of
+from cutlass_backend.kernels.spec import Binary
 from cutlass_backend.runtime import kernel
 from tests.support import sweep
 
@@ -33,7 +34,7 @@ def with_line_ends(output):
 @pytest.mark.parametrize(("family", "seed", "launches"), sweep.LEAN + sweep.COLLECTIVE)
 def test_kernel_agrees_with_float64(family, seed, launches):
     trial = sweep.trial(family, seed, launches)
-    loaded = kernel.load(kernel.Binary(trial.spec, "0" * 32, "0" * 32), config.current(), 0)
+    loaded = kernel.load(Binary(trial.spec, "0" * 32, "0" * 32), config.current(), 0)
     for workload, walk in trial.runs:
         fusion, count = workload.fusion, len(workload.layouts)
         arguments = Tensors(torch.device("cuda", 0)).arguments(workload)
@@ -42,8 +43,7 @@ def test_kernel_agrees_with_float64(family, seed, launches):
         data = kernel.data_of(fusion, [*arguments[:count], *outputs])
         launch(data)
 
-        a, b, *inputs = arguments[:count]
-        for output, exact in zip(outputs, interpreter.finish(fusion, a.double() @ b.double(), inputs), strict=True):
+        for output, exact in zip(outputs, interpreter.run(fusion, arguments, torch.float64), strict=True):
             if output.is_floating_point():
                 torch.testing.assert_close(output.double(), exact, rtol=torch.finfo(output.dtype).eps * 2, atol=1e-3)
             else:

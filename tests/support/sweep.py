@@ -7,6 +7,7 @@ from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.epilogue import Builder
 from cutlass_backend.ir.fusion import Fusion, Input, Layout, Output, Workload, matrix_strides
 from cutlass_backend.ir.problem import classify, covers, geometry_of
+from cutlass_backend.ir.product import Product
 from cutlass_backend.kernels import FAMILIES
 from cutlass_backend.kernels.spec import KernelSpec, Walk
 
@@ -63,7 +64,7 @@ def _fusion(rng, kinds, family):
         for i, (_, dtype) in enumerate(results)
     ]
     epilogue = builder.finish([builder.for_output(*result) for result in results])
-    return Fusion(half, tuple(inputs), tuple(outputs), epilogue)
+    return Fusion(Product(half, half), tuple(inputs), tuple(outputs), epilogue)
 
 
 def trial(family, seed, launches):
@@ -81,7 +82,7 @@ def trial(family, seed, launches):
         k = rng.choice([rng.randint(2, 64), rng.randint(65, 300), rng.randint(300, 1100)])
         shapes = [(batch, m, k)[not batched :], (batch, k, n)[not batched :]]
         operands = [
-            Layout(s, matrix_strides(s, fusion.dtype, major, True)) for s, major in zip(shapes, majors, strict=True)
+            Layout(s, matrix_strides(s, fusion.product.a, major, True)) for s, major in zip(shapes, majors, strict=True)
         ]
         return Workload(fusion, (*operands, *(INPUTS[kind][1](batch, m, n) for kind in kinds)))
 
@@ -89,11 +90,11 @@ def trial(family, seed, launches):
         return classify(fusion, geometry_of(each))
 
     first = workload(3000)  # several tiles for each block
-    problem, workloads = problem_of(first), [first]
+    problem, workloads = FAMILIES[family].adapt(problem_of(first), 90), [first]
     while len(workloads) < launches:
         if covers(problem, problem_of(other := workload(rng.choice([40, 300, 700, 2000])))):
             workloads.append(other)
-    tilings = list(FAMILIES[family].tilings(problem))
+    tilings = list(FAMILIES[family].tilings(problem, 90))
     spec = KernelSpec(family, problem, tilings[seed * 37 % len(tilings)], fast_math=True)
     return Trial(spec, tuple((each, Walk(rng.choice([1, 2, 4, 8]), rng.random() < 0.5)) for each in workloads))
 

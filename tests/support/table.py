@@ -8,6 +8,7 @@ from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.epilogue import Builder
 from cutlass_backend.ir.fusion import Fusion, Input, Output
 from cutlass_backend.ir.ops import OPS, Typing
+from cutlass_backend.ir.product import Product
 
 INF, NAN = float("inf"), float("nan")
 _MAGNITUDES = [0.0, 1e-20, 1e-3, 0.3, 0.5, 0.99, 1.0, 1.5, 2.0, 2.5, 3.0, 5.7, 20.0, 100.0, 1e4, 3e38, INF]
@@ -43,7 +44,9 @@ def fusion(name, dtype, tensors):
     inputs = tuple(Input(DType.of(tensor.dtype), ((), (), ((1,),))) for tensor in tensors)
     result = builder.apply(name, *(builder.input(i, read.dtype) for i, read in enumerate(inputs)), dtype=dtype)
     output = DType.BOOL if OPS[name].typing in (Typing.COMPARE, Typing.LOGICAL) else dtype
-    return Fusion(DType.BF16, inputs, (Output(output),), builder.finish([builder.for_output(result, output)]))
+    return Fusion(
+        Product(DType.BF16, DType.BF16), inputs, (Output(output),), builder.finish([builder.for_output(result, output)])
+    )
 
 
 def eager(name, tensors):

@@ -12,6 +12,7 @@ from cutlass_backend.autotune.task import Surcharge, Task, Variant
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.epilogue import Builder
 from cutlass_backend.ir.fusion import Fusion, Layout, Output, Workload
+from cutlass_backend.ir.product import Product
 from cutlass_backend.kernels.spec import Device
 from tests.support import fake_gpu
 
@@ -36,7 +37,7 @@ class FakeGpu(Gpu):
 def workload(m=512, n=512, k=256, op="relu"):
     builder = Builder()
     epilogue = builder.finish([builder.apply(op, builder.accumulator())])
-    fusion = Fusion(DType.BF16, (), (Output(DType.BF16),), epilogue)
+    fusion = Fusion(Product(DType.BF16, DType.BF16), (), (Output(DType.BF16),), epilogue)
     return Workload(fusion, (Layout((m, k), (k, 1)), Layout((k, n), (1, k))))
 
 

@@ -11,12 +11,12 @@ from cutlass_backend.autotune.tensors import Tensors
 from cutlass_backend.codegen.render import flatten, render
 from cutlass_backend.errors import FormatError, LaunchError, UnsupportedError
 from cutlass_backend.ir import interpreter
+from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.fusion import Layout
 from cutlass_backend.ir.problem import Sizes, classify, covers, geometry_of
 from cutlass_backend.kernels import lean
-from cutlass_backend.kernels.spec import Device, KernelSpec, Tiling
+from cutlass_backend.kernels.spec import Binary, Device, KernelSpec, Schedule, Tiling
 from cutlass_backend.runtime.call import FusedGemm
-from cutlass_backend.runtime.kernel import Binary
 from cutlass_backend.runtime.program import Choice, Program, decode
 from tests.support import sweep, table
 from tests.support.tuning import workload
@@ -36,7 +36,7 @@ def shortlist(each, family="lean", device=H100, **options):
 def test_the_interpreter_gives_each_row_eagers_meaning(name, dtype):
     operands = table.operands(name, dtype, "cpu")
     fusion = table.fusion(name, dtype, operands)
-    (got,) = interpreter.finish(fusion, torch.zeros(operands[0].shape), operands)
+    (got,) = interpreter.finish(fusion, [torch.zeros(operands[0].shape)], operands)
     wide = [x.float() if x.is_floating_point() and name not in ("nextafter", "div_trunc") else x for x in operands]
     expected = table.eager(name, wide).to(fusion.outputs[0].dtype.native)
     torch.testing.assert_close(got.to(expected.dtype), expected, equal_nan=True)
@@ -83,14 +83,14 @@ def test_sizes_are_no_part_of_a_kernel():
 
 def test_an_operand_that_tma_cannot_read_is_refused():
     each = replace(workload(), layouts=(Layout((8, 65), (65, 1)), Layout((65, 8), (8, 1))))
-    with pytest.raises(UnsupportedError, match="pitch of A"):
-        problem_of(each)
+    with pytest.raises(UnsupportedError, match="pitch of an operand"):
+        shortlist(each)
 
 
 def test_inputs_load_directly_when_shared_memory_runs_short():
     problem = problem_of(workload())
-    full = replace(problem.outputs[0], dtype=type(problem.dtype).F32)
-    plan = lean.plan(replace(problem, inputs=(full,) * 16), Tiling(True, 128, 192))
+    full = replace(problem.outputs[0], dtype=DType.F32)
+    plan = lean.plan(replace(problem, inputs=(full,) * 16), Tiling(Schedule.PING_PONG, 128, 192), 90)
     assert plan.stages >= 3
     assert (plan.tma_inputs[0], plan.tma_inputs[-1], plan.tma_outputs) == (True, False, (True,))
 
@@ -112,7 +112,9 @@ def test_patterns_and_architecture_filter_kernels():
 def test_a_call_gets_the_nearest_winner_or_cublas():
     each = workload()
     problem = problem_of(each)
-    small, large = (Binary(KernelSpec("lean", problem, Tiling(True, m, 128), True), "", "") for m in (64, 128))
+    small, large = (
+        Binary(KernelSpec("lean", problem, Tiling(Schedule.PING_PONG, m, 128), True), "", "") for m in (64, 128)
+    )
     sizes = [Sizes(1, m, 4096, 1024) for m in (16, 512, 8192)]
     choices = (Choice(sizes[0]), Choice(sizes[1], small, speedup=1.2), Choice(sizes[2], large, speedup=1.4))
     program = decode(Program(each.fusion, choices, None, config.current()).encode())

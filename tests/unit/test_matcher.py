@@ -268,7 +268,6 @@ def test_complex_and_double_values_end_the_epilogue(dtype):
     [
         (lambda: r(16, 16, dtype=torch.float32), {}, "torch.float32"),
         (lambda: r(16, 16), {"min_gemm_size": 4097}, "4096 is below min_gemm_size"),
-        (lambda: r(16, 24)[:, 1:17], {}, "not a multiple of 16 bytes"),
         (lambda: r(16, 16), {"contenders": "inductor"}, "only contender"),
     ],
 )

@@ -3,9 +3,13 @@
 
 namespace cutlass_backend {
 
-// A call's tensors are A, B, the epilogue's inputs and its outputs, in that order.
-constexpr int kOperands = 2;
-constexpr int kMaxTensors = kOperands + 16 + 4;
+// A call has one or more parts, each a product of an A and a B. cutlass_backend/ir/product.py says how they relate.
+enum class Form { kSingle, kGated, kSummed, kSiblings };
+constexpr int kMaxParts = 3;
+
+// Its tensors are each part's A and B, the epilogue's inputs and its outputs, in that order.
+constexpr int kOperands = 2;  // of one part
+constexpr int kMaxTensors = kMaxParts * kOperands + 16 + 6;
 
 // Maps an index to an offset in elements. An axis that was flattened from two dimensions has a period:
 // index i then lies at (i % period) * stride + (i / period) * outer_stride.
@@ -16,12 +20,18 @@ struct Axis {
 // A is indexed (batch, m, k), B is indexed (batch, n, k), and every other tensor (batch, m, n).
 struct View {
   Axis batch, row, column;
+  int rows, columns;
 };
 
+constexpr int kStreamK = 0;
+
+// N, or for a sum K, is the total of the parts' extents.
 struct Work {
   int batch, m, n, k;
   int swizzle;  // tiles in one band of the walk over the output
   int along_n;  // whether the bands run along N, or along M
+  int splits;   // the pieces into which each tile of the last wave is cut along K, or kStreamK
+  int extents[kMaxParts];
 };
 
 // All that stays the same from launch to launch. Only the first `tensors` views exist.
@@ -41,6 +51,7 @@ union Datum {
 // All that changes from launch to launch.
 struct Data {
   void* stream;
+  void* workspace;  // uninitialised; only when K is split
   Datum tensors[kMaxTensors];
 };
 

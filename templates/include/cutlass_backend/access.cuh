@@ -57,7 +57,8 @@ struct ByValue {
 
 // One value for each column, such as a bias, in a form that can be read in wide pieces.
 template <class Access>
-constexpr bool kRowVector = Access::kRow == Step::kNone && Access::kColumn == Step::kUnit &&
-                            Access::kAlign == Align::kWhole && kSame<Wide<typename Access::Element>, float>;
+constexpr bool kRowVector =
+    Access::kRow == Step::kNone && Access::kColumn == Step::kUnit && Access::kAlign == Align::kWhole &&
+    (kHalf<typename Access::Element> || kSame<typename Access::Element, float>);
 
 }  // namespace cutlass_backend

@@ -11,6 +11,12 @@ struct bf16 {
 struct f16 {
   unsigned short bits;
 };
+struct e4m3 {
+  unsigned char bits;
+};
+struct e5m2 {
+  unsigned char bits;
+};
 using f32 = float;
 using u8 = unsigned char;
 using i8 = signed char;
@@ -20,19 +26,49 @@ using i64 = long long;
 
 template <class T>
 constexpr bool kHalf = kSame<T, bf16> || kSame<T, f16>;
-
-// 16-bit floats are computed in fp32, and everything else as it is stored.
 template <class T>
-using Wide = Select<kHalf<T>, T, float>;
+constexpr bool kFp8 = kSame<T, e4m3> || kSame<T, e5m2>;
+template <class T>
+constexpr bool kNarrow = kHalf<T> || kFp8<T>;
 
-// Rounds two floats into one word, with one instruction.
+// Narrow floats are computed in fp32, and everything else as it is stored.
+template <class T>
+using Wide = Select<kNarrow<T>, T, float>;
+
+// Rounds two floats into the low bits of one word, with one instruction. FP8 saturates.
 template <class T>
 CB_DEVICE unsigned pack(float low, float high) {
   unsigned word;
   if constexpr (kSame<T, bf16>) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
-  } else {
+  } else if constexpr (kSame<T, f16>) {
+#if __CUDA_ARCH__ >= 800
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+#else
+    asm("{.reg .f16 l, h; cvt.rn.f16.f32 h, %1; cvt.rn.f16.f32 l, %2; mov.b32 %0, {l, h};}"
+        : "=r"(word)
+        : "f"(high), "f"(low));
+#endif
+  } else {
+    unsigned short both;
+    if constexpr (kSame<T, e4m3>) {
+      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(both) : "f"(high), "f"(low));
+    } else {
+      asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(both) : "f"(high), "f"(low));
+    }
+    word = both;
+  }
+  return word;
+}
+
+// Two FP8 values as two f16, exactly.
+template <class T>
+CB_DEVICE unsigned as_f16_pair(unsigned short both) {
+  unsigned word;
+  if constexpr (kSame<T, e4m3>) {
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(word) : "h"(both));
+  } else {
+    word = __byte_perm(both, 0, 0x1404);
   }
   return word;
 }
@@ -42,6 +78,8 @@ CB_DEVICE void unpack(unsigned word, float& low, float& high) {
   if constexpr (kSame<T, bf16>) {
     low = __uint_as_float(word << 16);
     high = __uint_as_float(word & 0xffff0000u);
+  } else if constexpr (kFp8<T>) {
+    unpack<f16>(as_f16_pair<T>(word), low, high);
   } else {
     asm("{.reg .f16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h;}"
         : "=f"(low), "=f"(high)
@@ -51,7 +89,7 @@ CB_DEVICE void unpack(unsigned word, float& low, float& high) {
 
 template <class T>
 CB_DEVICE Wide<T> widen(T stored) {
-  if constexpr (kHalf<T>) {
+  if constexpr (kNarrow<T>) {
     float low, high;
     unpack<T>(stored.bits, low, high);
     return low;
@@ -62,8 +100,8 @@ CB_DEVICE Wide<T> widen(T stored) {
 
 template <class T>
 CB_DEVICE T narrow(Wide<T> value) {
-  if constexpr (kHalf<T>) {
-    return {static_cast<unsigned short>(pack<T>(value, 0.f))};
+  if constexpr (kNarrow<T>) {
+    return {static_cast<decltype(T::bits)>(pack<T>(value, 0.f))};
   } else {
     return value;
   }

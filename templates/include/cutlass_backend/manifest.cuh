@@ -6,18 +6,39 @@
 
 namespace cutlass_backend {
 
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+constexpr bool kCanWaitForPrevious = true;
+#else
+constexpr bool kCanWaitForPrevious = false;
+#endif
+
 // The piece of a tensor that one TMA instruction moves. Its contiguous side is also the swizzle's width.
 struct Box {
   int element_bytes;  // 0: the tensor is not read by TMA
   int rows, columns;
   int column_major;
+  int tf32;  // whether fp32 elements are rounded to TF32 on the way
 };
 
 struct Manifest {
   int threads, shared_bytes, cluster_size, blocks_per_sm;
-  int cluster_m, cluster_n;  // the part of the output that a cluster computes at a time
-  Box boxes[kMaxTensors];
+  int cluster_m, cluster_n, tile_k;  // what a cluster computes in one step; cluster_n counts both gated products
+  int partial_bytes;                 // of one block's accumulators; 0 if the kernel cannot split K
+  Form form;
+  int waits = kCanWaitForPrevious;  // whether wait_for_previous_kernel() works, on the card it was built for
+  Box boxes[kMaxTensors] = {};
 };
+
+// The clusters' tiles. The first `whole` are each computed in one go. Those of the `tail`, too few to fill a wave, are
+// cut along K into pieces of `span` steps: under split-K each on its own, into `pieces`; under stream-K (no `pieces`)
+// laid end to end, so that a piece may run on into the next tile.
+struct Division {
+  unsigned rows, columns, steps;
+  unsigned whole, tail, span, pieces;
+};
+
+// The workspace starts with this much for each block's tile in the tail. The partial sums follow.
+constexpr int kCounterBytes = 128;
 
 // A tensor map if the tensor has a box, and a Bound if not.
 struct alignas(64) Slot {
@@ -28,14 +49,20 @@ static_assert(sizeof(Slot) == 128);
 template <int Tensors>
 struct Params {
   Work work;
+  Division division;
+  void* workspace;
   Slot slots[Tensors];
 };
 
 // Programmatic dependent launch: a kernel may start while the one before it is still running, and must call this
 // before it touches global memory.
 #ifdef __CUDACC__
-__device__ __forceinline__ void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-__device__ __forceinline__ void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+__device__ __forceinline__ void wait_for_previous_kernel() {
+  if constexpr (kCanWaitForPrevious) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+__device__ __forceinline__ void let_next_kernel_start() {
+  if constexpr (kCanWaitForPrevious) asm volatile("griddepcontrol.launch_dependents;");
+}
 #endif
 
 }  // namespace cutlass_backend

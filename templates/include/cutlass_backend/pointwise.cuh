@@ -1,5 +1,6 @@
 // An epilogue on its own, applied to a product that is already in memory. It serves the sizes and addresses that no
-// fused kernel was tuned for, so it assumes nothing about alignment. The product takes A's slot, and B's is unused.
+// fused kernel was tuned for, so it assumes nothing about alignment. The product takes A's slot, and a gate's second
+// product B's.
 #pragma once
 
 #include <cutlass_backend/access.cuh>
@@ -8,12 +9,12 @@
 
 namespace cutlass_backend::pointwise {
 
-template <class Product, class Functor, class = typename Functor::Inputs::Positions,
+template <class Product, class Accumulators, class Functor, class = typename Functor::Inputs::Positions,
           class = typename Functor::Outputs::Positions>
 class Kernel;
 
-template <class Product, class Functor, int... I, int... O>
-class Kernel<Product, Functor, Indices<I...>, Indices<O...>> {
+template <class Product, class Functor, int... P, int... I, int... O>
+class Kernel<Product, Indices<P...>, Functor, Indices<I...>, Indices<O...>> {
   template <int Index>
   using Input = typename Functor::Inputs::template At<Index>;
   template <int Index>
@@ -36,7 +37,9 @@ class Kernel<Product, Functor, Indices<I...>, Indices<O...>> {
  public:
   using Arguments = Params<kOutputs + sizeof...(O)>;
 
-  CB_ANYWHERE static constexpr Manifest manifest() { return {kThreads, 0, 1, 128, kThreads / 32, 32 * kRun, {}}; }
+  CB_ANYWHERE static constexpr Manifest manifest() {
+    return {kThreads, 0, 1, 128, kThreads / 32, 32 * kRun, 1, 0, Form::kSingle};
+  }
 
   CB_DEVICE static void run(const Arguments& arguments) {
     const Work& work = arguments.work;
@@ -47,10 +50,15 @@ class Kernel<Product, Functor, Indices<I...>, Indices<O...>> {
       const int row = rest / per_row, column = (rest - row * per_row) * kRun;
       const Place place{batch, row, column, min(kRun, work.n - column)};
       // One branch for all tensors, so that their loads are in flight together.
-      const i64 addresses = (address<Matrix>(slots[0], place) | ... | address<Input<I>>(slots[kOperands + I], place)) |
+      const i64 addresses = (address<Matrix>(slots[P], place) | ...) |
+                            (0 | ... | address<Input<I>>(slots[kOperands + I], place)) |
                             (address<Output<O>>(slots[kOutputs + O], place) | ...);
       wait_for_previous_kernel();
-      place.length == kRun&& addresses % 16 == 0 ? process<true>(slots, place) : process<false>(slots, place);
+      if (place.length == kRun && addresses % 16 == 0) {
+        process<true>(slots, place);
+      } else {
+        process<false>(slots, place);
+      }
     }
   }
 
@@ -68,7 +76,7 @@ class Kernel<Product, Functor, Indices<I...>, Indices<O...>> {
   template <bool Whole>
   CB_DEVICE static void process(const Slot* slots, Place place) {
     Tuple<Run<Output<O>>...> results;
-    compute(results, load<Whole, Matrix>(slots[0], place), load<Whole, Input<I>>(slots[kOperands + I], place)...);
+    compute(results, load<Whole, Matrix>(slots[P], place)..., load<Whole, Input<I>>(slots[kOperands + I], place)...);
     (store<Whole, Output<O>>(slots[kOutputs + O], place, at<O>(results)), ...);
   }
 

@@ -34,6 +34,7 @@ template <class Access>
 Bound make_tensor(int batch, int rows, int columns, float unit) {
   using T = typename Access::Element;
   Bound tensor{};
+  tensor.view.rows = rows, tensor.view.columns = columns;
   if constexpr (!Access::kInMemory) {
     kSame<Wide<T>, float> ? void(tensor.datum.real = 1.5) : void(tensor.datum.integer = 1);
     return tensor;

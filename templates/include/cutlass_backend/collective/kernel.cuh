@@ -70,7 +70,7 @@ class Kernel {
     }));
     const dim3 grid = Gemm::get_grid_shape(*arguments);
     return launch_function(function_, {grid.x, grid.y, grid.z}, {Config::kClusterM, Config::kClusterN}, kThreads,
-                           Gemm::SharedStorageSize, data.stream, arguments);
+                           Gemm::SharedStorageSize, true, data.stream, arguments);
   }
 
  private:

@@ -58,15 +58,19 @@ class ContextScope {
   bool pushed_;
 };
 
-// Launches with programmatic dependent launch, so `function` must wait for the kernel before it.
+// With `overlap`, which is programmatic dependent launch, `function` must itself wait for the kernel before it.
 inline const char* launch_function(CUfunction function, const unsigned (&grid)[3], const unsigned (&cluster)[2],
-                                   unsigned threads, unsigned shared_bytes, void* stream, void* params) {
+                                   unsigned threads, unsigned shared_bytes, bool overlap, void* stream, void* params) {
   CUlaunchAttribute attributes[2] = {};
-  attributes[0].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-  attributes[0].value.programmaticStreamSerializationAllowed = 1;
-  attributes[1].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-  attributes[1].value.clusterDim = {cluster[0], cluster[1], 1};
-  const unsigned count = cluster[0] * cluster[1] > 1 ? 2 : 1;
+  unsigned count = 0;
+  if (overlap) {
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    attributes[count++].value.programmaticStreamSerializationAllowed = 1;
+  }
+  if (cluster[0] * cluster[1] > 1) {
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    attributes[count++].value.clusterDim = {cluster[0], cluster[1], 1};
+  }
   const CUlaunchConfig config{grid[0],    grid[1], grid[2], threads, 1, 1, shared_bytes, static_cast<CUstream>(stream),
                               attributes, count};
   return message(CB_DRIVER(cuLaunchKernelEx)(&config, function, &params, nullptr));

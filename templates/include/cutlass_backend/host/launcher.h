@@ -1,6 +1,7 @@
 // Launches any kernel that comes with a Manifest.
 #pragma once
 
+#include <cutlass_backend/host/division.h>
 #include <cutlass_backend/host/driver.h>
 #include <cutlass_backend/host/memo.h>
 #include <cutlass_backend/manifest.cuh>
@@ -12,50 +13,52 @@ struct Launcher {
   CUfunction function;
   Manifest manifest;
 
-  // The driver copies only as many slots as the kernel declares.
-  using Arguments = Params<kMaxTensors>;
+  struct Prepared {
+    Params<kMaxTensors> arguments;  // the driver copies only as many slots as the kernel declares
+    unsigned blocks;
+  };
+
+  long long workspace_bytes(const Call& call) const { return Divider(manifest, call).workspace_bytes(); }
 
   const char* launch(const Call& call, const Data& data) const {
     const ContextScope scope(context);
-    Arguments* arguments;
-    CB_TRY(Memo<Arguments>::find(this, call, data, arguments, [&](Arguments& out) { return fill(call, data, out); }));
-
-    const auto tiles = [](long long size, int tile) { return (size + tile - 1) / tile; };
-    const Work& work = call.work;
-    const long long wanted = tiles(work.m, manifest.cluster_m) * tiles(work.n, manifest.cluster_n) * work.batch;
-    const long long resident = call.sm_count * manifest.blocks_per_sm / manifest.cluster_size;
-    const unsigned cluster = manifest.cluster_size, blocks = (wanted < resident ? wanted : resident) * cluster;
-    return launch_function(function, {blocks, 1, 1}, {cluster, 1}, manifest.threads, manifest.shared_bytes, data.stream,
-                           arguments);
+    Prepared* prepared;
+    CB_TRY(Memo<Prepared>::find(this, call, data, prepared, [&](Prepared& out) { return prepare(call, data, out); }));
+    prepared->arguments.workspace = data.workspace;
+    return launch_function(function, {prepared->blocks, 1, 1}, {unsigned(manifest.cluster_size), 1}, manifest.threads,
+                           manifest.shared_bytes, manifest.waits, data.stream, &prepared->arguments);
   }
 
  private:
-  const char* fill(const Call& call, const Data& data, Arguments& arguments) const {
-    const Work& work = arguments.work = call.work;
+  const char* prepare(const Call& call, const Data& data, Prepared& prepared) const {
+    const Divider divider(manifest, call);
+    prepared.blocks = divider.clusters * manifest.cluster_size;
+    prepared.arguments.work = call.work;
+    prepared.arguments.division = divider.division;
     for (int i = 0; i < call.tensors; ++i) {
       const Bound tensor{data.tensors[i], call.views[i]};
       if (manifest.boxes[i].element_bytes == 0) {
-        arguments.slots[i].bound = tensor;
+        prepared.arguments.slots[i].bound = tensor;
       } else {
-        const int rows = i == 1 ? work.n : work.m, columns = i < kOperands ? work.k : work.n;
-        CB_TRY(encode(arguments.slots[i], manifest.boxes[i], tensor, work.batch, rows, columns));
+        CB_TRY(encode(prepared.arguments.slots[i], manifest.boxes[i], tensor, call.work.batch));
       }
     }
     return nullptr;
   }
 
-  // TMA only moves bytes and fills with zeros here, so elements are described by their size alone.
-  static const char* encode(Slot& slot, const Box& box, const Bound& tensor, int batch, int rows, int columns) {
+  // But for TF32, TMA only moves bytes and fills with zeros here, so elements are described by their size alone.
+  static const char* encode(Slot& slot, const Box& box, const Bound& tensor, int batch) {
     const cuuint64_t bytes = box.element_bytes;
     const View& view = tensor.view;
     const bool flip = box.column_major;
-    const cuuint64_t extents[] = {cuuint64_t(flip ? rows : columns), cuuint64_t(flip ? columns : rows),
-                                  cuuint64_t(batch)};
+    const cuuint64_t extents[] = {cuuint64_t(flip ? view.rows : view.columns),
+                                  cuuint64_t(flip ? view.columns : view.rows), cuuint64_t(batch)};
     const cuuint64_t pitches[] = {(flip ? view.column : view.row).stride * bytes, view.batch.stride * bytes};
     const cuuint32_t sides[] = {cuuint32_t(flip ? box.rows : box.columns), cuuint32_t(flip ? box.columns : box.rows),
                                 1};
     const cuuint32_t steps[] = {1, 1, 1};
-    const auto type = bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+    const auto type = box.tf32     ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+                      : bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                       : bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                       : bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_UINT32
                                    : CU_TENSOR_MAP_DATA_TYPE_UINT64;

@@ -5,12 +5,9 @@
 #include <cutlass_backend/lean/arch.cuh>
 #include <cutlass_backend/lean/geometry.cuh>
 #include <cutlass_backend/manifest.cuh>
+#include <cutlass_backend/reduction.cuh>
 
 namespace cutlass_backend::lean {
-
-// WGMMA's accumulator layout: values 2p and 2p + 1 of a thread are neighbours in a row, at this place in the chunk.
-CB_DEVICE int pair_row(int pair, int lane) { return lane / 4 + pair % 2 * 8; }
-CB_DEVICE int pair_column(int pair, int lane) { return pair / 2 * 8 + lane % 4 * 2; }
 
 // One warp's share of a tile.
 template <class G>

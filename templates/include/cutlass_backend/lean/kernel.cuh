@@ -37,6 +37,10 @@ class Kernel {
                     1,
                     G::kTileM * G::kClusterM,
                     G::kTileN * G::kClusterN,
+                    kTileK,
+                    0,
+                    Form::kSingle,
+                    true,
                     {Loop::A::box(), Loop::B::box()}};
     Tail::describe(result.boxes + kOperands);
     return result;

@@ -1,0 +1,57 @@
+// Counts a call's tiles, and shares them out among the clusters. lean/scheduler.cuh follows the result.
+#pragma once
+
+#include <cutlass_backend/manifest.cuh>
+
+namespace cutlass_backend {
+
+class Divider {
+ public:
+  Divider(const Manifest& manifest, const Call& call) : manifest_(manifest) {
+    const Work& work = call.work;
+    Division& d = division;
+    d.rows = pieces(work.m, manifest.cluster_m);
+    d.columns =
+        manifest.form == Form::kSiblings ? of_parts(work, manifest.cluster_n) : pieces(work.n, manifest.cluster_n);
+    d.steps = manifest.form == Form::kSummed ? of_parts(work, manifest.tile_k) : pieces(work.k, manifest.tile_k);
+    const unsigned tiles = d.rows * d.columns * work.batch;
+    const unsigned resident = call.sm_count * manifest.blocks_per_sm / manifest.cluster_size;
+
+    d.tail = manifest.partial_bytes && work.splits != 1 && d.steps < kMostSteps ? tiles % resident : 0;
+    d.whole = tiles - d.tail;
+    unsigned shares = 0;
+    if (d.tail && work.splits == kStreamK) {
+      d.span = pieces(d.tail * d.steps, resident < d.tail * kMostSharers ? resident : d.tail * kMostSharers);
+      shares = pieces(d.tail * d.steps, d.span);
+      partials_ = shares + d.tail;
+    } else if (d.tail) {
+      d.span = pieces(d.steps, work.splits);
+      d.pieces = pieces(d.steps, d.span);
+      partials_ = shares = d.tail * d.pieces;
+    }
+    clusters = d.whole + shares < resident ? d.whole + shares : resident;
+  }
+
+  long long workspace_bytes() const {
+    return manifest_.cluster_size * (1ll * division.tail * kCounterBytes + 1ll * partials_ * manifest_.partial_bytes);
+  }
+
+  Division division{};
+  unsigned clusters;
+
+ private:
+  static constexpr unsigned kMostSteps = 1 << 20;  // so that the tail's steps can be counted in 32 bits
+  static constexpr unsigned kMostSharers = 8;      // one warp adds up all of its strip's pieces, one after another
+
+  static unsigned pieces(unsigned size, unsigned piece) { return (size + piece - 1) / piece; }
+  static unsigned of_parts(const Work& work, unsigned piece) {
+    unsigned total = 0;
+    for (const int extent : work.extents) total += pieces(extent, piece);
+    return total;
+  }
+
+  const Manifest& manifest_;
+  unsigned partials_ = 0;
+};
+
+}  // namespace cutlass_backend

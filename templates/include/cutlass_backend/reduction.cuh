@@ -1,0 +1,118 @@
+// Reductions in an epilogue. A warp reduces fixed groups of rows or columns, in a fixed order, and stores one fp32 for
+// each group. cutlass_backend/ir/reduction.py gives the meaning.
+#pragma once
+
+#include <cutlass_backend/access.cuh>
+#include <cutlass_backend/math.cuh>
+
+namespace cutlass_backend {
+
+constexpr int kGroupRows = 16, kGroupColumns = 64;
+
+enum class Combine { kSum, kProduct, kMax, kMin };
+enum class Over { kRows, kColumns };
+
+// An output that holds partial results.
+template <Combine How, Over What>
+struct Partials : InMemory<f32, Step::kStrided, Step::kStrided, Step::kStrided, Align::kElement> {
+  static constexpr bool kOverRows = What == Over::kRows;
+
+  CB_DEVICE static float identity() {
+    const float infinity = __uint_as_float(0x7f800000u);
+    return How == Combine::kSum ? 0.f : How == Combine::kProduct ? 1.f : How == Combine::kMax ? -infinity : infinity;
+  }
+  CB_DEVICE static float combine(float a, float b) {
+    if constexpr (How == Combine::kSum) return a + b;
+    if constexpr (How == Combine::kProduct) return a * b;
+    return How == Combine::kMax ? math::maximum(a, b) : math::minimum(a, b);
+  }
+};
+
+template <class Access>
+constexpr bool kReduces = false;
+template <Combine How, Over What>
+constexpr bool kReduces<Partials<How, What>> = true;
+
+// The tensor cores' accumulator layout: a thread's values 2p and 2p + 1 are neighbours in a row, at this place in its
+// warp's 16 rows.
+CB_DEVICE int pair_row(int pair, int lane) { return lane / 4 + pair % 2 * 8; }
+CB_DEVICE int pair_column(int pair, int lane) { return pair / 2 * 8 + lane % 4 * 2; }
+
+// Where a warp's 16 rows of values start, in an output of m by n.
+struct Patch {
+  int batch, row, column, m, n, lane;
+};
+
+// Reduces the patches of one set of 16 rows, which must come from left to right.
+template <class Access>
+class Reducer {
+ public:
+  // Called by a whole warp. `ends_group` says that the patch ends on a multiple of kGroupColumns.
+  template <int N>
+  CB_DEVICE void take(const Bound& partials, const Patch& patch, Values<float, N> values, bool ends_group) {
+    if (Access::kOverRows ? patch.row + kGroupRows > patch.m : patch.column + 2 * N > patch.n) mask(patch, values);
+    if constexpr (Access::kOverRows) {
+      over_rows(partials, patch, values);
+    } else {
+#pragma unroll
+      for (int i = 0; i < N; ++i) running_[i / 2 % 2] = Access::combine(running_[i / 2 % 2], values[i]);
+      if (ends_group) end_columns(partials, patch);
+    }
+  }
+
+ private:
+  template <int N>
+  CB_DEVICE static void mask(const Patch& patch, Values<float, N>& values) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const bool outside = Access::kOverRows ? patch.row + pair_row(i / 2, patch.lane) >= patch.m
+                                             : patch.column + pair_column(i / 2, patch.lane) + i % 2 >= patch.n;
+      if (outside) values[i] = Access::identity();
+    }
+  }
+
+  // Two lanes, `distance` apart, each end up with the result for one of two values.
+  CB_DEVICE static float exchange(float lower, float upper, int lane, int distance) {
+    const bool is_upper = lane & distance;
+    return Access::combine(is_upper ? upper : lower, __shfl_xor_sync(~0u, is_upper ? lower : upper, distance));
+  }
+
+  // Eight lanes share a column. Halving what each keeps at every step takes 14 shuffles for 64 columns, and not 48.
+  template <int N>
+  CB_DEVICE static void over_rows(const Bound& partials, const Patch& patch, const Values<float, N>& values) {
+    float columns[N / 2];
+#pragma unroll
+    for (int j = 0; j < N / 2; ++j)
+      columns[j] = Access::combine(values[j / 2 * 4 + j % 2], values[j / 2 * 4 + j % 2 + 2]);
+    int first = 0;  // of the columns that this lane keeps
+#pragma unroll
+    for (int step = 0; step < 3; ++step) {
+      const int distance = 16 >> step, half = N / 4 >> step;
+#pragma unroll
+      for (int j = 0; j < (half ? half : 1); ++j)
+        columns[j] = exchange(columns[j], columns[j + half], patch.lane, distance);
+      first += patch.lane & distance ? half : 0;
+    }
+#pragma unroll
+    for (int j = 0; j < ceil_div(N, 16); ++j) {
+      const int column = patch.column + pair_column((first + j) / 2 * 2, patch.lane) + (first + j) % 2;
+      if (patch.row < patch.m && column < patch.n) {
+        *Access::address(partials, patch.batch, patch.row / kGroupRows, column) = columns[j];
+      }
+    }
+  }
+
+  // Four lanes share two rows.
+  CB_DEVICE void end_columns(const Bound& partials, const Patch& patch) {
+    const float half = exchange(running_[0], running_[1], patch.lane, 1), result = exchange(half, half, patch.lane, 2);
+    const int row = patch.row + pair_row(patch.lane % 2, patch.lane), group = patch.column / kGroupColumns;
+    if (patch.lane % 4 < 2 && row < patch.m && group * kGroupColumns < patch.n) {
+      *Access::address(partials, patch.batch, row, group) = result;
+    }
+    running_[0] = running_[1] = Access::identity();
+  }
+
+  float running_[2] = {Access::identity(), Access::identity()};
+};
+
+}  // namespace cutlass_backend
