@@ -46,6 +46,7 @@ class Task:
     variants: tuple[Variant, ...]  # the preferred one first
     rival: tuple[Surcharge, ...] | None  # Inductor's, for each size; None if it does not compete
     dynamic: bool = False
+    cuda_graphs: bool = False  # if so, time on the host does not count
 
     def key(self, options: Options, device: Device) -> str:
         """The key of its decision. The compiler is no part of it, so that a machine without one finds it too."""
