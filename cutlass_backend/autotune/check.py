@@ -52,9 +52,9 @@ def _jumps_after_error(fusion: Fusion) -> bool:
     """Whether a discontinuous op takes a value that the kernel and the reference may compute differently."""
     product, inexact = fusion.product, set[int]()
     for index, node in enumerate(fusion.epilogue.nodes):
-        if node.op == "acc" and product.multiplied.is_float and product.multiplied.size == 1:
+        if node.op == "acc" and product.multiplied.is_fp8:
             inexact.add(index)  # FP8 tensor cores drop low bits as they add
-        jumps = OPS[node.op].jumps if node.op in OPS else not node.dtype.is_float or node.dtype.size == 1
+        jumps = OPS[node.op].jumps if node.op in OPS else not node.dtype.is_float or node.dtype.is_fp8
         if jumps and inexact.intersection(node.args):
             return True
         if inexact.intersection(node.args) or (node.op in OPS and not jumps and node.op not in ("add", "sub", "relu")):

@@ -1,10 +1,9 @@
 """The tuner's access to one GPU: screening in the worker, and the final race in this process."""
 
 import contextlib
-import functools
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import filelock
@@ -12,20 +11,16 @@ import torch
 
 from cutlass_backend import serial
 from cutlass_backend.autotune import timing
-from cutlass_backend.autotune.screening import Request, Result
+from cutlass_backend.autotune.screening import Request, Result, bound
 from cutlass_backend.autotune.task import Surcharge
-from cutlass_backend.autotune.tensors import Tensors
+from cutlass_backend.autotune.tensors import Entrant, Rotation
 from cutlass_backend.errors import ChildError
 from cutlass_backend.ir.fusion import Workload
-from cutlass_backend.ir.problem import geometry_of
 from cutlass_backend.kernels.spec import Binary, Walk
 from cutlass_backend.options import Options
 from cutlass_backend.process import Child, Keeper
 from cutlass_backend.runtime import kernel
 from cutlass_backend.runtime.call import describe_device
-
-# Sets up a run on tensors from the store.
-Entrant = Callable[[Tensors], timing.Run]
 
 _START_SECONDS = 300  # importing torch from a network drive can take minutes
 _LAUNCH_MICROSECONDS = 3
@@ -51,19 +46,15 @@ class Gpu:
         return float(surcharge.bytes / self.bytes_per_microsecond + surcharge.launches * _LAUNCH_MICROSECONDS)
 
     def entrant(self, binary: Binary, workload: Workload, walk: Walk, options: Options) -> Entrant:
-        def set_up(tensors: Tensors) -> timing.Run:
-            launch = kernel.load(binary, options, self.index).bind(workload.fusion, geometry_of(workload), walk)
-            return functools.partial(launch, kernel.data_of(workload.fusion, tensors.arguments(workload)))
-
-        return set_up
+        return lambda tensors: bound(kernel.load(binary, options, self.index), workload, walk, tensors)
 
     def race(self, entrants: Sequence[Entrant]) -> list[float]:
         with self.exclusive(), torch.cuda.device(self.index), torch.no_grad():
-            tensors = Tensors(torch.device("cuda", self.index))
+            rotation = Rotation(torch.device("cuda", self.index))
             try:
-                return timing.race([entrant(tensors) for entrant in entrants], rounds=15, round_microseconds=1000)
+                return timing.race(rotation.runs(entrants), rounds=15, round_microseconds=1000)
             finally:
-                del tensors
+                del rotation
                 torch.cuda.empty_cache()
 
 

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from cutlass_backend import serial
 from cutlass_backend.autotune import check, timing
-from cutlass_backend.autotune.tensors import Tensors
+from cutlass_backend.autotune.tensors import Rotation, Tensors
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.epilogue import Epilogue, Node
 from cutlass_backend.ir.fusion import Fusion, Layout, Output, Workload
@@ -41,6 +42,11 @@ class Result:
     out_of_memory: bool = False
 
 
+def bound(kernel: Kernel, workload: Workload, walk: Walk, tensors: Tensors) -> timing.Run:
+    launch = kernel.bind(workload.fusion, geometry_of(workload), walk)
+    return functools.partial(launch, data_of(workload.fusion, tensors.arguments(workload)))
+
+
 class Screener:
     def __init__(self, uuid: str) -> None:
         """The GPU is named by its UUID, as the parent may have changed CUDA_VISIBLE_DEVICES since it numbered them."""
@@ -49,7 +55,7 @@ class Screener:
             raise SystemExit(f"CUDA_VISIBLE_DEVICES now hides the model's GPU, {uuid}")
         self._device = torch.device("cuda", visible.index(uuid))
         self._workload: Workload | None = None
-        self._arguments: list[Any] = []
+        self._rotation = Rotation(self._device)
 
     def __call__(self, request: Any) -> Any:
         """Answers a Request. Anything else asks it to get ready, and to hold no more memory than it must."""
@@ -65,7 +71,7 @@ class Screener:
         return serial.plain(result)
 
     def _rest(self) -> Result:
-        self._workload, self._arguments = None, []
+        self._workload, self._rotation = None, Rotation(self._device)
         torch.backends.cuda.matmul.allow_tf32 = True  # which holds 16-bit operands exactly
         # Has torch load cuBLAS and the kernels of the check now, while the first candidates are being built.
         check.mismatch(_WARM_UP.fusion, Tensors(self._device).arguments(_WARM_UP))
@@ -75,21 +81,18 @@ class Screener:
     def _screen(self, request: Request) -> Result:
         workload, fusion = request.workload, request.workload.fusion
         if workload != self._workload:
-            self._workload, self._arguments = None, []
-            self._workload, self._arguments = workload, Tensors(self._device).arguments(workload)
-        outputs = self._arguments[-len(fusion.outputs) :]
+            self._workload, self._rotation = workload, Rotation(self._device)
+        arguments = self._rotation.first.arguments(workload)
+        outputs = fusion.split(arguments)[2]
         kernel = Kernel(request.binary, Cache(request.cache_dir), self._device.index)
-        data, geometry = data_of(fusion, self._arguments), geometry_of(workload)
-        runs = [functools.partial(kernel.bind(fusion, geometry, walk), data) for walk in request.walks]
+        entrants = [functools.partial(bound, kernel, workload, walk) for walk in request.walks]
 
-        check.poison(outputs)
-        runs[0]()
-        if wrong := check.mismatch(fusion, self._arguments):
-            return Result(failure=wrong)
-        checked = [check.bits(output).clone() for output in outputs] if runs[1:] else []
-        for walk, run in zip(request.walks[1:], runs[1:], strict=True):
+        checked: list[Tensor] = []
+        for walk, entrant in zip(request.walks, entrants, strict=True):
             check.poison(outputs)
-            run()
-            if not all(map(torch.equal, map(check.bits, outputs), checked)):
-                return Result(failure=f"wrong result: with {walk} it differs from the first run")
-        return Result(tuple(timing.race(runs, rounds=3, round_microseconds=400)))
+            entrant(self._rotation.first)()
+            if not checked or not all(map(torch.equal, map(check.bits, outputs), checked)):
+                if wrong := check.mismatch(fusion, arguments):
+                    return Result(failure=f"{wrong}, with {walk}")
+                checked = [check.bits(output).clone() for output in outputs] if entrants[1:] else []
+        return Result(tuple(timing.race(self._rotation.runs(entrants), rounds=3, round_microseconds=400)))

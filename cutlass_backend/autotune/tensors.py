@@ -1,8 +1,10 @@
 """Random tensors to check and time kernels on."""
 
+import functools
+import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +14,8 @@ from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.fusion import Layout, Workload
 from cutlass_backend.ir.product import Form
 
+_FEW = 256
+_MOST_COPIES = 8
 _RANGES = {DType.BOOL: (0, 2), DType.I8: (-8, 9)}
 
 # A tensor's type and layout, and the length of the sum that it is to be scaled for (or 1).
@@ -27,8 +31,12 @@ class Tensors:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._generator = torch.Generator(device).manual_seed(0)
         self._made: dict[tuple[Request, int], Tensor] = {}
+        self.streamed_bytes = 0  # of the operands of a GEMM with few rows or columns
+
+    @functools.cached_property
+    def _generator(self) -> torch.Generator:
+        return torch.Generator(self.device).manual_seed(0)
 
     def take(self, requests: Sequence[Request]) -> list[Tensor]:
         """A distinct tensor for each request."""
@@ -55,6 +63,9 @@ class Tensors:
             (out.dtype, layout, 1) for out, layout in zip(fusion.outputs, workload.output_layouts, strict=True)
         ]
         arguments: list[Any] = self.take(requests)
+        sides = (operands[0].shape[-2], operands[1].shape[-1])
+        if min(sides) <= min(_FEW, max(sides) // 4):
+            self.streamed_bytes = sum(x.nbytes for x in arguments[: product.operands - shares_a * (product.parts - 1)])
         for index in range(2, product.operands, 2) if shares_a else ():
             arguments.insert(index, arguments[0])
         for index, read in enumerate(fusion.inputs):
@@ -65,13 +76,38 @@ class Tensors:
     def _make(self, dtype: DType, layout: Layout, terms: int) -> Tensor:
         offset = 0 if layout.aligned else 1
         span = 1 + sum((size - 1) * stride for size, stride in zip(layout.shape, layout.strides, strict=True))
-        is_fp8 = dtype.is_float and dtype.size == 1
-        flat = torch.empty(offset + span, dtype=torch.float16 if is_fp8 else dtype.native, device=self.device)
+        flat = torch.empty(offset + span, dtype=torch.float16 if dtype.is_fp8 else dtype.native, device=self.device)
         if dtype.is_float:
-            exponent = 4 + min(round(math.log2(terms) / 2), 5 if is_fp8 else 8)
+            exponent = 4 + min(round(math.log2(terms) / 2), 5 if dtype.is_fp8 else 8)
             flat.normal_(0, 16, generator=self._generator).round_().mul_(2.0**-exponent)
         elif dtype.native.is_complex:
             flat.normal_(0, terms**-0.5, generator=self._generator)
         else:
             flat.random_(*_RANGES.get(dtype, (1, 8)), generator=self._generator)
         return flat.to(dtype.native).as_strided(layout.shape, layout.strides, offset)
+
+
+# Sets up a run on tensors from a store.
+Entrant = Callable[[Tensors], Callable[[], object]]
+
+
+class Rotation:
+    """A model reads the weights of a GEMM with few rows from memory, but a loop over one copy would find them in L2.
+    So such runs take turns on several stores."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.first = Tensors(device)
+        self._stores, self._turn = [self.first], itertools.count()
+
+    def runs(self, entrants: Sequence[Entrant]) -> list[Callable[[], object]]:
+        versions = [[entrant(self.first)] for entrant in entrants]
+        if self.first.streamed_bytes:
+            cache = torch.cuda.get_device_properties(self.first.device).L2_cache_size
+            copies = min(math.ceil(3 * cache / self.first.streamed_bytes), _MOST_COPIES)
+            self._stores += [Tensors(self.first.device) for _ in range(copies - len(self._stores))]
+        for runs, entrant in zip(versions, entrants, strict=True):
+            runs += map(entrant, self._stores[1:])
+        return [functools.partial(self._next, runs) for runs in versions]
+
+    def _next(self, runs: Sequence[Callable[[], object]]) -> object:
+        return runs[next(self._turn) % len(runs)]()

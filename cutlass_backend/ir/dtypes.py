@@ -49,6 +49,10 @@ class DType(enum.Enum):
         return self in (DType.BF16, DType.F16)
 
     @property
+    def is_fp8(self) -> bool:
+        return self in (DType.E4M3, DType.E5M2)
+
+    @property
     def is_narrow(self) -> bool:
         """Whether it is a float with fewer bits than fp32."""
         return self.is_float and self.size < 4

@@ -33,7 +33,7 @@ def spread(read: Input, value: Any, shape: Sequence[int], device: torch.device) 
 
 def _saturated(values: Tensor, dtype: DType) -> Tensor:
     """Conversions to FP8 saturate, as Inductor's do."""
-    if not (dtype.is_float and dtype.size == 1):
+    if not dtype.is_fp8:
         return values
     limit = torch.finfo(dtype.native).max
     return (values if values.is_floating_point() else values.float()).clamp(-limit, limit)

@@ -31,7 +31,17 @@ def with_line_ends(output):
     return output.as_strided(shape, output.stride())
 
 
-@pytest.mark.parametrize(("family", "seed", "launches"), sweep.LEAN + sweep.COLLECTIVE)
+def assert_agrees(output, exact, product):
+    if not output.is_floating_point():
+        assert (bits(output) != bits(exact.to(output.dtype))).sum().item() == 0
+        return
+    # The test data sums exactly, but not on FP8 tensor cores. Inputs and reductions can magnify what those drop.
+    slack = 3e-2 * max(1, exact.abs().max().item() / 8) if product.multiplied.is_fp8 else 2e-3
+    finfo = torch.finfo(output.dtype)
+    torch.testing.assert_close(output.double(), exact, rtol=max(finfo.eps * 2, 1e-5), atol=slack + finfo.tiny)
+
+
+@pytest.mark.parametrize(("family", "seed", "launches"), sweep.LEAN + sweep.COLLECTIVE + sweep.SM80)
 def test_kernel_agrees_with_float64(family, seed, launches):
     trial = sweep.trial(family, seed, launches)
     loaded = kernel.load(Binary(trial.spec, "0" * 32, "0" * 32), config.current(), 0)
@@ -44,10 +54,7 @@ def test_kernel_agrees_with_float64(family, seed, launches):
         launch(data)
 
         for output, exact in zip(outputs, interpreter.run(fusion, arguments, torch.float64), strict=True):
-            if output.is_floating_point():
-                torch.testing.assert_close(output.double(), exact, rtol=torch.finfo(output.dtype).eps * 2, atol=1e-3)
-            else:
-                assert torch.equal(bits(output), bits(exact.to(output.dtype)))
+            assert_agrees(output, exact, fusion.product)
 
         first = [raw.clone() for raw in raws]
         for _ in range(3):

@@ -47,14 +47,16 @@ def test_views_address_the_elements_that_the_interpreter_reads(seed):
     trial = sweep.trial("lean", seed, 3)
     each = min((run for run, _ in trial.runs), key=lambda run: geometry_of(run).sizes.volume)
     geometry, arguments = geometry_of(each), Tensors(torch.device("cpu")).arguments(each)
-    sizes = geometry.sizes
-    shape = (sizes.batch, sizes.n, sizes.m) if geometry.transposed else (sizes.batch, sizes.m, sizes.n)
-    for read, view, tensor in zip(each.fusion.inputs, geometry.views[2:], arguments[2:], strict=False):
+    _, views, _ = each.fusion.split(geometry.views)
+    for read, view, tensor in zip(each.fusion.inputs, views, each.fusion.split(arguments)[1], strict=True):
+        view = view.transposed if geometry.transposed else view
+        shape = (geometry.sizes.batch, view.rows, view.columns)
         if not read.by_value:
             offsets = torch.zeros((), dtype=torch.int64)
-            for axis, extent in zip((view.transposed if geometry.transposed else view)[:3], shape, strict=True):
+            for axis, extent in zip(view[:3], shape, strict=True):
                 i, period = torch.arange(extent), axis.period or extent
                 offsets = offsets[..., None] + i % period * axis.stride + i // period * axis.outer_stride
+            tensor = check.bits(tensor)
             flat = tensor.as_strided((int(offsets.max()) + 1,), (1,))
             assert torch.equal(flat[offsets], interpreter.spread(read, tensor, shape, tensor.device).expand(shape))
     assert serial.loads(KernelSpec, serial.dumps(trial.spec)) == trial.spec
@@ -63,7 +65,8 @@ def test_views_address_the_elements_that_the_interpreter_reads(seed):
 
 def test_the_sweep_reaches_every_schedule_500_times():
     tilings = [sweep.trial(*arguments).spec.tiling for arguments in sweep.LEAN]
-    assert len({(t.ping_pong, t.tile_m, t.cluster_m, t.cluster_n) for t in tilings}) == 12
+    assert len({(t.schedule, t.tile_m, t.cluster_m, t.cluster_n) for t in tilings}) == 18
+    assert len({(t.schedule, t.tile_m) for t in tilings if t.splits_k}) == 6
     assert sum(launches for _, _, launches in sweep.LEAN) >= 500
 
 
@@ -103,7 +106,9 @@ def test_ranking_fills_the_card():
 
 
 def test_patterns_and_architecture_filter_kernels():
-    names = [spec.name for spec in shortlist(workload(), allow_kernels="128x128", deny_kernels="cooperative|1x2")]
+    names = [
+        spec.name for spec in shortlist(workload(), allow_kernels="128x128", deny_kernels="cooperative|1x2|splitk")
+    ]
     assert sorted(name.split("_")[6] for name in names) == ["1x1", "2x1"]
     with pytest.raises(UnsupportedError, match="sm_80"):
         shortlist(workload(), device=Device("A100", 80, 108))

@@ -25,7 +25,7 @@ class Divider {
       shares = pieces(d.tail * d.steps, d.span);
       partials_ = shares + d.tail;
     } else if (d.tail) {
-      d.span = pieces(d.steps, work.splits);
+      d.span = pieces(d.steps, work.splits < kMostPieces ? work.splits : kMostPieces);
       d.pieces = pieces(d.steps, d.span);
       partials_ = shares = d.tail * d.pieces;
     }
@@ -41,6 +41,7 @@ class Divider {
 
  private:
   static constexpr unsigned kMostSteps = 1 << 20;  // so that the tail's steps can be counted in 32 bits
+  static constexpr int kMostPieces = 255;          // a counter has eight bits
   static constexpr unsigned kMostSharers = 8;      // one warp adds up all of its strip's pieces, one after another
 
   static unsigned pieces(unsigned size, unsigned piece) { return (size + piece - 1) / piece; }

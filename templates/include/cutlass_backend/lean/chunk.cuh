@@ -19,7 +19,7 @@ struct Strip {
   CB_DEVICE static constexpr int column_of(int chunk) { return chunk / G::kSlabs * G::kChunkN; }
 
   CB_DEVICE Origin locate(int chunk) const {
-    return {origin.batch, origin.row + slab_of(chunk) * kSlabM, origin.column + column_of(chunk)};
+    return {origin.part, origin.batch, origin.row + slab_of(chunk) * kSlabM, origin.column + column_of(chunk)};
   }
 };
 
@@ -49,7 +49,7 @@ struct Staging {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const Vector<T, 2> both = pair(buffer, 4 * block + i, lane);
-          v[2 * i] = both.elements[0], v[2 * i + 1] = both.elements[1];
+          v[2 * i] = widen(both.elements[0]), v[2 * i + 1] = widen(both.elements[1]);
         }
       }
     }
@@ -63,6 +63,11 @@ struct Staging {
       if constexpr (kHalf<T>) {
         cute::SM90_U32x4_STSM_N::copy(pack<T>(v[0], v[1]), pack<T>(v[2], v[3]), pack<T>(v[4], v[5]),
                                       pack<T>(v[6], v[7]), matrix_row(buffer, block, lane));
+      } else if constexpr (kFp8<T>) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          reinterpret_cast<unsigned short&>(pair(buffer, 4 * block + i, lane)) = pack<T>(v[2 * i], v[2 * i + 1]);
+        }
       } else {
 #pragma unroll
         for (int i = 0; i < 4; ++i) pair(buffer, 4 * block + i, lane) = {{v[2 * i], v[2 * i + 1]}};

@@ -18,23 +18,24 @@ class Epilogue<G, Functor, Indices<I...>, Indices<O...>> {
   template <int Index>
   using Output = OutputPort<G, typename Functor::Outputs::template At<Index>, (G::kTmaOutputs >> Index & 1)>;
 
-  static constexpr int kInputs = sizeof...(I);
+  static constexpr int kInputs = sizeof...(I), kOutputs = sizeof...(O);
+  static constexpr int kCopies = G::kForm == Form::kSiblings ? G::kParts : 1;  // of each tensor
   static constexpr int kRequestBytes = (0 + ... + Input<I>::kBufferBytes);
 
   // Shared memory holds, for each port in turn, a ring of buffers for each warp.
   template <int Before>
   static constexpr int kInputsAt =
-      kConsumerWarps * G::kInputDepth * (0 + ... + (I < Before ? Input<I>::kBufferBytes : 0));
+      G::kConsumerWarps * G::kInputDepth * (0 + ... + (I < Before ? Input<I>::kBufferBytes : 0));
   template <int Before>
   static constexpr int kOutputsAt =
-      kInputsAt<kInputs> + kConsumerWarps * G::kOutputDepth * (0 + ... + (O < Before ? Output<O>::kBufferBytes : 0));
+      kInputsAt<kInputs> + G::kConsumerWarps * G::kOutputDepth * (0 + ... + (O < Before ? Output<O>::kBufferBytes : 0));
 
  public:
-  static constexpr int kTensors = kInputs + sizeof...(O);
-  static constexpr int kBytes = kOutputsAt<sizeof...(O)>;
+  static constexpr int kTensors = kCopies * (kInputs + kOutputs);
+  static constexpr int kBytes = kOutputsAt<kOutputs>;
 
   struct Barriers {
-    FullBarrier arrived[kConsumerWarps][G::kInputDepth];
+    FullBarrier arrived[G::kConsumerWarps][G::kInputDepth];
 
     CB_DEVICE void init(int warp) {
       for (FullBarrier& barrier : arrived[warp]) barrier.init(1);
@@ -42,25 +43,28 @@ class Epilogue<G, Functor, Indices<I...>, Indices<O...>> {
   };
 
   CB_ANYWHERE static constexpr void describe(Box* boxes) {
-    ((boxes[I] = Input<I>::box()), ...);
-    ((boxes[kInputs + O] = Output<O>::box()), ...);
+    for (int part = 0; part < kCopies; ++part) {
+      ((boxes[part * kInputs + I] = Input<I>::box()), ...);
+      ((boxes[kCopies * kInputs + part * kOutputs + O] = Output<O>::box()), ...);
+    }
   }
 
   CB_DEVICE Epilogue(const Slot* slots, char* buffers, Barriers& barriers, int warp)
       : slots_(slots), buffers_(buffers), arrived_(barriers.arrived[warp]), warp_(warp) {}
 
-  // Starts the loads that then run behind the main loop.
-  CB_DEVICE void begin(const Strip<G>& strip) {
-    (at<I>(inputs_).begin(slots_[I], strip), ...);
+  // These two start the loads that then run behind the main loop. A request commits the warp to run().
+  CB_DEVICE void begin(const Strip<G>& strip) { (at<I>(inputs_).begin(input_slot<I>(strip), strip), ...); }
+  CB_DEVICE void request(const Strip<G>& strip) const {
     if (kRequestBytes > 0 && cute::elect_one_sync()) {
 #pragma unroll
       for (int chunk = 0; chunk < G::kInputDepth; ++chunk) request(strip, chunk);
     }
   }
 
-  CB_DEVICE void prefetch(const Strip<G>& strip) const { (at<I>(inputs_).prefetch(slots_[I], strip), ...); }
+  CB_DEVICE void prefetch(const Strip<G>& strip) const { (at<I>(inputs_).prefetch(input_slot<I>(strip), strip), ...); }
 
   CB_DEVICE void run(const Strip<G>& strip, const typename G::Accumulators& acc) {
+    Tuple<Output<O>...> outputs;
 #pragma unroll
     for (int chunk = 0; chunk < G::kChunks; ++chunk) {
       if constexpr (kRequestBytes > 0) {
@@ -70,14 +74,14 @@ class Epilogue<G, Functor, Indices<I...>, Indices<O...>> {
       }
       Tuple<Fragment<G, typename Output<O>::T>...> results;
       compute(&acc[strip.slab_of(chunk)][strip.column_of(chunk) / 2], results,
-              at<I>(inputs_).read(slots_[I], strip, chunk, input_buffer<I>(chunk))...);
+              at<I>(inputs_).read(input_slot<I>(strip), strip, chunk, input_buffer<I>(chunk))...);
 
       wait_for_output_buffer(chunk);
-      (Output<O>{}.write(slots_[kInputs + O], strip, chunk, output_buffer<O>(chunk), at<O>(results)), ...);
+      (at<O>(outputs).write(output_slot<O>(strip), strip, chunk, output_buffer<O>(chunk), at<O>(results)), ...);
       cute::tma_store_fence();
       __syncwarp();
       if (cute::elect_one_sync()) {
-        (Output<O>{}.store(slots_[kInputs + O], strip.locate(chunk), output_buffer<O>(chunk)), ...);
+        (at<O>(outputs).store(output_slot<O>(strip), strip.locate(chunk), output_buffer<O>(chunk)), ...);
         cute::tma_store_arrive();
         request(strip, chunk + G::kInputDepth);
       }
@@ -89,16 +93,22 @@ class Epilogue<G, Functor, Indices<I...>, Indices<O...>> {
 
  private:
   template <class Results, class... Arguments>
-  CB_DEVICE static void compute(const float* acc, Results& results, const Arguments&... arguments) {
+  CB_DEVICE static void compute(const typename G::Register* acc, Results& results, const Arguments&... arguments) {
 #pragma unroll
-    for (int i = 0; i < G::kChunkValues; ++i) Functor::apply(acc[i], arguments[i]..., at<O>(results)[i]...);
+    for (int i = 0; i < G::kChunkValues; ++i) {
+      if constexpr (G::kProducts == 2) {
+        Functor::apply(acc[i], acc[G::kOutputN / 2 + i], arguments[i]..., at<O>(results)[i]...);
+      } else {
+        Functor::apply(acc[i], arguments[i]..., at<O>(results)[i]...);
+      }
+    }
   }
 
   CB_DEVICE void request(const Strip<G>& strip, int chunk) const {
     if (kRequestBytes == 0 || chunk >= G::kChunks) return;
     FullBarrier& barrier = arrived_[chunk % G::kInputDepth];
     barrier.arrive_and_expect_tx(kRequestBytes);
-    (at<I>(inputs_).request(slots_[I], strip.locate(chunk), input_buffer<I>(chunk),
+    (at<I>(inputs_).request(input_slot<I>(strip), strip.locate(chunk), input_buffer<I>(chunk),
                             reinterpret_cast<uint64_t*>(&barrier)),
      ...);
   }
@@ -111,6 +121,15 @@ class Epilogue<G, Functor, Indices<I...>, Indices<O...>> {
       cute::tma_store_wait<G::kOutputDepth - 1>();
     }
     __syncwarp();
+  }
+
+  template <int Index>
+  CB_DEVICE const Slot& input_slot(const Strip<G>& strip) const {
+    return slots_[strip.origin.part * kInputs + Index];
+  }
+  template <int Index>
+  CB_DEVICE const Slot& output_slot(const Strip<G>& strip) const {
+    return slots_[kCopies * kInputs + strip.origin.part * kOutputs + Index];
   }
 
   template <int Index>

@@ -1,36 +1,48 @@
 // Sizes that follow from a kernel's configuration.
 //
-// A block has one producer warpgroup and two consumer warpgroups. Under ping-pong each consumer has a tile to itself;
-// under the cooperative schedule they split one tile's rows. A consumer's rows are one or two *slabs* of 64, the
-// height of a WGMMA, of which each warp owns 16. The epilogue works in *chunks*: one warp's 16 rows by kChunkN columns.
+// A block has one producer warpgroup and up to three consumer warpgroups. Under ping-pong there are two, and each has a
+// tile to itself; under the cooperative schedule they share one tile's rows. A consumer's rows are one or two *slabs*
+// of 64, the height of a WGMMA, of which each warp owns 16. The epilogue works in *chunks*: one warp's 16 rows by
+// kChunkN columns.
+//
+// A gated tile is one WGMMA wide, with the first product in its left half and the second in its right. So a thread
+// holds both values that it needs, and the output's tile is half as wide.
 #pragma once
 
-#include <cutlass_backend/meta.cuh>
+#include <cutlass_backend/abi.h>
+#include <cutlass_backend/element.cuh>
 
 namespace cutlass_backend::lean {
 
-constexpr int kThreads = 384;
-constexpr int kConsumerWarps = 8;
-constexpr int kTileK = 64;  // 128 bytes, the widest swizzle
 constexpr int kSlabM = 64;
 constexpr int kChunkM = 16;
 
 template <class Config>
 struct Geometry : Config {
+  static constexpr int kThreads = 128 * (1 + Config::kConsumers);
+  static constexpr int kConsumerWarps = 4 * Config::kConsumers;
+  static constexpr int kTileWarps = Config::kPingPong ? 4 : kConsumerWarps;  // that work on one tile
   static constexpr int kClusterSize = Config::kClusterM * Config::kClusterN;
-  static constexpr int kGroupM = Config::kPingPong ? Config::kTileM : Config::kTileM / 2;
+
+  static constexpr int kTileK = 128 / sizeof(typename Config::B);  // the widest swizzle
+  static constexpr int kGroupM = Config::kTileM / (kTileWarps / 4);
   static constexpr int kSlabs = kGroupM / kSlabM;
-  static constexpr int kChunks = kSlabs * Config::kTileN / Config::kChunkN;
+
+  static constexpr int kProducts = Config::kForm == Form::kGated ? 2 : 1;
+  static constexpr int kOutputN = Config::kTileN / kProducts;
+  static constexpr int kChunks = kSlabs * kOutputN / Config::kChunkN;
   static constexpr int kChunkValues = Config::kChunkN / 2;  // for each thread
 
-  using Accumulators = float[kSlabs][Config::kTileN / 2];
+  using Register = Select<kSame<typename Config::B, i8>, float, unsigned>;
+  using Slab = Register[Config::kTileN / 2];
+  using Accumulators = Slab[kSlabs];
 
-  static_assert(kClusterSize <= 2 && kGroupM % kSlabM == 0 && Config::kTileN % Config::kChunkN == 0);
+  static_assert(kClusterSize <= 2 && kGroupM % kSlabM == 0 && kOutputN % Config::kChunkN == 0);
 };
 
-// The first element of a piece of the output.
+// The first element of a piece of the output. Of siblings, `part` says whose output.
 struct Origin {
-  int batch, row, column;
+  int part, batch, row, column;
 };
 
 }  // namespace cutlass_backend::lean

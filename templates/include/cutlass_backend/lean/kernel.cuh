@@ -1,17 +1,26 @@
 // A persistent, warp-specialised SM90 GEMM with a fused epilogue, on CUTLASS's arch layer alone.
 #pragma once
 
+#ifndef CB_X_HINT
+#define CB_X_HINT 1
+#endif
+#ifndef CB_X_AHEAD
+#define CB_X_AHEAD 1
+#endif
+#ifndef CB_X_LATE
+#define CB_X_LATE 1
+#endif
+
 #include <cutlass_backend/lean/epilogue.cuh>
 #include <cutlass_backend/lean/mainloop.cuh>
-#include <cutlass_backend/lean/scheduler.cuh>
-#include <cutlass_backend/math.cuh>
+#include <cutlass_backend/lean/partials.cuh>
+#include <cutlass_backend/lean/producer.cuh>
 
 namespace cutlass_backend::lean {
 
 template <class Config, class Functor>
 class Kernel {
   using G = Geometry<Config>;
-  using Loop = Mainloop<G>;
   using Tail = Epilogue<G, Functor>;
 
   struct Barriers {
@@ -20,40 +29,49 @@ class Kernel {
   };
 
   // Shared memory: the operands' stages, the epilogue's buffers, the barriers.
-  static constexpr int kSharedBytes = Loop::kBytes + Tail::kBytes + sizeof(Barriers);
+  static constexpr int kRingBytes = G::kStages * Stage<G>::kBytes;
+  static constexpr int kSharedBytes = kRingBytes + Tail::kBytes + sizeof(Barriers);
   static_assert(kSharedBytes <= 227 * 1024);
 
-  // The three warpgroups share 504 registers a lane. At 24 the producer spills a little, once for each tile.
-  static constexpr int kProducerRegisters = sizeof(typename G::Accumulators) > 192 * sizeof(float) ? 24 : 40;
-  static constexpr int kConsumerRegisters = (504 - kProducerRegisters) / 2;
+  // The warpgroups share about 512 registers a lane. At 24 the producer spills a little, once for each tile.
+  static constexpr bool kMovesRegisters = G::kConsumers > 1 && !G::kSharesSm;
+  static constexpr int kProducerRegisters = G::kConsumers == 3                           ? 32
+                                            : sizeof(typename G::Accumulators) > 192 * 4 ? 24
+                                                                                         : 40;
+  static constexpr int kConsumerRegisters = G::kConsumers == 3 ? 160 : (504 - kProducerRegisters) / 2;
+
+  static constexpr int kMaps = kOperands * G::kParts;
 
  public:
-  using Arguments = Params<kOperands + Tail::kTensors>;
+  using Arguments = Params<kMaps + Tail::kTensors>;
+  static constexpr int kResident = G::kSharesSm ? 2 : 1;
 
   CB_ANYWHERE static constexpr Manifest manifest() {
-    Manifest result{kThreads,
+    Manifest result{G::kThreads,
                     kSharedBytes,
                     G::kClusterSize,
                     1,
                     G::kTileM * G::kClusterM,
                     G::kTileN * G::kClusterN,
-                    kTileK,
-                    0,
-                    Form::kSingle,
-                    true,
-                    {Loop::A::box(), Loop::B::box()}};
-    Tail::describe(result.boxes + kOperands);
+                    G::kTileK,
+                    G::kSplitsK ? PartialSums<G>::kBytes : 0,
+                    G::kForm,
+                    true};
+    for (int i = 0; i < kMaps; ++i) result.boxes[i] = i % 2 ? Stage<G>::B::box() : Stage<G>::A::box();
+    Tail::describe(result.boxes + kMaps);
     return result;
   }
 
   CB_DEVICE static void run(const Arguments& arguments) {
     extern __shared__ __align__(1024) char shared[];
-    Barriers& barriers = *reinterpret_cast<Barriers*>(shared + Loop::kBytes + Tail::kBytes);
+    Barriers& barriers = *reinterpret_cast<Barriers*>(shared + kRingBytes + Tail::kBytes);
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // the shuffle tells the compiler that it is uniform
+    const Scheduler<G> scheduler{arguments.work, arguments.division, static_cast<int>(blockIdx.x % G::kClusterSize)};
+    const Producer<G> producer{scheduler, arguments.slots};
 
     if (cute::elect_one_sync()) {
       if (warp == 0) barriers.pipeline.init();
-      if (warp == 1) prefetch_map(arguments.slots[0]), prefetch_map(arguments.slots[1]);
+      if (warp == 1) prefetch_maps(arguments.slots);
       if (warp >= 4) barriers.epilogue.init(warp - 4);
       cutlass::arch::fence_barrier_init();
     }
@@ -63,53 +81,65 @@ class Kernel {
     } else {
       __syncthreads();
     }
+    if (warp == 0 && cute::elect_one_sync()) producer.prefetch();
+    __syncwarp();
     wait_for_previous_kernel();
-    let_next_kernel_start();
+    if constexpr (!G::kSharesSm || !CB_X_LATE) let_next_kernel_start();
 
-    const Scheduler<G> scheduler{arguments.work, static_cast<int>(blockIdx.x % G::kClusterSize)};
-    const Loop loop{barriers.pipeline, shared, ceil_div(arguments.work.k, kTileK)};
     if (warp < 4) {
-      cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
-      if (warp == 0 && cute::elect_one_sync()) produce(arguments, scheduler, loop);
+      if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
+      if (warp == 0 && cute::elect_one_sync()) producer.run(barriers.pipeline, shared);
     } else {
-      cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
-      Tail epilogue(arguments.slots + kOperands, shared + Loop::kBytes, barriers.epilogue, warp - 4);
-      consume(arguments.work, scheduler, loop, epilogue, warp - 4);
+      if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
+      consume(arguments, scheduler, barriers, shared, warp - 4);
     }
   }
 
  private:
-  CB_DEVICE static void prefetch_map(const Slot& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
-
-  CB_DEVICE static void produce(const Arguments& arguments, const Scheduler<G>& scheduler, const Loop& loop) {
-    auto at = Pipeline<G>::producer_start();
-    for (unsigned tile = scheduler.first(); tile < scheduler.count(); tile += scheduler.stride()) {
-      loop.produce(at, arguments.slots[0], arguments.slots[1], scheduler.locate(tile), scheduler.rank);
-    }
-    if constexpr (G::kClusterSize > 1) loop.pipeline.drain(at);
+  CB_DEVICE static void prefetch_maps(const Slot* maps) {
+#pragma unroll
+    for (int i = 0; i < kMaps; ++i) asm volatile("prefetch.tensormap [%0];" ::"l"(maps + i));
   }
 
-  CB_DEVICE static void consume(const Work& work, const Scheduler<G>& scheduler, const Loop& loop, Tail& epilogue,
-                                int warp) {
+  CB_DEVICE static void consume(const Arguments& arguments, const Scheduler<G>& scheduler, Barriers& barriers,
+                                char* shared, int warp) {
     const int group = warp / 4, lane = threadIdx.x % 32;
-    const int first_row = G::kPingPong ? 0 : group * G::kGroupM;
+    const int first_row = (G::kPingPong ? 0 : group * G::kGroupM) + warp % 4 * kChunkM;
     const unsigned stride = scheduler.stride();
-    typename Loop::Position at;
+    Mainloop<G> loop(barriers.pipeline, shared, first_row, lane);
+    Tail epilogue(arguments.slots + kMaps, shared + kRingBytes, barriers.epilogue, warp);
     typename G::Accumulators acc;
 
-    unsigned tile = scheduler.first();
-    if (G::kPingPong && group == 1) tile += stride, at.skip(loop.steps);
-    for (; tile < scheduler.count(); tile += G::kPingPong ? 2 * stride : stride) {
-      Strip<G> strip{scheduler.locate(tile), lane, work.m, work.n};
-      strip.origin.row += first_row + warp % 4 * kChunkM;
+    unsigned index = scheduler.first();
+    if (G::kPingPong && group == 1) loop.skip(scheduler.job(index).steps), index += stride;
+    for (;; index += G::kPingPong ? 2 * stride : stride) {
+      const Job job = scheduler.job(index);
+      if (!job.steps) break;
+      const int next_steps = scheduler.job(index + stride).steps;
+      const bool is_piece = G::kSplitsK && job.pieces > 1;
+      const PartialSums<G> partials(arguments.workspace, scheduler, job, warp % G::kTileWarps, lane);
+      Origin origin = scheduler.locate(job.tile);
+      origin.row += first_row;
+      const Strip<G> strip{origin, lane, arguments.work.m, scheduler.width(origin.part)};
+
       epilogue.begin(strip);
-      if (G::kPingPong && tile != scheduler.first()) take_turn(group);
-      loop.consume(
-          at, acc, first_row, lane, [&] { epilogue.prefetch(strip); },
+      is_piece ? partials.open() : epilogue.request(strip);
+      if (G::kPingPong && index != scheduler.first()) take_turn(group);
+      loop.run(
+          job.steps, acc,
           [&] {
-            if (G::kPingPong && tile + stride < scheduler.count()) pass_turn(group);
+            epilogue.prefetch(strip);
+            if (G::kSharesSm && CB_X_LATE && !next_steps) let_next_kernel_start();
+          },
+          [&] {
+            if (G::kPingPong && next_steps) pass_turn(group);
           });
-      if (G::kPingPong) at.skip(loop.steps);
+      if (G::kPingPong) loop.skip(next_steps);
+      if (is_piece) {
+        if (!partials.hand_in(acc)) continue;
+        epilogue.request(strip);
+        partials.add_up(acc);
+      }
       epilogue.run(strip, acc);
     }
     epilogue.finish();

@@ -49,7 +49,7 @@ struct Pipeline {
   EmptyBarrier empty[G::kStages];
 
   CB_DEVICE void init() {
-    constexpr int kReaders = (G::kPingPong ? kConsumerWarps / 2 : kConsumerWarps) * G::kClusterSize;
+    constexpr int kReaders = G::kTileWarps * G::kClusterSize;
     for (int stage = 0; stage < G::kStages; ++stage) {
       full[stage].init(1);
       empty[stage].init(kReaders);

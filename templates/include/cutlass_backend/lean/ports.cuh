@@ -33,7 +33,7 @@ struct TmaPort : Port<G> {
   CB_ANYWHERE static constexpr Box box() { return Staging<G, T>::box(); }
 
   CB_DEVICE void request(const Slot& map, Origin at, char* buffer, uint64_t* barrier) const {
-    constexpr auto kReadOnce = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_FIRST);
+    constexpr auto kReadOnce = uint64_t(cute::TMA::CacheHintSm90::EVICT_FIRST);
     cute::SM90_TMA_LOAD_3D::copy(&map, barrier, kReadOnce, buffer, at.column, at.row, at.batch);
   }
   CB_DEVICE Fragment<G, T> read(const Slot&, const Strip<G>& strip, int, char* buffer) const {
@@ -53,7 +53,7 @@ template <class G, class Access>
 struct RowVectorPort : Port<G> {
   using T = typename Access::Element;
   using Pair = Select<kHalf<T>, float2, uint32_t>;
-  static constexpr int kHeld = ceil_div(G::kTileN, 64);
+  static constexpr int kHeld = ceil_div(G::kOutputN, 64);
   Pair held[kHeld];
 
   CB_DEVICE void begin(const Slot& slot, const Strip<G>& strip) {
@@ -111,7 +111,7 @@ struct DirectPort : Port<G> {
     if constexpr (Access::kColumn == Step::kUnit) {
       const int row = min(strip.locate(strip.lane / kChunkM % G::kSlabs).row + strip.lane % kChunkM, strip.m - 1);
 #pragma unroll
-      for (int column = 0; column < G::kTileN; column += 128 / sizeof(T)) {
+      for (int column = 0; column < G::kOutputN; column += 128 / sizeof(T)) {
         const T* line =
             Access::address(slot.bound, strip.origin.batch, row, min(strip.origin.column + column, strip.n - 1));
         asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
@@ -146,6 +146,21 @@ struct DirectPort : Port<G> {
   }
 };
 
+// An output of partial results. Each slab has rows of its own, and so a reducer of its own.
+template <class G, class Access>
+struct ReductionPort : Port<G> {
+  using T = float;
+  static_assert(Access::kOverRows || G::kOutputN % kGroupColumns == 0);
+  Reducer<Access> reducers[G::kSlabs];
+
+  CB_DEVICE void write(const Slot& slot, const Strip<G>& strip, int chunk, char*, const Fragment<G, T>& values) {
+    const Origin at = strip.locate(chunk);
+    const bool ends_group = (strip.column_of(chunk) + G::kChunkN) % kGroupColumns == 0;
+    const Patch patch{at.batch, at.row, at.column, strip.m, strip.n, strip.lane};
+    reducers[strip.slab_of(chunk)].take(slot.bound, patch, values, ends_group);
+  }
+};
+
 template <class G, class Access, bool Tma>
 using InputPort =
     Select<Tma                              ? 0
@@ -155,6 +170,7 @@ using InputPort =
            TmaPort<G, Access>, RowVectorPort<G, Access>, ColumnVectorPort<G, Access>, DirectPort<G, Access>>;
 
 template <class G, class Access, bool Tma>
-using OutputPort = Select<Tma, DirectPort<G, Access>, TmaPort<G, Access>>;
+using OutputPort =
+    Select<kReduces<Access> ? 2 : Tma, DirectPort<G, Access>, TmaPort<G, Access>, ReductionPort<G, Access>>;
 
 }  // namespace cutlass_backend::lean

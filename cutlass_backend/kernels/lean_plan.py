@@ -1,0 +1,124 @@
+"""How a `lean` kernel spends an SM's registers and shared memory."""
+
+import itertools
+from dataclasses import dataclass
+
+from cutlass_backend.ir.dtypes import DType
+from cutlass_backend.ir.problem import Access, Problem
+from cutlass_backend.ir.product import Product
+from cutlass_backend.kernels import hopper
+from cutlass_backend.kernels.spec import Tiling
+
+_STOCK_MMA_WIDTHS = (16, 32, 64, 96, 128, 192, 256)  # the others are in a header that takes a second to parse
+_MMA_TYPES = {DType.F32: "TF32", DType.I8: "S8"}
+
+_MIN_STAGES, _MAX_STAGES = 3, 24
+_HALF_AN_SM = 113 * 1024
+SHARE = True
+
+# The epilogue's buffers, from the most comfortable to the smallest: (chunk width, input depth, output depth).
+_RINGS = ((64, 4, 2), (64, 2, 2), (32, 4, 2), (32, 2, 2), (32, 2, 1), (16, 4, 2), (16, 2, 2), (16, 2, 1))
+
+
+@dataclass(frozen=True)
+class Buffers:
+    stages: int
+    chunk_n: int
+    input_depth: int
+    output_depth: int
+    tma_inputs: tuple[bool, ...]
+    tma_outputs: tuple[bool, ...]
+
+
+@dataclass(frozen=True)
+class Plan(Buffers):
+    consumers: int
+    mma: str
+    extended_mma: bool
+    promotes: bool
+    shares_sm: bool
+
+
+def promotes(product: Product) -> bool:
+    return product.multiplied.is_fp8 and not product.fast_accumulation
+
+
+def consumers(tiling: Tiling) -> int:
+    return 2 if tiling.ping_pong else {64: 1, 192: 3}.get(tiling.tile_m, 2)
+
+
+def _slabs(tiling: Tiling) -> int:
+    return tiling.tile_m // 64 // (1 if tiling.ping_pong else consumers(tiling))
+
+
+def _registers(product: Product, tiling: Tiling) -> int:
+    """That a consumer thread needs for the main loop's data."""
+    slabs = _slabs(tiling)
+    return (slabs + promotes(product)) * tiling.tile_n // 2 + 16 * slabs * product.is_mixed
+
+
+def has_registers(product: Product, tiling: Tiling) -> bool:
+    return _registers(product, tiling) <= (128 if consumers(tiling) == 3 else 192 if tiling.splits_k else 208)
+
+
+def shares_sm(problem: Problem, tiling: Tiling) -> bool:
+    """Whether a block keeps to half an SM, so that the next kernel's can start beside it. Narrow tiles lose nothing."""
+    light = len(problem.inputs) + len(problem.outputs) <= 3 and hopper.stage_bytes(problem, tiling) <= 24 * 1024
+    most = {1: 64, 2: 32, 3: 0}[consumers(tiling)]
+    return SHARE and light and not tiling.ping_pong and _registers(problem.product, tiling) <= most
+
+
+def _mma(product: Product, tiling: Tiling) -> str:
+    """The name of CUTLASS's atom."""
+    a, b = (_MMA_TYPES.get(dtype, dtype.name) for dtype in (product.b if product.is_mixed else product.a, product.b))
+    types = ("F32" if product.accumulator.is_float else "S32") + a + b
+    source = "RS" if product.is_mixed else "SS" if product.b.is_half else "SS_TN"
+    return f"MMA_64x{tiling.tile_n}x{32 // product.b.size}_{types}_{source}"
+
+
+def _fit(problem: Problem, tiling: Tiling, inputs: tuple[bool, ...], outputs: tuple[bool, ...]) -> Buffers | None:
+    """The best division of shared memory with these tensors on TMA, if there is one."""
+
+    def sizes(accesses: tuple[Access, ...], chosen: tuple[bool, ...]) -> list[int]:
+        return [access.dtype.size for access in itertools.compress(accesses, chosen)]
+
+    read, written = sizes(problem.inputs, inputs), sizes(problem.outputs, outputs)
+    product, warps, stage = problem.product, 4 * consumers(tiling), hopper.stage_bytes(problem, tiling)
+    shared = shares_sm(problem, tiling)
+    room = _HALF_AN_SM if shared else hopper.SHARED_BYTES
+    crowded = _slabs(tiling) * tiling.tile_n // 2 >= (96 if consumers(tiling) == 3 else 192)
+    fits = []
+    for chunk_n, input_depth, output_depth in _RINGS:
+        if tiling.tile_n // product.accumulators % chunk_n or chunk_n * max(read + written, default=1) > 128:
+            continue
+        if chunk_n == 64 and (shared or (len(problem.outputs) > 1 and crowded)):  # the results would spill
+            continue
+        buffers = warps * (16 * chunk_n * (input_depth * sum(read) + output_depth * sum(written)) + 8 * input_depth)
+        stages = min((room - buffers) // (stage + 16), _MAX_STAGES)  # a barrier is 8 bytes
+        if stages >= _MIN_STAGES:
+            fits.append(Buffers(stages, chunk_n, input_depth, output_depth, inputs, outputs))
+    # Measured on an H200 at K = 1024: chunks of 16 cost up to 25%, and a single output buffer up to 7%, while a stage
+    # beyond the fourth gains 1-4%. With several tensors on TMA, wide chunks are worth more than that stage.
+    enough = (200 if len(read + written) == 1 else 180) * 1024 // stage
+
+    def merit(fit: Buffers) -> tuple[int, ...]:
+        return (fit.chunk_n > 16, min(fit.stages, 4), fit.output_depth, min(fit.stages, enough))
+
+    return max(fits, key=merit, default=None)
+
+
+def plan(problem: Problem, tiling: Tiling, arch: int) -> Plan:
+    """Moves every tensor by TMA that can be. When shared memory runs short, the last inputs are loaded directly."""
+    count, product = len(problem.inputs), problem.product
+    by_tma = [access.suits_tma for access in problem.inputs + problem.outputs]
+    direct_first = iter([*reversed(range(count)), *reversed(range(count, len(by_tma)))])
+    while not (buffers := _fit(problem, tiling, tuple(by_tma[:count]), tuple(by_tma[count:]))):
+        by_tma[next(direct_first)] = False
+    return Plan(
+        **vars(buffers),
+        consumers=consumers(tiling),
+        mma=_mma(product, tiling),
+        extended_mma=tiling.tile_n not in _STOCK_MMA_WIDTHS,
+        promotes=promotes(product),
+        shares_sm=shares_sm(problem, tiling),
+    )

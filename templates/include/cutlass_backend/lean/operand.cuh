@@ -1,0 +1,78 @@
+// One stage of A or B in shared memory: how TMA writes it, and how WGMMA reads it.
+#pragma once
+
+#include <cutlass_backend/lean/arch.cuh>
+#include <cutlass_backend/lean/geometry.cuh>
+#include <cutlass_backend/manifest.cuh>
+
+namespace cutlass_backend::lean {
+
+using CacheHint = cute::TMA::CacheHintSm90;
+
+// Rows (along M or N) by TileK elements, in swizzled lines. K-major, a line is one row. Otherwise it is a panel's rows
+// at one k, and the stage is several panels of TileK lines; only 16-bit elements can lie that way.
+// When `Sharers` blocks need the same stage, each loads its share of the lines and multicasts it.
+template <class T, int Rows, int TileK, bool KMajor, int Sharers>
+struct Operand {
+  static constexpr int kPanelRows = KMajor ? Rows : Rows % 64 ? 32 : 64;
+  static constexpr int kLineBytes = (KMajor ? TileK : kPanelRows) * sizeof(T);
+  static constexpr int kPanelBytes = kPanelRows * TileK * sizeof(T);
+  static constexpr int kBytes = Rows * TileK * sizeof(T);
+  static constexpr int kLinesEach = kPanelBytes / kLineBytes / Sharers;
+  static_assert((KMajor || kHalf<T>) && Rows % kPanelRows == 0 && kLinesEach % 8 == 0);
+
+  CB_ANYWHERE static constexpr Box box() {
+    return KMajor ? Box{sizeof(T), kLinesEach, TileK, false, kSame<T, f32>}
+                  : Box{sizeof(T), kPanelRows, kLinesEach, true};
+  }
+
+  // Calls `move(offset, inner, outer)` for each box of this block's share: where it goes, and where it comes from.
+  template <class Move>
+  CB_DEVICE static void for_each_box(int rank, int row, int k, Move move) {
+    const int line = Sharers > 1 ? rank * kLinesEach : 0;
+#pragma unroll
+    for (int panel = 0; panel < Rows / kPanelRows; ++panel) {
+      move(panel * kPanelBytes + line * kLineBytes, KMajor ? k : row + panel * kPanelRows, (KMajor ? row : k) + line);
+    }
+  }
+
+  CB_DEVICE static void load(const Slot& map, uint64_t* barrier, char* stage, CacheHint hint, int rank, int batch,
+                             int row, int k) {
+    for_each_box(rank, row, k, [&](int offset, int inner, int outer) {
+      if constexpr (Sharers > 1) {
+        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, barrier, 0b11, uint64_t(hint), stage + offset, inner, outer,
+                                               batch);
+      } else {
+        cute::SM90_TMA_LOAD_3D::copy(&map, barrier, uint64_t(hint), stage + offset, inner, outer, batch);
+      }
+    });
+  }
+
+  CB_DEVICE static void prefetch(const Slot& map, int rank, int batch, int row, int k) {
+    for_each_box(rank, row, k,
+                 [&](int, int inner, int outer) { cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&map, inner, outer, batch); });
+  }
+
+  // The WGMMA matrix descriptor of a stage. Its fields count 16-byte units.
+  CB_DEVICE static uint64_t descriptor(const char* stage) {
+    constexpr uint64_t kNextPanel = KMajor ? 1 : kPanelBytes / 16, kNextEightLines = 8 * kLineBytes / 16;
+    constexpr uint64_t kSwizzle = kLineBytes == 128 ? 1 : 2;
+    return (cute::cast_smem_ptr_to_uint(stage) & 0x3ffff) / 16 | kNextPanel << 16 | kNextEightLines << 32 |
+           kSwizzle << 62;
+  }
+
+  // What to add to a descriptor to start at `row`, a multiple of 64, and `k`.
+  CB_DEVICE static constexpr int advance(int row, int k) {
+    return (row * TileK * sizeof(T) + k * (KMajor ? sizeof(T) : kLineBytes)) / 16;
+  }
+};
+
+// A stage holds A, then the B of each product that the epilogue reads.
+template <class G>
+struct Stage {
+  using A = Operand<typename G::A, G::kTileM, G::kTileK, G::kAKMajor, G::kClusterN>;
+  using B = Operand<typename G::B, G::kOutputN, G::kTileK, G::kBKMajor, G::kClusterM>;
+  static constexpr int kBytes = A::kBytes + G::kProducts * B::kBytes;
+};
+
+}  // namespace cutlass_backend::lean

@@ -1,0 +1,76 @@
+// Fills the ring with operands, by TMA. One thread runs it.
+#pragma once
+
+#include <cutlass_backend/lean/operand.cuh>
+#include <cutlass_backend/lean/pipeline.cuh>
+#include <cutlass_backend/lean/scheduler.cuh>
+
+namespace cutlass_backend::lean {
+
+template <class G>
+struct Producer {
+  using A = typename Stage<G>::A;
+  using B = typename Stage<G>::B;
+
+  const Scheduler<G>& scheduler;
+  const Slot* const maps;
+
+  // With few rows, each element of the weights is read by one cluster, once. They *stream*: nothing else in L2 should
+  // make room for them, and memory should not stand idle between one such kernel and the next.
+  const bool a_streams = CB_X_HINT && scheduler.division.columns == 1 && scheduler.work.batch == 1;
+  const bool b_streams = CB_X_HINT && scheduler.division.rows == 1 && scheduler.work.batch == 1;
+
+  // May run before the previous kernel has finished: whatever that still writes, L2 will see.
+  CB_DEVICE void prefetch() const {
+    if (!a_streams && !b_streams) return;
+    Job job = scheduler.job(scheduler.first());
+    job.steps = min(job.steps, CB_X_AHEAD * G::kStages);
+    const Origin tile = scheduler.locate(job.tile);
+    for_each_step(job, tile, [&](const Slot* part, int k) {
+      if (a_streams) A::prefetch(part[0], scheduler.rank, tile.batch, tile.row, k);
+#pragma unroll
+      for (int product = 0; product < G::kProducts; ++product) {
+        if (b_streams) B::prefetch(part[kOperands * product + 1], scheduler.rank, tile.batch, tile.column, k);
+      }
+    });
+  }
+
+  CB_DEVICE void run(Pipeline<G>& pipeline, char* stages) const {
+    auto at = Pipeline<G>::producer_start();
+    for (unsigned index = scheduler.first();; index += scheduler.stride()) {
+      const Job job = scheduler.job(index);
+      if (!job.steps) break;
+      const Origin tile = scheduler.locate(job.tile);
+      for_each_step(job, tile, [&](const Slot* part, int k) {
+        uint64_t* barrier = pipeline.acquire(at, Stage<G>::kBytes);
+        char* stage = stages + at.stage * Stage<G>::kBytes;
+        A::load(part[0], barrier, stage, hint(a_streams), scheduler.rank, tile.batch, tile.row, k);
+#pragma unroll
+        for (int product = 0; product < G::kProducts; ++product) {
+          B::load(part[kOperands * product + 1], barrier, stage + A::kBytes + product * B::kBytes, hint(b_streams),
+                  scheduler.rank, tile.batch, tile.column, k);
+        }
+        at.next();
+      });
+    }
+    if constexpr (G::kClusterSize > 1) pipeline.drain(at);
+  }
+
+ private:
+  CB_DEVICE static CacheHint hint(bool streams) { return streams ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL; }
+
+  // Calls `visit(part, k)`, where `part` points to an A's map and its B's. A sum's steps run through its parts in turn.
+  template <class Visit>
+  CB_DEVICE void for_each_step(const Job& job, Origin tile, Visit visit) const {
+    int part = tile.part, step = job.first_step;
+#pragma unroll 1
+    for (int left = job.steps; left > 0; --left, ++step) {
+      if constexpr (G::kForm == Form::kSummed) {
+        for (int own; step >= (own = ceil_div(scheduler.work.extents[part], G::kTileK)); ++part) step -= own;
+      }
+      visit(maps + kOperands * part, step * G::kTileK);
+    }
+  }
+};
+
+}  // namespace cutlass_backend::lean
