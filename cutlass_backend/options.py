@@ -18,6 +18,7 @@ from cutlass_backend.errors import OptionError
 ENVIRONMENT_PREFIX = "CUTLASS_BACKEND_"
 CONTENDERS = ("lean", "collective", "sm80", "cublaslt", "inductor")
 RANKERS = ("model", "nvmatmulheuristics")
+ALL_CANDIDATES = 10**6
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,13 @@ def _whole(low: int, high: float = math.inf) -> Callable[[Any], int]:
         return int(number)
 
     return parse
+
+
+def _candidate_count(value: Any) -> int:
+    try:
+        return ALL_CANDIDATES if str(value).strip().lower() == "all" else _whole(1)(value)
+    except ValueError as error:
+        raise ValueError(f'{error}, or "all"') from None
 
 
 def _seconds(value: Any) -> float:
@@ -137,7 +145,7 @@ class Options:
     # Tuning
     max_autotune: bool = _option(False, _flag)
     contenders: tuple[str, ...] = _option(CONTENDERS, _contenders)
-    max_candidates: int | None = _option(None, _whole(1))
+    max_candidates: int | None = _option(None, _candidate_count)
     ranker: str = _option(RANKERS[0], _ranker)
     split_k: bool = _option(True, _flag)
     allow_kernels: str | None = _option(None, _pattern)

@@ -2,6 +2,7 @@
 
 import functools
 
+import cases
 import harness
 import torch
 
@@ -16,15 +17,16 @@ def _repeated(run):
 
 
 def run(names, contenders):
-    x, w, bias, _ = harness.gemm_arguments(_TUNED, _N, _K)
+    case = cases.dense(_EXPRESSION, _TUNED, _N, _K)
+    x, w, bias = case.arguments().values()
     torch._dynamo.mark_dynamic(x, 0)
-    eager = harness.gemm_function(_EXPRESSION)
-    compiled = {c: torch.compile(harness.gemm_function(_EXPRESSION), **harness.COMPILERS[c]) for c in contenders}
+    eager = case.function()
+    compiled = {c: torch.compile(case.function(), **harness.COMPILERS[c]) for c in contenders}
     for function in compiled.values():
-        function(x, w, bias, None)
+        function(x, w, bias)
     for m in _ROWS:
-        arguments = (harness.gemm_arguments(m, 1, _K)[0], w, bias, None)
-        exact = eager(*(tensor.double() for tensor in arguments[:3]), None)
+        arguments = (torch.randn(m, _K, device="cuda").bfloat16(), w, bias)
+        exact = eager(*(tensor.double() for tensor in arguments))
         runs = {contender: functools.partial(function, *arguments) for contender, function in compiled.items()}
         for contender, each in runs.items():
             with torch._dynamo.config.patch(error_on_recompile=True):

@@ -1,9 +1,10 @@
-"""What the suites share: the contenders, the workloads as functions, and interleaved timing."""
+"""What the suites share: the contenders, the models, and interleaved timing."""
 
+import functools
 import statistics
 
+import peers
 import torch
-import torch.nn.functional as F
 import workloads
 
 # name: arguments of torch.compile. CUDA graphs are applied, or not, to all contenders alike.
@@ -12,28 +13,20 @@ COMPILERS = {
     "max_autotune": {"mode": "max-autotune-no-cudagraphs"},
     "ours": {"backend": "cutlass"},
     "ours_max_autotune": {"backend": "cutlass", "mode": "max-autotune-no-cudagraphs"},
-    "lean": {"backend": "cutlass", "options": {"contenders": ["lean"]}},
-    "collective": {"backend": "cutlass", "options": {"contenders": ["collective"]}},
+    **{name: {"backend": "cutlass", "options": {"contenders": [name]}} for name in ("lean", "collective", "sm80")},
+    "lean_exhaustive": {"backend": "cutlass", "options": {"contenders": ["lean"], "max_candidates": "all"}},
+    "lean_heuristics": {"backend": "cutlass", "options": {"contenders": ["lean"], "ranker": "nvmatmulheuristics"}},
+    "torch_cutlass": {"options": peers.TORCH_CUTLASS},
 }
-
-GEMMS = workloads.FUSED | {f"plain_{m}x{n}x{k}": ("linear(x, w)", m, n, k) for m, n, k in workloads.PLAIN}
 
 
 def compile_with(contender, function):
     # Dynamo counts all our functions as one. Past its limit it would run them eagerly, under the contender's name.
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1000
     torch._dynamo.config.fail_on_recompile_limit_hit = True
+    if contender == "torch_cutlass":
+        peers.set_up_torch_cutlass()
     return function if contender == "eager" else torch.compile(function, dynamic=False, **COMPILERS[contender])
-
-
-def gemm_function(expression):
-    """A new function each time, so that Dynamo shares nothing between contenders."""
-    return eval(f"lambda x, w, bias, aux: {expression}", {"linear": F.linear, "gelu": F.gelu, "silu": F.silu})
-
-
-def gemm_arguments(m, n, k):
-    x, w, bias, aux = (torch.randn(shape, device="cuda") for shape in ((m, k), (n, k), (n,), (m, n)))
-    return [tensor.bfloat16() for tensor in (x, w / k**0.5, bias, aux)]
 
 
 def build_model(name):
@@ -94,11 +87,21 @@ def interleaved(runs, rounds=21):
     return {name: statistics.median(a.elapsed_time(b) for a, b in pairs) * 1000 for name, pairs in events.items()}
 
 
+@functools.cache
+def copy_bandwidth():
+    """Bytes read and written in a microsecond by a device-to-device copy."""
+    source, target = (torch.randn(2**28, device="cuda") for _ in range(2))
+    return 2 * source.nbytes / interleaved({"copy": lambda: target.copy_(source)})["copy"]
+
+
 def outcomes():
     """What the backend did since the last call."""
     import cutlass_backend
 
-    return [
-        {"place": e.place, "sizes": str(e.sizes), "expression": e.expression, "winner": e.winner, "speedup": e.speedup}
-        for e in cutlass_backend.report(clear=True)
-    ]
+    fields = ("place", "expression", "winner", "variant", "speedup", "reason")
+    entries = cutlass_backend.report(clear=True)
+    return [{"sizes": str(entry.sizes), **{field: getattr(entry, field) for field in fields}} for entry in entries]
+
+
+def describe(outcome):
+    return f"{outcome['winner'].removeprefix('cutlass_backend_')} ({outcome['reason'] or outcome['variant']})"

@@ -3,6 +3,7 @@
 import copy
 import functools
 import statistics
+import traceback
 
 import harness
 import torch
@@ -30,16 +31,21 @@ def measure(name, contenders):
         row["peak_megabytes"][contender] = round((torch.cuda.max_memory_allocated() - before) / 1e6)
     for errors in (row["output_error"], row["gradient_error"]):
         if not all(error <= 1.5 * errors[contenders[0]] for error in errors.values()):
-            raise SystemExit(f"a contender is wrong on {name}: errors {errors}")
+            raise RuntimeError(f"a contender is wrong on {name}: errors {errors}")
     return {"microseconds": {c: round(time) for c, time in harness.interleaved(runs, rounds=41).items()}} | row
 
 
 def run(names, contenders):
     speedups = []
     for name in names or workloads.MODELS:
-        row = measure(name, contenders)
+        try:
+            row = measure(name, contenders)
+        except Exception as error:
+            traceback.print_exc(limit=-8)
+            yield name, {"failures": {"all": repr(error)[:300]}}
+            continue
         yield name, row
         if {"inductor", "ours"} <= set(contenders):
             speedups.append(row["microseconds"]["inductor"] / row["microseconds"]["ours"])
     if speedups:
-        yield "speedup_geomean", round(statistics.geometric_mean(speedups), 3)
+        yield "speedup_geomean", {"geomean": round(statistics.geometric_mean(speedups), 3), "rows": len(speedups)}
