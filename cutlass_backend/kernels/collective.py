@@ -41,8 +41,6 @@ def adapt(problem: Problem, arch: int) -> Problem:
     problem, dtype = hopper.adapt(problem, arch), problem.product.a
     if not dtype.is_half or problem.product != Product(dtype, dtype):
         raise UnsupportedError("it takes one product of float16 or bfloat16 operands")
-    if any(output.reduction for output in problem.outputs):
-        raise UnsupportedError("it has no reductions")
     if not any(map(_by_tma, problem.outputs)):
         raise UnsupportedError("it needs a floating-point output whose pitch is a multiple of 16 bytes")
     return problem

@@ -35,12 +35,22 @@ constexpr bool kNarrow = kHalf<T> || kFp8<T>;
 template <class T>
 using Wide = Select<kNarrow<T>, T, float>;
 
-// Rounds two floats into the low bits of one word, with one instruction. FP8 saturates.
+// Rounds to the nearest even, for cards that have no instruction for it.
+CB_DEVICE unsigned bf16_bits(float x) {
+  const unsigned bits = __float_as_uint(x);
+  return isnan(x) ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
+}
+
+// Rounds two floats into the low bits of one word: from sm_80 on, with one instruction. FP8 saturates, and needs sm_89.
 template <class T>
 CB_DEVICE unsigned pack(float low, float high) {
   unsigned word;
   if constexpr (kSame<T, bf16>) {
+#if __CUDA_ARCH__ >= 800
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+#else
+    word = bf16_bits(low) | bf16_bits(high) << 16;
+#endif
   } else if constexpr (kSame<T, f16>) {
 #if __CUDA_ARCH__ >= 800
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));

@@ -6,6 +6,7 @@
 namespace cutlass_backend::math {
 
 // Unlike fmaxf and fminf, these keep NaN.
+#if __CUDA_ARCH__ >= 800
 CB_DEVICE float maximum(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
@@ -14,6 +15,10 @@ CB_DEVICE float minimum(float a, float b) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
+#else
+CB_DEVICE float maximum(float a, float b) { return isnan(a) || isnan(b) ? a + b : fmaxf(a, b); }
+CB_DEVICE float minimum(float a, float b) { return isnan(a) || isnan(b) ? a + b : fminf(a, b); }
+#endif
 
 // Takes the sign of the divisor, as in Python. Integer division by zero gives zero.
 CB_DEVICE float remainder(float a, float b) {

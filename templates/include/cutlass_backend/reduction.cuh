@@ -50,6 +50,7 @@ class Reducer {
   // Called by a whole warp. `ends_group` says that the patch ends on a multiple of kGroupColumns.
   template <int N>
   CB_DEVICE void take(const Bound& partials, const Patch& patch, Values<float, N> values, bool ends_group) {
+    static_assert(N >= 4 && kGroupColumns % (2 * N) == 0, "a patch is 8, 16, 32 or 64 columns wide");
     if (Access::kOverRows ? patch.row + kGroupRows > patch.m : patch.column + 2 * N > patch.n) mask(patch, values);
     if constexpr (Access::kOverRows) {
       over_rows(partials, patch, values);

@@ -2,7 +2,7 @@
 //
 //   SplitTree
 //     Apply<Functor>(load of each input...)   evaluated once
-//     store of each further output...
+//     store or reduction of each further output...
 //     Pick<D>                                 the output that the collective itself stores
 #pragma once
 
@@ -80,8 +80,8 @@ class Tree<Config, Functor, Descriptor, Indices<I...>, Indices<O...>> {
                       DirectMove<Gather<Access>>>;
 
   template <int Index, class Access = typename Functor::Outputs::template At<Index>>
-  using Store = Select<(Config::kTmaOutputs >> Index & 1), DirectMove<Scatter<Access, Index>>,
-                       TmaStore<Descriptor, Access, Index>>;
+  using Store = Select<kReduces<Access> ? 2 : (Config::kTmaOutputs >> Index & 1), DirectMove<Scatter<Access, Index>>,
+                       TmaStore<Descriptor, Access, Index>, DirectMove<Reduce<Access, Index>>>;
 
   // The outputs other than D, in order.
   template <int Nth>

@@ -1,12 +1,12 @@
-// EVT nodes of our own, for what the stock ones cannot do: a functor with typed inputs and several outputs, and
-// loads and stores with any indexing.
+// EVT nodes of our own, for what the stock ones cannot do: a functor with typed inputs and several outputs, loads
+// and stores with any indexing, and reductions with no atomics.
 #pragma once
 
 // clang-format off: CUTLASS's fusion headers rely on the builder's includes
 #include <cute/tensor.hpp>
 #include <cutlass/epilogue/collective/collective_builder.hpp>
 // clang-format on
-#include <cutlass_backend/access.cuh>
+#include <cutlass_backend/reduction.cuh>
 
 namespace cutlass_backend::collective {
 
@@ -103,6 +103,10 @@ struct Direct {
   // Where a thread's elements lie in the output.
   template <class Coordinates>
   struct Place {
+    // A subtile holds kValues of them, and kBands subtiles lie above one another.
+    static constexpr int kBands = decltype(cute::size<3>(Coordinates{}))::value;
+    static constexpr int kValues = decltype(cute::size(Coordinates{}(cute::_, cute::_, cute::_, 0, 0)))::value;
+
     const Bound* tensor;
     Coordinates relative;
     int m, n, batch, first_row, first_column;
@@ -162,6 +166,30 @@ struct Scatter {
               narrow<typename Access::Element>(at<Index>(results[i]));
         }
       }
+    }
+  };
+};
+
+// A fragment is a warp's 16 rows of one subtile, in the accumulator's layout. The collective goes down each column of
+// subtiles before the next, so every band of rows has a reducer of its own.
+template <class Access, int Index>
+struct Reduce {
+  template <class Place>
+  struct Visit : fusion::EmptyConsumerStoreCallbacks {
+    Place place;
+    Reducer<Access> reducers[Place::kBands];
+
+    template <class Results, int N>
+    CB_DEVICE void visit(const cutlass::Array<Results, N>& results, int, int epi_m, int epi_n) {
+      static_assert(N == Place::kValues);
+      Values<float, N> values;
+#pragma unroll
+      for (int i = 0; i < N; ++i) values[i] = at<Index>(results[i]);
+      const int lane = threadIdx.x % 32;
+      const int2 first = place.locate(0, epi_m, epi_n);
+      const int row = first.x - pair_row(0, lane), column = first.y - pair_column(0, lane);
+      const bool ends_group = (epi_n + 1) * 2 * N % kGroupColumns == 0;
+      reducers[epi_m].take(*place.tensor, {place.batch, row, column, place.m, place.n, lane}, values, ends_group);
     }
   };
 };
