@@ -54,7 +54,8 @@ def _slabs(tiling: Tiling) -> int:
 def _registers(product: Product, tiling: Tiling) -> int:
     """That a consumer thread needs for the main loop's data."""
     slabs = _slabs(tiling)
-    return (slabs + promotes(product)) * tiling.tile_n // 2 + 16 * slabs * product.is_mixed
+    partials = promotes(product) * (2 if tiling.ping_pong else 1)
+    return (slabs + partials) * tiling.tile_n // 2 + 16 * slabs * product.is_mixed
 
 
 def has_registers(product: Product, tiling: Tiling) -> bool:

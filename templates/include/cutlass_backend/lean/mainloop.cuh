@@ -16,10 +16,6 @@ class Mainloop {
   static constexpr int kMmaK = G::kTileK / 4;
   static constexpr bool kCastsA = sizeof(typename G::A) < sizeof(typename G::B);
 
-  // Whether one step's WGMMAs stay in flight while the next step's are issued, so that the tensor cores never wait for
-  // us. If not, it is the other consumers that keep them busy.
-  static constexpr bool kOverlaps = !kCastsA && !G::kPromotes;
-
   // `near_end` comes a few microseconds early: longer than a read from memory takes, shorter than a line lasts in L2.
   static constexpr int kLead = 12;
 
@@ -34,92 +30,141 @@ class Mainloop {
   // `all_issued` is called as soon as the tensor cores may be given other work.
   template <class NearEnd, class AllIssued>
   CB_DEVICE void run(int steps, Accumulators& acc, NearEnd near_end, AllIssued all_issued) {
-    const uint64_t a0 = A::descriptor(stages_) + A::advance(first_row_ / kSlabM * kSlabM, 0);
-    const uint64_t b0 = B::descriptor(stages_ + A::kBytes);
     const int signal_step = max(steps - kLead, 0);
-    if constexpr (G::kPromotes) for_each(acc, [](float& value) { value = 0.f; });
-    int previous = 0;
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step, at_.next()) {
-      const uint32_t stage = at_.stage * (Stage<G>::kBytes / 16);
-      pipeline_.wait(at_);
-      if constexpr (kCastsA) {
-        step_casting(acc, stages_ + at_.stage * Stage<G>::kBytes, b0 + stage, step > 0);
-      } else if constexpr (G::kPromotes) {
-        step_promoting(acc, a0 + stage, b0 + stage);
-      } else {
-        step_plain(acc, a0 + stage, b0 + stage, step > 0);
-        pipeline_.release(previous, lane_, step > 0);
-        previous = at_.stage;
-      }
+    const auto signal = [&](int step) {
       if (step == signal_step) near_end();
+    };
+    if constexpr (kCastsA) {
+      run_casting(steps, acc, signal);
+    } else if constexpr (G::kPromotes && G::kPingPong) {
+      run_promoting_alone(steps, acc, signal, all_issued);
+    } else if constexpr (G::kPromotes) {
+      run_promoting(steps, acc, signal);
+    } else {
+      run_plain(steps, acc, signal, all_issued);
     }
-    all_issued();
-    if constexpr (kOverlaps) {
-      cute::warpgroup_wait<0>();
-      pipeline_.release(previous, lane_);
-    }
-    for_each(acc, [](auto& value) { cute::warpgroup_fence_operand(value); });
+#pragma unroll
+    for (Slab& slab : acc) fence(slab);
   }
 
  private:
-  // Returns once the step before has finished.
-  CB_DEVICE static void step_plain(Accumulators& acc, uint64_t a, uint64_t b, bool accumulate) {
-    cute::warpgroup_arrive();
-#pragma unroll
-    for (int k = 0; k < G::kTileK; k += kMmaK) {
-#pragma unroll
-      for (int slab = 0; slab < G::kSlabs; ++slab) {
-        multiply(acc[slab], accumulate || k > 0, a + A::advance(slab * kSlabM, k), b + B::advance(0, k));
-      }
-    }
-    cute::warpgroup_commit_batch();
-    cute::warpgroup_wait<1>();
-  }
-
-  // FP8 tensor cores keep 22 bits of a sum. So each step starts from zero, and is added to the total in fp32.
-  CB_DEVICE void step_promoting(Accumulators& acc, uint64_t a, uint64_t b) {
-#pragma unroll
-    for (int slab = 0; slab < G::kSlabs; ++slab) {
-      Slab partial;
+  // One step's WGMMAs stay in flight while the next step's are issued, so the tensor cores never wait for us.
+  template <class Signal, class AllIssued>
+  CB_DEVICE void run_plain(int steps, Accumulators& acc, Signal signal, AllIssued all_issued) {
+    int previous = 0;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, at_.next()) {
+      pipeline_.wait(at_);
       cute::warpgroup_arrive();
 #pragma unroll
-      for (int k = 0; k < G::kTileK; k += kMmaK) {
-        multiply(partial, k > 0, a + A::advance(slab * kSlabM, k), b + B::advance(0, k));
+      for (int i = 0; i < 4 * G::kSlabs; ++i) {
+        const int slab = i % G::kSlabs, k = i / G::kSlabs * kMmaK;
+        multiply(acc[slab], step > 0 || k > 0, a(slab, k), b(k));
       }
       cute::warpgroup_commit_batch();
-      cute::warpgroup_wait<0>();
-      if (slab + 1 == G::kSlabs) pipeline_.release(at_.stage, lane_);
-#pragma unroll
-      for (int i = 0; i < G::kTileN / 2; ++i) {
-        cute::warpgroup_fence_operand(partial[i]);
-        acc[slab][i] += partial[i];
-      }
+      cute::warpgroup_wait<1>();
+      pipeline_.release(previous, lane_, step > 0);
+      previous = at_.stage;
+      signal(step);
     }
+    all_issued();
+    cute::warpgroup_wait<0>();
+    pipeline_.release(previous, lane_);
+  }
+
+  // FP8 tensor cores keep 22 bits of a sum. So each step starts from zero, and is then *promoted*: added to the total
+  // in fp32. Meanwhile the tile's other consumers keep the tensor cores busy.
+  template <class Signal>
+  CB_DEVICE void run_promoting(int steps, Accumulators& acc, Signal signal) {
+#pragma unroll
+    for (Slab& slab : acc) clear(slab);
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, at_.next()) {
+      pipeline_.wait(at_);
+#pragma unroll
+      for (int slab = 0; slab < G::kSlabs; ++slab) {
+        Slab partial;
+        start(partial, slab);
+        cute::warpgroup_wait<0>();
+        if (slab + 1 == G::kSlabs) pipeline_.release(at_.stage, lane_);
+        promote(acc[slab], partial);
+      }
+      signal(step);
+    }
+  }
+
+  // A consumer with a tile to itself promotes one slab while the other's WGMMAs run.
+  template <class Signal, class AllIssued>
+  CB_DEVICE void run_promoting_alone(int steps, Accumulators& acc, Signal signal, AllIssued all_issued) {
+    static_assert(G::kSlabs == 2);
+#pragma unroll
+    for (Slab& slab : acc) clear(slab);
+    Slab upper, lower;
+    clear(lower);
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, at_.next()) {
+      pipeline_.wait(at_);
+      start(upper, 0);
+      promote(acc[1], lower);
+      start(lower, 1);
+      if (step + 1 == steps) all_issued();
+      cute::warpgroup_wait<1>();
+      promote(acc[0], upper);
+      cute::warpgroup_wait<0>();  // ptxas would serialise WGMMAs that were still in flight at the end of the loop
+      fence(lower);
+      pipeline_.release(at_.stage, lane_);
+      signal(step);
+    }
+    promote(acc[1], lower);
   }
 
   // An 8-bit A goes through registers, where it is cast to B's type.
-  CB_DEVICE void step_casting(Accumulators& acc, const char* a, uint64_t b, bool accumulate) {
-    uint32_t words[G::kSlabs][4][4];
+  template <class Signal>
+  CB_DEVICE void run_casting(int steps, Accumulators& acc, Signal signal) {
     const int row = first_row_ + lane_ / 4, twist = row / 2 % 4;  // the swizzle of 64-byte lines
-    const char* mine = a + row * A::kLineBytes + lane_ % 4 * 2;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, at_.next()) {
+      pipeline_.wait(at_);
+      const char* mine = stages_ + at_.stage * Stage<G>::kBytes + row * A::kLineBytes + lane_ % 4 * 2;
+      uint32_t words[G::kSlabs][4][4];
 #pragma unroll
-    for (int i = 0; i < G::kSlabs * 16; ++i) {
-      const int slab = i / 16, mma = i / 4 % 4, word = i % 4;
-      const char* pair = mine + (slab * kSlabM + word % 2 * 8) * A::kLineBytes + (mma ^ twist) * 16 + word / 2 * 8;
-      words[slab][mma][word] = cast_pair(*reinterpret_cast<const unsigned short*>(pair));
-      cute::warpgroup_fence_operand(words[slab][mma][word]);
+      for (int i = 0; i < 16 * G::kSlabs; ++i) {
+        const int slab = i / 16, mma = i / 4 % 4, word = i % 4;
+        const char* pair = mine + (slab * kSlabM + word % 2 * 8) * A::kLineBytes + (mma ^ twist) * 16 + word / 2 * 8;
+        words[slab][mma][word] = cast_pair(*reinterpret_cast<const unsigned short*>(pair));
+        cute::warpgroup_fence_operand(words[slab][mma][word]);
+      }
+      cute::warpgroup_arrive();
+#pragma unroll
+      for (int i = 0; i < 4 * G::kSlabs; ++i) {
+        const int slab = i % G::kSlabs, mma = i / G::kSlabs;
+        const uint32_t* w = words[slab][mma];
+        multiply(acc[slab], step > 0 || mma > 0, w[0], w[1], w[2], w[3], b(mma * kMmaK));
+      }
+      cute::warpgroup_commit_batch();
+      cute::warpgroup_wait<0>();
+      pipeline_.release(at_.stage, lane_);
+      signal(step);
     }
+  }
+
+  // Descriptors in the current stage.
+  CB_DEVICE uint64_t a(int slab, int k) const { return a_ + stage() + A::advance(slab * kSlabM, k); }
+  CB_DEVICE uint64_t b(int k) const { return b_ + stage() + B::advance(0, k); }
+  CB_DEVICE uint32_t stage() const { return at_.stage * (Stage<G>::kBytes / 16); }
+
+  // One slab's share of one step, from zero.
+  CB_DEVICE void start(Slab& partial, int slab) const {
     cute::warpgroup_arrive();
 #pragma unroll
-    for (int i = 0; i < G::kSlabs * 4; ++i) {
-      const int slab = i % G::kSlabs, mma = i / G::kSlabs;
-      const uint32_t* w = words[slab][mma];
-      multiply(acc[slab], accumulate || mma > 0, w[0], w[1], w[2], w[3], b + B::advance(0, mma * kMmaK));
-    }
+    for (int k = 0; k < G::kTileK; k += kMmaK) multiply(partial, k > 0, a(slab, k), b(k));
     cute::warpgroup_commit_batch();
-    cute::warpgroup_wait<0>();
-    pipeline_.release(at_.stage, lane_);
+  }
+  CB_DEVICE static void promote(Slab& total, Slab& partial) {
+    fence(partial);
+#pragma unroll
+    for (int i = 0; i < G::kTileN / 2; ++i) total[i] += partial[i];
+    fence(total);
   }
 
   // Exactly. An int8 is its low seven bits less its sign bit, and both fit in the mantissa of a power of two.
@@ -151,15 +196,21 @@ class Mainloop {
     G::Mma::fma(operands..., acc[I]..., accumulate ? ScaleOut::One : ScaleOut::Zero);
   }
 
-  template <class Visit>
-  CB_DEVICE static void for_each(Accumulators& acc, Visit visit) {
+  CB_DEVICE static void clear(Slab& slab) {
 #pragma unroll
-    for (int i = 0; i < G::kSlabs * G::kTileN / 2; ++i) visit(acc[i / (G::kTileN / 2)][i % (G::kTileN / 2)]);
+    for (int i = 0; i < G::kTileN / 2; ++i) slab[i] = 0;
+  }
+  // Keeps the compiler from moving uses of these registers across a wait.
+  CB_DEVICE static void fence(Slab& slab) {
+#pragma unroll
+    for (int i = 0; i < G::kTileN / 2; ++i) cute::warpgroup_fence_operand(slab[i]);
   }
 
   Pipeline<G>& pipeline_;
   const char* const stages_;
   const int first_row_, lane_;
+  const uint64_t a_ = A::descriptor(stages_) + A::advance(first_row_ / kSlabM * kSlabM, 0);
+  const uint64_t b_ = B::descriptor(stages_ + A::kBytes);
   typename Pipeline<G>::Position at_;
 };
 

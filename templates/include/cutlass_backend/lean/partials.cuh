@@ -44,12 +44,11 @@ class PartialSums {
   }
 
   // Returns whether this warp is the last.
-  CB_DEVICE bool hand_in(const typename G::Accumulators& acc) const {
+  CB_DEVICE bool hand_in(typename G::Accumulators& acc) const {
     Quad* to = piece(job_.piece);
 #pragma unroll
-    for (int i = 0; i < kQuads; ++i) {
-      const auto* v = &acc[i / (G::kTileN / 8)][i % (G::kTileN / 8) * 4];
-      __stcg(to + 32 * i, Quad{v[0], v[1], v[2], v[3]});
+    for (int i = 0; i < 4 * kQuads; i += 4) {
+      __stcg(to + 8 * i, Quad{value(acc, i), value(acc, i + 1), value(acc, i + 2), value(acc, i + 3)});
     }
     __syncwarp();
     bool last = false;
@@ -66,25 +65,26 @@ class PartialSums {
   CB_DEVICE void add_up(typename G::Accumulators& acc) const {
     // With two pieces the order makes no difference, so this warp's own stays in its registers.
     const bool of_two = job_.pieces == 2;
-    take(acc, of_two ? 1 - job_.piece : 0, of_two);
+#pragma unroll
+    for (int i = 0; i < 4 * kQuads; ++i) value(acc, i) = of_two ? value(acc, i) : 0;
+    const Quad* from = piece(of_two ? 1 - job_.piece : 0);
 #pragma unroll kUnrolled
-    for (unsigned index = of_two ? 2 : 1; index < job_.pieces; ++index) take(acc, index, true);
+    for (unsigned left = of_two ? 1 : job_.pieces; left > 0; --left, from += kPieceQuads) {
+#pragma unroll
+      for (int i = 0; i < 4 * kQuads; i += 4) {
+        const Quad q = __ldcg(from + 8 * i);
+        value(acc, i) += q.x, value(acc, i + 1) += q.y, value(acc, i + 2) += q.z, value(acc, i + 3) += q.w;
+      }
+    }
   }
 
  private:
   static constexpr int kUnrolled = kQuads <= 4 ? 4 : 1;  // small pieces are read together
+  static constexpr int kPieceQuads = G::kClusterSize * kBytes / sizeof(Quad);
 
-  CB_DEVICE Quad* piece(unsigned index) const { return quads_ + index * (G::kClusterSize * kBytes / sizeof(Quad)); }
-
-  CB_DEVICE void take(typename G::Accumulators& acc, unsigned index, bool add) const {
-    const Quad* from = piece(index);
-#pragma unroll
-    for (int i = 0; i < kQuads; ++i) {
-      auto* v = &acc[i / (G::kTileN / 8)][i % (G::kTileN / 8) * 4];
-      const Quad q = __ldcg(from + 32 * i);
-      v[0] = add ? v[0] + q.x : q.x, v[1] = add ? v[1] + q.y : q.y;
-      v[2] = add ? v[2] + q.z : q.z, v[3] = add ? v[3] + q.w : q.w;
-    }
+  CB_DEVICE Quad* piece(unsigned index) const { return quads_ + index * kPieceQuads; }
+  CB_DEVICE static typename G::Register& value(typename G::Accumulators& acc, int i) {
+    return acc[i / (G::kTileN / 2)][i % (G::kTileN / 2)];
   }
 
   const Job job_;
