@@ -6,11 +6,18 @@ import torch
 import cutlass_backend
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "any_gpu: runs on any card that has bfloat16, and not on Hopper alone")
+
+
 def pytest_collection_modifyitems(items):
-    hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
-    for item in items:
-        if item.path.parent.name == "gpu" and not hopper:
-            item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+    capability = torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0)
+    for item in (item for item in items if item.path.parent.name == "gpu"):
+        family = item.callspec.params.get("family") if hasattr(item, "callspec") else None
+        if family == "sm80" or item.get_closest_marker("any_gpu"):
+            item.add_marker(pytest.mark.skipif(capability < (8, 0), reason="needs a GPU of sm_80 or later"))
+        else:
+            item.add_marker(pytest.mark.skipif(capability != (9, 0), reason="needs a Hopper GPU"))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -16,21 +16,24 @@ from cutlass_backend.jit.pool import Pool
 
 def source(sample: Sample) -> str:
     """One file, which includes only CUTLASS's and CUDA's headers."""
-    job = Job.kernel(sample.spec)
+    job, geometry = Job.kernel(sample.spec), geometry_of(sample.workload)
     text = render_template(
         "standalone.cu.j2",
         name=sample.spec.name,
         kernel=job.source,
         has_manifest=job.target is Target.CUBIN,
-        dtype=sample.spec.problem.product.a,
-        sizes=geometry_of(sample.workload).sizes,
+        code=job.code,
+        problem=sample.spec.problem,
+        product=sample.spec.problem.product,
+        sizes=geometry.sizes,
+        extents=geometry.extents,
         walk=sample.walk,
     )
     return flatten(text)
 
 
 def _job(sample: Sample) -> Job:
-    return Job(sample.spec.name + " (standalone)", source(sample), Target.EXECUTABLE)
+    return Job(sample.spec.name + " (standalone)", source(sample), Target.EXECUTABLE, sample.spec.arch)
 
 
 def _write_source(sample: Sample, cache: Cache) -> Path:

@@ -34,4 +34,4 @@ def run(arguments: argparse.Namespace) -> None:
     with Pool(options) as pool:
         (program,) = standalone.generate([next(iter(found.values()))], pool)
     print(f"Source:      {shutil.copy(program.with_suffix('.cu'), arguments.output)}")
-    print(f"Executable:  {shutil.copy(program, arguments.output)} [M N K [BATCH [SWIZZLE [ALONG_N]]]]")
+    print(f"Executable:  {shutil.copy(program, arguments.output)} [M N K [BATCH [SWIZZLE [ALONG_N [SPLITS]]]]]")

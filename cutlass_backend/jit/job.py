@@ -42,6 +42,11 @@ class Job:
     def gigabytes(self) -> int:
         return _GIGABYTES[self.target]
 
+    @property
+    def code(self) -> str:
+        """The compilers' name for the architecture. Only on Hopper do we use instructions that later cards lack."""
+        return f"{self.arch}a" if self.arch == 90 else str(self.arch)
+
     def flags(self, options: Options) -> list[str]:
         """Those that name no path."""
         shared = ["-shared", "-Xcompiler=-fPIC,-fvisibility=hidden", "-Xlinker=--exclude-libs=ALL,-s"]
@@ -50,8 +55,8 @@ class Job:
         flags = ["-std=c++17", "-DNDEBUG", "-w", f"-Xptxas=-O{options.optimization_level}"]
         flags += ["-lineinfo"] if options.line_info else []
         if self.target is Target.CUBIN:
-            return [*flags, f"-arch=sm_{self.arch}a", "-default-device"]
-        flags += [f"-gencode=arch=compute_{self.arch}a,code=sm_{self.arch}a", "--expt-relaxed-constexpr", "-O1"]
+            return [*flags, f"-arch=sm_{self.code}", "-default-device"]
+        flags += [f"-gencode=arch=compute_{self.code},code=sm_{self.code}", "--expt-relaxed-constexpr", "-O1"]
         return flags + shared if self.target is Target.LIBRARY else flags
 
     def key(self, toolchain: Toolchain, options: Options) -> str:

@@ -37,6 +37,11 @@ def _nvrtc(library: str, source: str, flags: list[str]) -> tuple[int, str]:
         Path(OUTPUT).write_bytes(fetch("CUBIN"))
     messages = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
     nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+    if status and "--gpu-architecture" in messages:
+        arch = next(flag for flag in flags if flag.startswith("-arch=")).removeprefix("-arch=")
+        messages = (
+            f"{Path(library).name} does not know {arch}; install a CUDA toolkit that does, or set cuda_home to one"
+        )
     return status, messages
 
 

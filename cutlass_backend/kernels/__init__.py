@@ -5,16 +5,16 @@ from dataclasses import replace
 
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.ir.problem import Access, Align, Operand, Problem, Sizes
-from cutlass_backend.kernels import collective, lean
+from cutlass_backend.kernels import collective, lean, sm80
 from cutlass_backend.kernels.ranking import rank
 from cutlass_backend.kernels.spec import Device, Family, KernelSpec
 from cutlass_backend.options import Options
 
-FAMILIES: dict[str, Family] = {"lean": lean, "collective": collective}
-OLDEST_ARCH = 90
+FAMILIES: dict[str, Family] = {"lean": lean, "collective": collective, "sm80": sm80}
+OLDEST_ARCH = 75
 
 # How many kernels of a family are built for one problem: (by default, under max-autotune).
-_SHORTLIST = {"lean": (6, 12), "collective": (3, 3)}
+_SHORTLIST = {"lean": (6, 12), "collective": (3, 3), "sm80": (3, 6)}
 
 
 def shortlist_length(family: str, options: Options) -> int:

@@ -40,23 +40,31 @@ def test_lean_and_collective_kernels_build():
     assert ctypes.CDLL(str(config.cache_dir / "v1/binaries" / builds[0].key)).cutlass_backend_launch
 
 
-def test_every_row_of_the_op_table_builds():
-    sources = []
+# Turing has the fewest instructions. They are checked only in code that is used, so a kernel applies every functor.
+APPLY = """
+template <class Functor, int... I>
+__noinline__ void apply(const Bound* tensors, Indices<I...>) {
+  using Output = typename Functor::Outputs::template At<0>;
+  Wide<typename Output::Element> result;
+  Functor::apply(0, Functor::Inputs::template At<I>::load(tensors[I], 0, 0, 0)..., result);
+  *Output::address(tensors[0], 0, 0, 0) = narrow<typename Output::Element>(result);
+}
+"""
+
+
+def test_every_row_of_the_op_table_builds_for_turing():
+    functors, calls = [], []
     for name, dtype in table.ROWS:
         fusion = table.fusion(name, dtype, table.operands(name, dtype, "cpu"))
         accesses = [tuple(Access(x.dtype) for x in tensors) for tensors in (fusion.inputs, fusion.outputs)]
-        text = render(
-            kernels.pointwise(
-                Problem(fusion.product, Operand(), Operand(), *accesses, fusion.epilogue),
-                device_for(90),
-                config.current(),
-            )
-        )
-        sources.append(
-            f"namespace {name}_{dtype.value} {{ {text[text.index('struct Functor') : text.index('using Kernel')]} }}"
-        )
-    source = "#include <cutlass_backend/pointwise.cuh>\nusing namespace cutlass_backend;\n" + "\n".join(sources)
-    assert build([Job("table", source, Target.CUBIN)])[1][0].startswith(b"\x7fELF")
+        problem = Problem(fusion.product, Operand(), Operand(), *accesses, fusion.epilogue)
+        spec = kernels.pointwise(problem, device_for(75), config.current())
+        text, row = render(spec), f"{name}_{dtype.value}"
+        functors.append(f"namespace {row} {{ {text[text.index('struct Functor') : text.index('using Kernel')]} }}")
+        calls.append(f"apply<{row}::Functor>(tensors, {row}::Functor::Inputs::Positions{{}});")
+    source = "\n".join([text, APPLY, *functors, "__global__ void table(const Bound* tensors) {", *calls, "}"])
+    (image,) = build([Job("table", source, Target.CUBIN, 75)], optimization_level=0)[1]
+    assert spec.name.encode() in image
 
 
 def test_a_standalone_program_needs_no_python():

@@ -73,14 +73,22 @@ def test_precompile_list_standalone_and_ship(run, tmp_path):
         (["--epilogue", "acc * 9 ** 9 ** 9 ** 9"], "cannot use the epilogue"),
         (["--epilogue", " " + "-" * 1500 + "acc"], "cannot use the epilogue"),
         (["--epilogue", "bias"], "must use `acc`"),
-        (["--arch", "sm_80"], "no kernel for sm_80"),
-        (["64x64x65"], "16 bytes"),
+        (["--arch", "sm_70"], "no kernel for sm_70"),
+        (["--arch", "sm_75"], "float16 operands only"),
+        (["--arch", "sm_990"], "does not know sm_990; install a CUDA toolkit that does"),
+        (["64x64x65", "--set", "contenders=lean"], "16 bytes"),
         (["--set", "max_candidate=1"], "did you mean 'max_candidates'"),
         (["--report", "missing.json"], "No such file"),
     ],
 )
 def test_precompile_names_the_cause(run, arguments, message):
     assert message in run("precompile", "64x64x64", *arguments, status=1)
+
+
+def test_precompile_for_another_card(run):
+    *kernels, summary = run("precompile", "100x72x64", "--arch", "8.6", *ONE).splitlines()
+    assert ["cutlass_backend_sm80_bf16_tn_" in line for line in kernels] == [True]
+    assert summary.startswith("1 kernels for sm_86")
 
 
 @pytest.fixture

@@ -1,0 +1,122 @@
+// The tensors of a standalone program.
+#pragma once
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include <cutlass_backend/reduction.cuh>
+
+namespace cutlass_backend::standalone {
+
+constexpr int kMismatch = 1, kFailure = 2;  // exit statuses
+constexpr int kBlocks = 4096, kThreads = 256;
+
+inline void require(const char* error) {
+  if (!error) return;
+  fprintf(stderr, "error: %s\n", error);
+  exit(kFailure);
+}
+inline void require(cudaError_t status) { require(status ? cudaGetErrorString(status) : nullptr); }
+
+// Calls `visit` with each index below `count`, shared out over the grid.
+template <class Visit>
+CB_DEVICE void for_each_index(i64 count, Visit visit) {
+  for (i64 i = blockIdx.x * i64(blockDim.x) + threadIdx.x; i < count; i += gridDim.x * i64(blockDim.x)) visit(i);
+}
+
+// Memory in which every float is NaN.
+inline void* poisoned(i64 bytes) {
+  void* memory = nullptr;
+  if (bytes == 0) return memory;
+  require(cudaMalloc(&memory, bytes));
+  require(cudaMemset(memory, 0xff, bytes));
+  return memory;
+}
+
+// The multiples of `unit` from `lowest` on. They are few and small, so that their products sum exactly.
+struct Levels {
+  int count, lowest;
+  float unit;
+};
+
+template <class T>
+__global__ void fill(T* data, i64 count, unsigned seed, Levels levels) {
+  for_each_index(count, [&](i64 i) {
+    unsigned long long x = (i + 1) * 0x9e3779b97f4a7c15ull + seed * 0xd1b54a32d192ed03ull;
+    x = (x ^ x >> 31) * 0xbf58476d1ce4e5b9ull;
+    const int random = (x ^ x >> 29) >> 20 & 0xffff;
+    data[i] = narrow<T>(static_cast<Wide<T>>((levels.lowest + random % levels.count) * levels.unit));
+  });
+}
+
+// A tensor laid out as `Access` says, with pitches in multiples of `alignment` bytes. With no levels it is poisoned.
+template <class Access>
+Bound make_tensor(int batch, int rows, int columns, Levels levels = {},
+                  int alignment = Access::kAlign == Align::kElement ? 1 : 16) {
+  using T = typename Access::Element;
+  Bound tensor{};
+  tensor.view.rows = rows, tensor.view.columns = columns;
+  if (Access::kAlign == Align::kWhole && columns * sizeof(T) % 16) require("this kernel needs rows of whole 16 bytes");
+  const int unit = ceil_div(alignment, sizeof(T));
+  i64 span = 1;
+  const auto lay_out = [&](Axis& axis, Step step, int extent) {
+    if (step == Step::kNone) return;
+    axis.stride = span;
+    if (step == Step::kSplit) axis.period = ceil_div(extent, 3), axis.outer_stride = span * axis.period;
+    span = (span * extent + unit - 1) / unit * unit;
+  };
+  if (Access::kRow == Step::kUnit) lay_out(tensor.view.row, Access::kRow, rows);
+  lay_out(tensor.view.column, Access::kColumn, columns);
+  if (Access::kRow != Step::kUnit) lay_out(tensor.view.row, Access::kRow, rows);
+  lay_out(tensor.view.batch, Access::kBatch, batch);
+
+  static unsigned seed = 0;
+  tensor.datum.pointer = poisoned(span * sizeof(T));
+  if (levels.count) fill<<<kBlocks, kThreads>>>(static_cast<T*>(tensor.datum.pointer), span, ++seed, levels);
+  return tensor;
+}
+
+// As in ir/problem.py: lines start on multiples of `Start` bytes, and their length is a multiple of `Whole`.
+template <class T, bool KMajor, int Start, int Whole>
+struct Operand : InMemory<T, Step::kStrided, KMajor ? Step::kStrided : Step::kUnit,
+                          KMajor ? Step::kUnit : Step::kStrided, Align::kElement> {
+  // Floats are scaled for a sum of `terms`. FP8 tensor cores keep few bits of a sum, so bytes get few levels.
+  static Bound make(int batch, int rows, int k, int terms) {
+    if ((KMajor ? k : rows) * sizeof(T) % Whole) require("this kernel needs an operand with better aligned sizes");
+    const float scale = kSame<T, i8> ? 2 : exp2f(-fminf(roundf(log2f(terms) / 2), 8));
+    const Levels levels = sizeof(T) == 1 ? Levels{5, -2, scale / 2} : Levels{64, -32, scale / 16};
+    return make_tensor<Operand>(batch, rows, k, levels, Start);
+  }
+};
+
+// Integers are positive.
+template <class Access>
+Bound make_input(int batch, int m, int n) {
+  using T = typename Access::Element;
+  constexpr bool kReal = kSame<Wide<T>, float>;
+  if constexpr (Access::kInMemory) {
+    constexpr Levels kReals{64, -32, 1.f / 16}, kBits{2, 0, 1}, kIntegers{7, 1, 1};
+    return make_tensor<Access>(batch, m, n, kReal ? kReals : kSame<T, bool> ? kBits : kIntegers);
+  } else {
+    Bound scalar{};
+    kReal ? void(scalar.datum.real = 1.5) : void(scalar.datum.integer = 1);
+    return scalar;
+  }
+}
+
+// The rows and columns of the product that one element of an output stands for.
+template <class Access>
+constexpr int kRowsPerElement = 1;
+template <Combine How>
+constexpr int kRowsPerElement<Partials<How, Over::kRows>> = kGroupRows;
+template <class Access>
+constexpr int kColumnsPerElement = 1;
+template <Combine How>
+constexpr int kColumnsPerElement<Partials<How, Over::kColumns>> = kGroupColumns;
+
+template <class Access>
+Bound make_output(int batch, int m, int n) {
+  return make_tensor<Access>(batch, ceil_div(m, kRowsPerElement<Access>), ceil_div(n, kColumnsPerElement<Access>));
+}
+
+}  // namespace cutlass_backend::standalone
