@@ -25,11 +25,11 @@ class TunedKernel:
     """Call it like the function that it was made from, with tensors like the examples. It computes no gradients."""
 
     def __init__(self, run: Callable[..., Any], program: Program, examples: Sequence[Any]) -> None:
-        binary = program.choices[0].binary
-        assert binary
+        choice = program.choices[0]
+        assert choice.winner
         self.program = program
-        self.name: str = binary.spec.name
-        self.source: str = render(binary.spec)
+        self.name: str = choice.winner
+        self.source: str | None = render(choice.binary.spec) if choice.binary else None  # cuBLASLt has none
         self._run = run
         self._signatures = [_signature(example) for example in examples]
 
@@ -49,7 +49,7 @@ class TunedKernel:
 def tune(function: Callable[..., Any], examples: Sequence[Any], options: Options) -> TunedKernel:
     families = tuple(name for name in options.contenders if name != INDUCTOR)
     if not families:
-        raise OptionError("tune() needs a kernel family among the contenders")
+        raise OptionError("tune() needs a kernel family or cublaslt among the contenders")
     if not all(isinstance(example, Tensor | int | float) for example in examples):
         raise UnsupportedError("the examples must be tensors or numbers")
     module, program = fuse_whole(function, examples, replace(options, contenders=families, min_gemm_size=0))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from cutlass_backend.autotune.task import INDUCTOR, Trial
 from cutlass_backend.codegen.render import render_template
+from cutlass_backend.runtime.cublaslt import NAME as CUBLASLT
 
 if TYPE_CHECKING:
     from cutlass_backend.reporting import Entry, Report
@@ -19,7 +20,7 @@ _SHOWN_FINALISTS = 4
 def short_name(contender: str) -> str:
     """`lean 128x128 2x1 pingpong`, from a kernel's full name."""
     parts = contender.split("_")
-    return contender if len(parts) < 8 else " ".join([parts[2], *parts[5:8]])
+    return contender if len(parts) < 8 else " ".join([parts[2], *parts[5:8], *{"splitk"}.intersection(parts)])
 
 
 def _label(trial: Trial) -> str:
@@ -76,7 +77,13 @@ def _groups(report: "Report") -> list[_Group]:
 def _summary(report: "Report") -> str:
     if not report:
         return "No GEMM has been compiled with the cutlass backend."
-    return f"{sum(entry.taken for entry in report)} of {len(report)} GEMMs run on cutlass_backend kernels."
+    library = sum(entry.winner == CUBLASLT for entry in report)
+    kernels = sum(entry.taken for entry in report) - library
+    return (
+        f"{kernels} of {len(report)} GEMMs run on cutlass_backend kernels"
+        + f", and {library} on cuBLASLt" * bool(library)
+        + "."
+    )
 
 
 def table(report: "Report") -> str:

@@ -34,7 +34,7 @@ class Entry:
     dtype: str
     sizes: Sizes | None
     expression: str | None  # the epilogue that was fused, or that would have been
-    winner: str  # a kernel's name, or "inductor"
+    winner: str  # a kernel's name, "cublaslt" or "inductor"
     speedup: float | None = None  # of our best over Inductor's code, if they raced
     reason: str | None = None  # why it stays with Inductor
     variant: str | None = None

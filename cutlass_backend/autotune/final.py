@@ -1,74 +1,72 @@
-"""The final: screened kernels race Inductor's own code, and we take the GEMM only if we win."""
+"""The final: screened kernels and cuBLASLt race Inductor's own code, and we take the GEMM only if we win."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-import torch
-
+from cutlass_backend.autotune import cublaslt
 from cutlass_backend.autotune.gpu import Entrant, Gpu
 from cutlass_backend.autotune.search import Candidate, Heat
 from cutlass_backend.autotune.task import INDUCTOR, Decision, Task, Trial
 from cutlass_backend.ir.fusion import Workload
 from cutlass_backend.kernels.spec import Walk
 from cutlass_backend.options import Options
+from cutlass_backend.runtime.cublaslt import NAME as CUBLASLT
 from cutlass_backend.runtime.program import Choice
 
 _MARGIN = 1.01  # a smaller lead is within the noise of the race
 _FINALISTS, _WALKS_EACH = 3, 2  # for each variant
 _WITHIN = 1.15  # of the best screening time; those times were not interleaved, and can be this far off
 
-OUT_OF_MEMORY = "there was too little free GPU memory to tune"
-
 
 @dataclass(frozen=True)
 class _Finalist:
     variant: int
-    candidate: Candidate
-    walk: Walk
+    choice: Choice
+    entrant: Entrant
+    trial: Trial  # without its time
+    host_microseconds: float = 0  # calls cannot follow each other faster than this
 
 
-def _finalists(variant: int, heat: Heat) -> list[_Finalist]:
+def _best(heat: Heat) -> list[Candidate]:
     ranked = sorted((candidate for candidate in heat.candidates if candidate.times), key=lambda c: c.best_time)
     best = [candidate for candidate in ranked[:_FINALISTS] if candidate.best_time <= ranked[0].best_time * _WITHIN]
     best_of_family = {candidate.spec.family: candidate for candidate in reversed(ranked)}
-    best += [candidate for candidate in best_of_family.values() if candidate not in best]
-    return [
-        _Finalist(variant, candidate, walk)
-        for candidate in best
-        for walk in sorted(candidate.times, key=candidate.times.__getitem__)[:_WALKS_EACH]
-    ]
+    return best + [candidate for candidate in best_of_family.values() if candidate not in best]
 
 
 class Final:
-    def __init__(self, task: Task, heats: Mapping[Workload, Heat], gpu: Gpu, options: Options) -> None:
-        self._task, self._gpu, self._options = task, gpu, options
+    """All trials at one of the task's sizes go by the sizes of its first variant, so that they can be compared."""
+
+    def __init__(
+        self,
+        task: Task,
+        heats: Mapping[Workload, Heat],
+        offers: Mapping[Workload, cublaslt.Offer],
+        gpu: Gpu,
+        options: Options,
+    ) -> None:
+        self._task, self._offers, self._gpu, self._options = task, offers, gpu, options
         self._heats = [[heats[workload] for workload in variant.workloads] for variant in task.variants]
         self._trials: list[Trial] = []
 
-    def decide(self, rivals: Sequence[Entrant]) -> Decision:
+    def decide(self, rivals: Sequence[Entrant], variants: Sequence[int]) -> Decision:
         """`rivals` has Inductor's code for each size, or nothing if it does not compete."""
-        for variant, heats in enumerate(self._heats):
-            for size, heat in enumerate(heats):
-                for candidate in heat.candidates:
-                    for walk, time in candidate.times.items() or [(None, None)]:
-                        self._record(variant, size, candidate, walk, time, final=False)
-        if any(heat.out_of_memory for heats in self._heats for heat in heats):
-            return Decision(reason=OUT_OF_MEMORY, lasting=False)
-        able = [v for v, heats in enumerate(self._heats) if any(c.times for heat in heats for c in heat.candidates)]
+        sizes = range(len(self._heats[0]))
+        for variant in variants:
+            for size in sizes:
+                self._record_screening(variant, size)
+        able = [variant for variant in variants if any(any(self._finalists(variant, size)) for size in sizes)]
         if not able:
             return self._lost(f"no candidate survived: {next(t.failure for t in self._trials if t.failure)}")
-        try:
-            races = [self._race(size, able if rivals else able[:1], rivals) for size in range(len(self._heats[0]))]
-        except torch.OutOfMemoryError:
-            return Decision(reason=OUT_OF_MEMORY, lasting=False)
+        races = [self._race(size, able if rivals else able[:1], rivals) for size in sizes]
 
         def gain(variant: int) -> float:
-            return math.prod(race[variant].speedup or 1 for race in races if race[variant].binary)
+            return math.prod(race[variant].speedup or 1 for race in races if race[variant].winner)
 
         winner = max(able, key=gain) if rivals else able[0]
         choices = tuple(race[winner] for race in races)
-        if not any(choice.binary for choice in choices):
+        if not any(choice.winner for choice in choices):
             best = max(choice.speedup or 0 for race in races for choice in race.values())
             return self._lost("Inductor's code is as fast or faster", best)
         speedup = max(choice.speedup or 0 for choice in choices) or None
@@ -78,37 +76,54 @@ class Final:
         lasting = all(c.lasting for heats in self._heats for heat in heats for c in heat.candidates)
         return Decision(reason=reason, speedup=speedup, trials=tuple(self._trials), lasting=lasting)
 
+    def _finalists(self, variant: int, size: int) -> Iterator[_Finalist]:
+        heat = self._heats[variant][size]
+        for candidate in _best(heat):
+            assert candidate.binary
+            for walk in sorted(candidate.times, key=candidate.times.__getitem__)[:_WALKS_EACH]:
+                entrant = self._gpu.entrant(candidate.binary, heat.workload, walk, self._options)
+                trial = self._kernel_trial(variant, size, candidate, walk)
+                yield _Finalist(variant, Choice(heat.sizes, candidate.binary, walk), entrant, trial)
+        offer = self._offers.get(heat.workload, cublaslt.Offer())
+        host = 0 if self._task.cuda_graphs else offer.host_microseconds
+        for algorithm in offer.algorithms:
+            choice, entrant = Choice(heat.sizes, algorithm=algorithm), cublaslt.entrant(heat.workload, algorithm)
+            yield _Finalist(variant, choice, entrant, self._trial(CUBLASLT, variant, size), host)
+
     def _race(self, size: int, variants: Sequence[int], rivals: Sequence[Entrant]) -> dict[int, Choice]:
         """Each variant's best at one size."""
-        finalists = [finalist for v in variants for finalist in _finalists(v, self._heats[v][size])]
-        entrants = [
-            self._gpu.entrant(f.candidate.binary, self._heats[f.variant][size].workload, f.walk, self._options)
-            for f in finalists
-            if f.candidate.binary
-        ]
-        times = self._gpu.race([*entrants, *rivals[size : size + 1]])
+        finalists = [finalist for variant in variants for finalist in self._finalists(variant, size)]
+        times = self._gpu.race([*(finalist.entrant for finalist in finalists), *rivals[size : size + 1]])
         rival = None
         if self._task.rival:
             rival = times.pop() + self._gpu.microseconds(self._task.rival[size])
             self._trials.append(Trial(INDUCTOR, "", self._heats[0][size].sizes, round(rival, 2), final=True))
 
+        times = [max(time, finalist.host_microseconds) for time, finalist in zip(times, finalists, strict=True)]
         choices = {variant: Choice(self._heats[variant][size].sizes) for variant in variants}
         for time, finalist in sorted(zip(times, finalists, strict=True), key=lambda pair: -pair[0]):
-            total = self._record(finalist.variant, size, finalist.candidate, finalist.walk, time, final=True)
+            total = self._with_surcharge(time, finalist.variant, size)
+            self._trials.append(replace(finalist.trial, microseconds=total, final=True))
             speedup = round(rival / total, 4) if rival and total else None
-            binary = finalist.candidate.binary if speedup is None or speedup >= _MARGIN else None
-            choices[finalist.variant] = Choice(choices[finalist.variant].sizes, binary, finalist.walk, speedup)
+            choice = finalist.choice if speedup is None or speedup >= _MARGIN else Choice(finalist.choice.sizes)
+            choices[finalist.variant] = replace(choice, speedup=speedup)
         return choices
 
-    def _record(
-        self, variant: int, size: int, candidate: Candidate, walk: Walk | None, time: float | None, final: bool
-    ) -> float | None:
-        """Notes a trial, and returns its time with the surcharge."""
-        entry = self._task.variants[variant]
-        total = time and round(time + self._gpu.microseconds(entry.surcharges[size]), 2)
-        key = candidate.binary.key if candidate.binary else None
-        sizes, seconds = self._heats[variant][size].sizes, candidate.compile_seconds
-        self._trials.append(
-            Trial(candidate.spec.name, entry.label, sizes, total, final, walk, key, seconds, candidate.failure)
-        )
-        return total
+    def _with_surcharge(self, time: float, variant: int, size: int) -> float:
+        return round(time + self._gpu.microseconds(self._task.variants[variant].surcharges[size]), 2)
+
+    def _trial(self, contender: str, variant: int, size: int) -> Trial:
+        return Trial(contender, self._task.variants[variant].label, self._heats[0][size].sizes)
+
+    def _kernel_trial(self, variant: int, size: int, candidate: Candidate, walk: Walk | None) -> Trial:
+        trial, key = self._trial(candidate.spec.name, variant, size), candidate.binary.key if candidate.binary else None
+        return replace(trial, walk=walk, key=key, compile_seconds=candidate.compile_seconds, failure=candidate.failure)
+
+    def _record_screening(self, variant: int, size: int) -> None:
+        heat = self._heats[variant][size]
+        for candidate in heat.candidates:
+            for walk, time in candidate.times.items() or [(None, None)]:
+                total = time and self._with_surcharge(time, variant, size)
+                self._trials.append(replace(self._kernel_trial(variant, size, candidate, walk), microseconds=total))
+        if (offer := self._offers.get(heat.workload)) and offer.failure:
+            self._trials.append(replace(self._trial(CUBLASLT, variant, size), failure=offer.failure))

@@ -20,6 +20,8 @@ from cutlass_backend.jit.pool import Build, Pool
 from cutlass_backend.kernels.spec import Binary, Device, KernelSpec, Walk
 from cutlass_backend.options import Options
 
+_LAST_RESORT = "sm80"  # it uses none of a newer card's own instructions
+
 
 @dataclass
 class Candidate:
@@ -52,15 +54,28 @@ class Heat:
                 self._ranked[family] = kernels.candidates(family, self.problem, self.sizes, device, options)
             except UnsupportedError as error:
                 reasons.append(f"{family}: {error}")
-        self.refusal = None if self._ranked else "; ".join(reasons)
+        self.refusal = None if self._ranked else "; ".join(reasons) or "no kernel family is among the contenders"
+        # Where lean declines, only max-autotune waits for collective's builds if another family can do the work.
+        lean_declined = "lean" in options.contenders and "lean" not in self._ranked
+        if lean_declined and "collective" in self._ranked and not options.max_autotune:
+            self._ranked["collective"] = self._ranked.pop("collective")
+
+    @property
+    def survived(self) -> bool:
+        return any(candidate.times for candidate in self.candidates)
+
+    @property
+    def hopeful(self) -> bool:
+        """Whether a candidate has survived, or a family is still to be tried."""
+        return self.survived or bool(self._ranked)
 
     def next_round(self) -> list[Candidate]:
         """The next family's candidates, if the search is to go on. Tilings that have done well come first."""
-        satisfied = any(candidate.times for candidate in self.candidates)
-        thorough = self._options.max_autotune and self.preferred
-        if not self._ranked or self.out_of_memory or (satisfied and not thorough):
+        if not self._ranked or self.out_of_memory:
             return []
         family = next(iter(self._ranked))
+        if self.survived and not (self._options.max_autotune and self.preferred and family != _LAST_RESORT):
+            return []
         measured = {candidate.spec.tiling: candidate.best_time for candidate in self.candidates}
         specs = sorted(self._ranked.pop(family), key=lambda spec: measured.get(spec.tiling, math.inf))
         added = [Candidate(spec) for spec in specs[: kernels.shortlist_length(family, self._options)]]
@@ -75,9 +90,10 @@ class Search:
         self._outstanding: dict[Heat, int] = {}
 
     def run(self, heats: Iterable[Heat]) -> None:
-        for heat in heats:
+        for heat in dict.fromkeys(heats):
             self._start_round(heat)
-        self._worker.prepare()
+        if any(self._outstanding.values()):
+            self._worker.prepare()
         while any(self._outstanding.values()):
             heat, candidate, build = self._built.get()
             if not heat.out_of_memory:

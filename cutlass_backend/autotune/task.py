@@ -64,7 +64,7 @@ Baseline = Callable[[int], Callable[["Tensors"], Callable[[], object]]]
 class Trial:
     """One timing, or one failure."""
 
-    contender: str  # a kernel's name, or INDUCTOR
+    contender: str  # a kernel's name, "cublaslt", or INDUCTOR
     variant: str
     sizes: Sizes
     microseconds: float | None = None  # with the surcharge

@@ -2,26 +2,33 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 
+import torch
+
 from cutlass_backend import kernels
 from cutlass_backend.autotune import journal
-from cutlass_backend.autotune.final import Final
+from cutlass_backend.autotune.contest import Contest
 from cutlass_backend.autotune.gpu import Entrant, Gpu, Worker
 from cutlass_backend.autotune.search import Heat, Search
 from cutlass_backend.autotune.task import Baseline, Decision, Task
 from cutlass_backend.errors import CutlassBackendError, UnsupportedError, log, warn_once
+from cutlass_backend.ir.problem import Problem
+from cutlass_backend.ir.product import Form
 from cutlass_backend.jit import housekeeping
 from cutlass_backend.jit.cache import Cache, Kind
 from cutlass_backend.jit.pool import Pool
+from cutlass_backend.kernels.spec import Device, KernelSpec
 from cutlass_backend.options import Options
 from cutlass_backend.runtime.kernel import obtain
 
 
 def decide(tasks: Mapping[Task, Baseline | None], options: Options, gpu: Gpu) -> dict[Task, Decision]:
     """A decision for every task. A failure of ours becomes a decision for Inductor that does not last."""
+    if torch.are_deterministic_algorithms_enabled():  # a race must not decide in which order products are added
+        options = replace(options, split_k=False)
     cache = Cache(options.cache_dir)
     keys = {task: task.key(options, gpu.device) for task in tasks}
     decisions: dict[Task, Decision] = {}
@@ -83,33 +90,52 @@ def _tune(tasks: Mapping[Task, Baseline | None], pool: Pool, gpu: Gpu) -> dict[T
     preferred = {workload for task in tasks for workload in task.variants[0].workloads}
     workloads = dict.fromkeys(w for task in tasks for variant in task.variants for w in variant.workloads)
     heats = {workload: Heat(workload, workload in preferred, options, gpu.device) for workload in workloads}
-    decisions = {}
-    for task in tasks:
-        refusals = [heats[workload].refusal for variant in task.variants for workload in variant.workloads]
-        if all(refusals):
-            decisions[task] = Decision(reason=refusals[0])
-    contested = [task for task in tasks if task not in decisions]
-    if not contested:
+    contests = [Contest(task, heats, options) for task in tasks]
+    decisions = {contest.task: refusal for contest in contests if (refusal := contest.refusal())}
+    if not (contests := [contest for contest in contests if contest.task not in decisions]):
         return decisions
 
-    log.debug("tuning %d GEMMs on %s", len(contested), gpu.device.name)
-    rivals: dict[Task, list[Entrant]] = {}
-    with Worker(gpu, options.autotune_timeout).running() as worker:
-        search = _in_background(lambda: Search(pool, worker, gpu.device).run(heats.values()))
-        for task in contested:  # Inductor must compile on this thread
+    log.debug("tuning %d GEMMs on %s", len(contests), gpu.device.name)
+    rivals: dict[Contest, list[Entrant]] = {}
+    with _searching(contests, pool, gpu):
+        for contest in contests:  # Inductor must compile on this thread
             try:
-                rivals[task] = _compile_rival(task, tasks[task], gpu, options)
+                rivals[contest] = _compile_rival(contest.task, tasks[contest.task], gpu, options)
             except UnsupportedError as error:
-                decisions[task] = Decision(reason=str(error), lasting=False)
-        search.result()
+                decisions[contest.task] = Decision(reason=str(error), lasting=False)
 
-    for task, entrants in rivals.items():
-        decision = Final(task, heats, gpu, options).decide(entrants)
-        if decision.variant is not None and task.dynamic:
-            spec = kernels.pointwise(heats[task.variants[decision.variant].workloads[0]].problem, gpu.device, options)
-            decision = replace(decision, pointwise=pool.binary(spec))
+    for contest, entrants in rivals.items():
+        task, decision = contest.task, contest.decide(entrants, gpu)
+        if decision.variant is not None and task.dynamic and not all(c.algorithm for c in decision.choices):
+            spec = _pointwise(heats[task.variants[decision.variant].workloads[0]].problem, gpu.device, options)
+            decision = replace(decision, pointwise=spec and pool.binary(spec))
         decisions[task] = decision
     return decisions
+
+
+@contextlib.contextmanager
+def _searching(contests: Sequence[Contest], pool: Pool, gpu: Gpu) -> Iterator[None]:
+    """Builds and screens kernels in the background. Leaving the block waits for that."""
+
+    def search(worker: Worker) -> None:
+        for _ in range(2):  # the second pass has the reserve of the tasks whose other candidates all failed
+            Search(pool, worker, gpu.device).run([heat for contest in contests for heat in contest.heats])
+
+    if not any(heat.hopeful for contest in contests for heat in contest.heats):
+        yield
+        return
+    with Worker(gpu, pool.options.autotune_timeout).running() as worker:
+        finished = _in_background(lambda: search(worker))
+        yield
+        finished.result()
+
+
+def _pointwise(problem: Problem, device: Device, options: Options) -> KernelSpec | None:
+    """The kernel that follows cuBLAS at the sizes that we do not take. Siblings run it one after the other."""
+    product = problem.product.single if problem.product.form is Form.SIBLINGS else problem.product
+    if not product.a.in_kernels or any(output.reduction for output in problem.outputs):
+        return None
+    return kernels.pointwise(replace(problem, product=product), device, options)
 
 
 def _compile_rival(task: Task, baseline: Baseline | None, gpu: Gpu, options: Options) -> list[Entrant]:

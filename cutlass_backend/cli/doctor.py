@@ -1,6 +1,7 @@
 """Check the GPU, the compiler, CUTLASS and the cache, and say how to fix what is missing."""
 
 import argparse
+import importlib.metadata
 import re
 import shutil
 from collections.abc import Callable
@@ -14,6 +15,10 @@ _OPTIONAL = {
     "compute-sanitizer": "checks standalone kernels for memory errors; it comes with the CUDA toolkit",
     "ncu": "profiles standalone kernels; it comes with Nsight Compute",
     "sccache": "shares nvcc's work between machines; install it and set compiler_launcher=sccache",
+}
+_OPTIONAL_PACKAGES = {
+    "nvmath-python": "lets cuBLASLt compete, and takes float64 and complex GEMMs",
+    "nvidia-matmul-heuristics": "is needed for ranker=nvmatmulheuristics",
 }
 
 
@@ -40,6 +45,7 @@ def _backend() -> str:
 def _gpu() -> str:
     import torch
 
+    from cutlass_backend.kernels import OLDEST_ARCH
     from cutlass_backend.runtime.call import describe_device
 
     if not torch.cuda.is_available():
@@ -48,8 +54,10 @@ def _gpu() -> str:
         )
     devices = [describe_device(index) for index in range(torch.cuda.device_count())]
     text = "; ".join(f"{device.name} (sm_{device.arch}, {device.sm_count} SMs)" for device in devices)
-    if not any(device.arch == 90 for device in devices):
-        raise CutlassBackendError(f"{text}: our kernels need Hopper (sm_90), so models will run on Inductor here")
+    if not any(device.arch >= OLDEST_ARCH for device in devices):
+        raise CutlassBackendError(
+            f"{text}: our kernels need sm_{OLDEST_ARCH} or later, so models will run on Inductor here"
+        )
     return text
 
 
@@ -88,11 +96,16 @@ def run(arguments: argparse.Namespace) -> int:
     status = 0
     for name, check in _CHECKS.items():
         try:
-            print(f"ok        {name:18} {check()}")
+            print(f"ok        {name:24} {check()}")
         except CutlassBackendError as error:
-            print(f"PROBLEM   {name:18} {error}")
+            print(f"PROBLEM   {name:24} {error}")
             status = 1
     for name, advice in _OPTIONAL.items():
         path = shutil.which(name)
-        print(f"ok        {name:18} {path}" if path else f"optional  {name:18} not found: it {advice}")
+        print(f"ok        {name:24} {path}" if path else f"optional  {name:24} not found: it {advice}")
+    for name, advice in _OPTIONAL_PACKAGES.items():
+        try:
+            print(f"ok        {name:24} {importlib.metadata.version(name)}")
+        except importlib.metadata.PackageNotFoundError:
+            print(f"optional  {name:24} not installed: it {advice}")
     return status

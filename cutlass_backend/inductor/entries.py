@@ -28,14 +28,13 @@ def _place(node: Node) -> str:
 
 def describe(plan: Plan, decision: Decision) -> Entry:
     variant = plan.task.variants[decision.variant or 0] if plan.task else None
-    choice = next((choice for choice in decision.choices if choice.binary), None)
     return Entry(
         place=_place(plan.gemm),
         op=str(plan.gemm.target).split(".")[1],
         dtype=str(value_of(plan.gemm.all_input_nodes[0]).dtype).removeprefix("torch."),
         sizes=plan.sizes,
         expression=str(variant.workloads[0].fusion.epilogue) if variant else None,
-        winner=choice.binary.spec.name if choice and choice.binary else INDUCTOR,
+        winner=next((choice.winner for choice in decision.choices if choice.winner), INDUCTOR),
         speedup=decision.speedup,
         reason=decision.reason,
         variant=variant.label if variant else None,

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutlass_backend.errors import CutlassBackendError, LaunchError, UnsupportedError, log, warn_once
+from cutlass_backend.errors import CutlassBackendError, LaunchError, ToolchainError, UnsupportedError, log, warn_once
 from cutlass_backend.ir.fusion import ALIGNMENT, Fusion, Half, Layout
 from cutlass_backend.ir.problem import classify, measure
 from cutlass_backend.kernels.spec import Binary, Device
-from cutlass_backend.runtime import kernel, library
+from cutlass_backend.runtime import cublaslt, kernel, library
 from cutlass_backend.runtime.kernel import Kernel, Launch, data_of
 from cutlass_backend.runtime.library import Runner
 from cutlass_backend.runtime.program import Program, decode
@@ -118,12 +118,17 @@ class FusedGemm:
             choice = program.choices and program.choose(
                 classify(fusion, geometry), geometry.sizes, describe_device(device.index)
             )
+            if choice and choice.algorithm:
+                log.debug("%s runs cuBLASLt", geometry.sizes)
+                return cublaslt.Matmul(fusion, layouts, device).bind(choice.algorithm), None
             if choice and choice.binary and (chosen := kernels[choice.binary]):
                 log.debug("%s runs %s", geometry.sizes, chosen.spec.name)
                 return chosen.bind(fusion, geometry, choice.walk), None
             log.debug("%s goes to cuBLAS: no kernel was tuned for a call like it", geometry.sizes)
         except UnsupportedError as error:
             log.debug("a call goes to cuBLAS: %s", error)
+        except ToolchainError as error:
+            warn_once(f"a GEMM that was tuned for cuBLASLt runs unfused: {error}")
         return None, library.runner(fusion, layouts, kernels[program.pointwise] if program.pointwise else None)
 
     def _load(self, binary: Binary, device: int) -> Kernel | None:

@@ -4,7 +4,7 @@ import base64
 import functools
 import math
 import zlib
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 
 from cutlass_backend import serial
 from cutlass_backend.errors import FormatError
@@ -13,8 +13,9 @@ from cutlass_backend.ir.problem import Problem, Sizes, covers
 from cutlass_backend.kernels import FAMILIES
 from cutlass_backend.kernels.spec import Binary, Device, Walk
 from cutlass_backend.options import Options
+from cutlass_backend.runtime import cublaslt
 
-_FORMAT = "v2."
+_FORMAT = "v3."
 
 
 @dataclass(frozen=True)
@@ -22,23 +23,40 @@ class Choice:
     """The outcome of tuning at one size."""
 
     sizes: Sizes
-    binary: Binary | None = None  # None if Inductor was faster here
+    binary: Binary | None = None
     walk: Walk = Walk()
     speedup: float | None = None  # over Inductor; None if it did not compete
+    algorithm: cublaslt.Algorithm | None = None  # in place of a binary
+
+    @property
+    def winner(self) -> str | None:
+        """None if Inductor was faster here."""
+        return self.binary.spec.name if self.binary else cublaslt.NAME if self.algorithm else None
 
     def distance(self, sizes: Sizes) -> float:
         return sum(abs(math.log(a / b)) for a, b in zip(astuple(self.sizes), astuple(sizes), strict=True))
 
     def holds_at(self, sizes: Sizes, device: Device) -> bool:
         """Whether its lead should survive at other sizes, even if Inductor's code is as efficient there as here."""
-        if self.speedup is None or sizes == self.sizes:
+        if self.speedup is None or sizes == self.sizes or not self.binary:
             return True
-        assert self.binary
         spec = self.binary.spec
         assert spec.tiling
         estimate = FAMILIES[spec.family].estimate
         here, there = (at.volume / estimate(spec.problem, at, spec.tiling, device) for at in (self.sizes, sizes))
         return 0.5 <= sizes.k / self.sizes.k <= 2 and self.speedup * there / here >= 1
+
+    def at(self, sizes: Sizes, device: Device) -> "Choice":
+        """For other sizes: K is divided only if the family would try that there, and cuBLASLt chooses for itself."""
+        if sizes == self.sizes:
+            return self
+        if self.algorithm:
+            return replace(self, algorithm=replace(self.algorithm, rank=0))
+        assert self.binary
+        spec = self.binary.spec
+        assert spec.tiling
+        offered = {walk.splits for walk in FAMILIES[spec.family].walks(spec.problem, sizes, spec.tiling, device)}
+        return self if self.walk.splits in offered else replace(self, walk=replace(self.walk, splits=1))
 
 
 @dataclass(frozen=True)
@@ -49,10 +67,10 @@ class Program:
     options: Options
 
     def choose(self, problem: Problem, sizes: Sizes, device: Device) -> Choice | None:
-        """The kernel for a call, or None if it goes to cuBLAS."""
+        """What runs a call, or None if it goes to torch's cuBLAS."""
         usable = (c for c in self.choices if c.binary is None or covers(c.binary.spec.problem, problem))
         nearest = min(usable, key=lambda choice: choice.distance(sizes), default=None)
-        return nearest if nearest and nearest.binary and nearest.holds_at(sizes, device) else None
+        return nearest.at(sizes, device) if nearest and nearest.winner and nearest.holds_at(sizes, device) else None
 
     def encode(self) -> str:
         """Text that needs no escaping in Python or C++."""
