@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from cutlass_backend import kernels
+from cutlass_backend.autotune import heuristics
 from cutlass_backend.autotune.gpu import Worker
 from cutlass_backend.autotune.screening import Request
 from cutlass_backend.autotune.standalone import leave_reproducer
@@ -46,12 +47,12 @@ class Heat:
         self.out_of_memory = False
         self._options = options
         self._ranked: dict[str, list[KernelSpec]] = {}
-        reasons = []
+        reasons, ranker = [], heuristics.revise if options.ranker == "nvmatmulheuristics" else None
         geometry = geometry_of(workload)
         self.sizes, self.problem = geometry.sizes, classify(workload.fusion, geometry)
         for family in (name for name in kernels.FAMILIES if name in options.contenders):
             try:
-                self._ranked[family] = kernels.candidates(family, self.problem, self.sizes, device, options)
+                self._ranked[family] = kernels.candidates(family, self.problem, self.sizes, device, options, ranker)
             except UnsupportedError as error:
                 reasons.append(f"{family}: {error}")
         self.refusal = None if self._ranked else "; ".join(reasons) or "no kernel family is among the contenders"

@@ -6,7 +6,7 @@ from dataclasses import replace
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.ir.problem import Access, Align, Operand, Problem, Sizes
 from cutlass_backend.kernels import collective, lean, sm80
-from cutlass_backend.kernels.ranking import rank
+from cutlass_backend.kernels.ranking import Ranker, rank
 from cutlass_backend.kernels.spec import Device, Family, KernelSpec
 from cutlass_backend.options import Options
 
@@ -21,12 +21,17 @@ def shortlist_length(family: str, options: Options) -> int:
     return options.max_candidates or _SHORTLIST[family][options.max_autotune]
 
 
-def candidates(family: str, problem: Problem, sizes: Sizes, device: Device, options: Options) -> list[KernelSpec]:
+def candidates(
+    family: str, problem: Problem, sizes: Sizes, device: Device, options: Options, ranker: Ranker | None = None
+) -> list[KernelSpec]:
     """All of a family's kernels for a problem, the most promising first."""
     module = FAMILIES[family]
     problem = module.adapt(problem, device.arch)
     tilings = [t for t in module.tilings(problem, device.arch) if options.split_k or not t.splits_k]
-    ranked = rank({tiling: module.estimate(problem, sizes, tiling, device) for tiling in tilings})
+    if not tilings:
+        raise UnsupportedError("none of its tiles has room for this GEMM")
+    times = {tiling: module.estimate(problem, sizes, tiling, device) for tiling in tilings}
+    ranked = rank(ranker(problem, sizes, times, device) if ranker else times)
     specs = [
         spec
         for spec in (KernelSpec(family, problem, tiling, options.fast_math, device.arch) for tiling in ranked)

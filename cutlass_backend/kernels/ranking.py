@@ -1,9 +1,14 @@
 """Orders a family's tilings by their estimated times."""
 
+import heapq
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
-from cutlass_backend.kernels.spec import Schedule, Tiling
+from cutlass_backend.ir.problem import Problem, Sizes
+from cutlass_backend.kernels.spec import Device, Schedule, Tiling
+
+# A second opinion: it takes a family's own estimates, and gives others for the same tilings.
+Ranker = Callable[[Problem, Sizes, Mapping[Tiling, float], Device], Mapping[Tiling, float]]
 
 
 def rank(times: Mapping[Tiling, float]) -> list[Tiling]:
@@ -14,10 +19,13 @@ def rank(times: Mapping[Tiling, float]) -> list[Tiling]:
     def handicapped(t: Tiling) -> float:
         return times[t] * (1 + 0.02 * tiles[t.schedule, t.tile_m, t.tile_n] + 0.005 * schedules[t.schedule])
 
-    left, ranked = list(times), []
+    left, ranked = sorted((time, place, tiling) for place, (tiling, time) in enumerate(times.items())), []
     while left:
-        ranked.append(best := min(left, key=handicapped))
-        left.remove(best)
+        time, place, best = heapq.heappop(left)
+        if time < handicapped(best):  # handicaps only grow, so one need be brought up to date only when it leads
+            heapq.heappush(left, (handicapped(best), place, best))
+            continue
+        ranked.append(best)
         tiles[best.schedule, best.tile_m, best.tile_n] += 1
         schedules[best.schedule] += 1
     return ranked

@@ -29,10 +29,6 @@ class Recipe:
     activation: str | None
 
 
-def _is_fp8(dtype: DType) -> bool:
-    return dtype.is_float and dtype.size == 1
-
-
 def _terms(fusion: Fusion, node: Node) -> list[Term]:
     args: Sequence[Node] = [fusion.epilogue.nodes[arg] for arg in node.args]
     if node.op in ("acc", "input"):
@@ -55,7 +51,7 @@ def _scales(fusion: Fusion, node: Node) -> tuple[int, ...]:
     if node.op == "mul":
         left, right = (_scales(fusion, fusion.epilogue.nodes[arg]) for arg in node.args)
         return left + right if left and right else ()
-    is_scale = node.op == "input" and fusion.inputs[int(node.number)] == Input(DType.F32) and _is_fp8(fusion.product.a)
+    is_scale = node.op == "input" and fusion.inputs[int(node.number)] == Input(DType.F32) and fusion.product.a.is_fp8
     return (int(node.number),) if is_scale else ()
 
 
@@ -64,7 +60,7 @@ def recipe_for(fusion: Fusion) -> Recipe:
     product, (output, *others), epilogue = fusion.product, fusion.outputs, fusion.epilogue
     if product.form is not Form.SINGLE or others or output.reduction:
         raise UnsupportedError("it computes one product with one output")
-    fp8 = _is_fp8(product.a) and _is_fp8(product.b)
+    fp8 = product.a.is_fp8 and product.b.is_fp8
     results = (DType.BF16, DType.F16, DType.F32) if fp8 else (product.unfused, product.accumulator)
     if not (fp8 or product.a is product.b) or output.dtype not in results:
         raise UnsupportedError(f"it cannot multiply {product} into {output.dtype.value}")
