@@ -15,14 +15,12 @@ from cutlass_backend.autotune.gpu import Entrant, Gpu, Worker
 from cutlass_backend.autotune.search import Heat, Search
 from cutlass_backend.autotune.task import Baseline, Decision, Task
 from cutlass_backend.errors import CutlassBackendError, UnsupportedError, log, warn_once
-from cutlass_backend.ir.problem import Problem
-from cutlass_backend.ir.product import Form
 from cutlass_backend.jit import housekeeping
 from cutlass_backend.jit.cache import Cache, Kind
 from cutlass_backend.jit.pool import Pool
-from cutlass_backend.kernels.spec import Device, KernelSpec
 from cutlass_backend.options import Options
 from cutlass_backend.runtime.kernel import obtain
+from cutlass_backend.runtime.library import pointwise_problem
 
 
 def decide(tasks: Mapping[Task, Baseline | None], options: Options, gpu: Gpu) -> dict[Task, Decision]:
@@ -107,8 +105,9 @@ def _tune(tasks: Mapping[Task, Baseline | None], pool: Pool, gpu: Gpu) -> dict[T
     for contest, entrants in rivals.items():
         task, decision = contest.task, contest.decide(entrants, gpu)
         if decision.variant is not None and task.dynamic and not all(c.algorithm for c in decision.choices):
-            spec = _pointwise(heats[task.variants[decision.variant].workloads[0]].problem, gpu.device, options)
-            decision = replace(decision, pointwise=spec and pool.binary(spec))
+            problem = pointwise_problem(task.variants[decision.variant].workloads[0])
+            pointwise = pool.binary(kernels.pointwise(problem, gpu.device, options)) if problem else None
+            decision = replace(decision, pointwise=pointwise)
         decisions[task] = decision
     return decisions
 
@@ -128,14 +127,6 @@ def _searching(contests: Sequence[Contest], pool: Pool, gpu: Gpu) -> Iterator[No
         finished = _in_background(lambda: search(worker))
         yield
         finished.result()
-
-
-def _pointwise(problem: Problem, device: Device, options: Options) -> KernelSpec | None:
-    """The kernel that follows cuBLAS at the sizes that we do not take. Siblings run it one after the other."""
-    product = problem.product.single if problem.product.form is Form.SIBLINGS else problem.product
-    if not product.a.in_kernels or any(output.reduction for output in problem.outputs):
-        return None
-    return kernels.pointwise(replace(problem, product=product), device, options)
 
 
 def _compile_rival(task: Task, baseline: Baseline | None, gpu: Gpu, options: Options) -> list[Entrant]:

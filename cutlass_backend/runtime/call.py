@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from cutlass_backend.errors import CutlassBackendError, LaunchError, ToolchainError, UnsupportedError, log, warn_once
-from cutlass_backend.ir.fusion import ALIGNMENT, Fusion, Half, Layout
+from cutlass_backend.ir.fusion import ALIGNMENT, Fusion, Half, Layout, product_shape
 from cutlass_backend.ir.problem import classify, measure
+from cutlass_backend.ir.product import Form
 from cutlass_backend.kernels.spec import Binary, Device
 from cutlass_backend.runtime import cublaslt, kernel, library
 from cutlass_backend.runtime.kernel import Kernel, Launch, data_of
@@ -56,9 +57,13 @@ def check_arguments(fusion: Fusion, arguments: Sequence[Any]) -> None:
     if len(arguments) != len(dtypes):
         raise LaunchError(f"expected {len(dtypes)} arguments, got {len(arguments)}")
     operands, _, outputs = fusion.split(arguments)
-    for a, b in zip(operands[::2], operands[1::2], strict=True):
+    pairs = list(zip(operands[::2], operands[1::2], strict=True))
+    for a, b in pairs:
         if a.dim() not in (2, 3) or b.shape[:-1] != (*a.shape[:-2], a.shape[-1]):
             raise LaunchError(f"cannot multiply shapes {tuple(a.shape)} and {tuple(b.shape)}")
+    shapes = [product_shape(a.shape, b.shape) for a, b in pairs]
+    if len({shape[:-1] if product.form is Form.SIBLINGS else shape for shape in shapes}) > 1:
+        raise LaunchError(f"the products differ in shape: {shapes}")
     device = operands[0].device
     for index, (argument, dtype) in enumerate(zip(arguments, dtypes, strict=True)):
         if dtype and (argument.dtype, argument.device) != (dtype.native, device):

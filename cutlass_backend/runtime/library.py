@@ -12,8 +12,8 @@ from torch import Tensor
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.ir import interpreter
 from cutlass_backend.ir.dtypes import DType
-from cutlass_backend.ir.fusion import Fusion, Input, Layout, matrix_strides, product_shape
-from cutlass_backend.ir.problem import Geometry, classify, covers, matrix_view, measure
+from cutlass_backend.ir.fusion import Fusion, Input, Layout, Workload, matrix_strides, product_shape
+from cutlass_backend.ir.problem import Geometry, Problem, classify, covers, matrix_view, measure
 from cutlass_backend.ir.product import Form, Product
 from cutlass_backend.kernels.spec import Walk
 from cutlass_backend.runtime.kernel import Kernel
@@ -41,21 +41,38 @@ def _is_addmm(fusion: Fusion) -> bool:
 def _multiply(product: Product, a: Tensor, b: Tensor, out: Tensor) -> Tensor:
     if product.is_mixed:
         a, b = a.to(out.dtype), b.to(out.dtype)
+    elif product.a.size == 1 and not out.is_contiguous():
+        return out.copy_(_multiply(product, a, b, out.new_empty(out.shape)))
     elif product.a is DType.I8:
-        return out.copy_(torch._int_mm(a, b)) if not out.is_contiguous() else torch._int_mm(a, b, out=out)
-    elif product.a.size == 1:
+        return torch._int_mm(a, b, out=out)
+    elif product.a.is_fp8:
         one = out.new_ones(())
-        return out.copy_(torch._scaled_mm(a, b, one, one, None, None, out.dtype, product.fast_accumulation))
+        return torch._scaled_mm(a, b, one, one, None, None, out.dtype, product.fast_accumulation, out=out)
     return torch.mm(a, b, out=out) if a.dim() == 2 else torch.bmm(a, b, out=out)
+
+
+def _after_product(fusion: Fusion) -> Fusion:
+    """The fusion without its reasons to exchange the operands, so that a separate pass runs along its first output."""
+    product = fusion.product
+    return replace(fusion, product=replace(product, a=product.multiplied, b=product.multiplied), swapped=False)
+
+
+def pointwise_problem(workload: Workload) -> Problem | None:
+    """What to build the pointwise kernel for, if it can do this epilogue. Siblings run it one after the other."""
+    fusion, layouts = workload.fusion.apart((*workload.layouts, *workload.output_layouts))[0]
+    if not fusion.product.a.in_kernels or any(output.reduction for output in fusion.outputs):
+        return None
+    fusion = _after_product(fusion)
+    return classify(fusion, measure(fusion, layouts), check_operands=False)
 
 
 def _product_layout(fusion: Fusion, layouts: Sequence[Layout]) -> tuple[Layout, bool]:
     """The layout of each unfused product, and whether the first output can hold the first one."""
-    output, dtype = fusion.outputs[0], fusion.product.unfused
-    if output.dtype is dtype and not output.reduction:
+    output, dtype, column_major = fusion.outputs[0], fusion.product.unfused, _after_product(fusion).transposed
+    if (output.dtype, output.column_major, output.reduction) == (dtype, column_major, None):
         return fusion.split(layouts)[2][0], True
     shape = product_shape(layouts[0].shape, layouts[1].shape)
-    return Layout(shape, matrix_strides(shape, dtype, fusion.transposed, padded=False)), False
+    return Layout(shape, matrix_strides(shape, dtype, column_major, padded=False)), False
 
 
 def _accumulators(fusion: Fusion, layouts: Sequence[Layout]) -> Callable[[Sequence[Any]], list[Tensor]]:
@@ -88,14 +105,16 @@ def _interpreted(fusion: Fusion, layouts: Sequence[Layout]) -> Runner:
 
 
 def _with_kernel(fusion: Fusion, layouts: Sequence[Layout], kernel: Kernel) -> Runner:
-    geometry = measure(fusion, layouts)
-    if not covers(kernel.spec.problem, classify(fusion, geometry, check_operands=False)):
+    after = _after_product(fusion)
+    geometry = measure(after, layouts)
+    if not covers(kernel.spec.problem, classify(after, geometry, check_operands=False)):
         raise UnsupportedError("the inputs' strides are not of the kind that was compiled for")
     view = matrix_view(_product_layout(fusion, layouts)[0])
     view = view.transposed if geometry.transposed else view
     operands, accumulators = fusion.product.operands, _accumulators(fusion, layouts)
     # The kernel takes the products in place of one pair of operands.
-    alone = Geometry(replace(geometry.sizes, n=view.columns), (view, view, *geometry.views[operands:]), False, ())
+    views = (view, view, *geometry.views[operands:])
+    alone = Geometry(replace(geometry.sizes, n=view.columns), views, False, (view.columns,))
     launch = kernel.bind(replace(fusion, product=fusion.product.single), alone, Walk())
 
     def run(arguments: Sequence[Any], data: Sequence[Any]) -> None:

@@ -14,7 +14,7 @@ from cutlass_backend.autotune.tensors import Tensors
 from cutlass_backend.runtime import call, cublaslt
 
 
-def _tensor(address, dtype, shape, strides):
+def tensor_at(address, dtype, shape, strides):
     span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     memory = (ctypes.c_char * (span * dtype.itemsize)).from_address(address)
     return torch.frombuffer(memory, dtype=dtype).as_strided(shape, strides)
@@ -73,7 +73,7 @@ class FakeLibrary:
 
     def _matrix(self, address, layout, transposed=False):
         it = self.objects[layout]
-        matrix = _tensor(
+        matrix = tensor_at(
             address, it.dtype, (it.BATCH_COUNT, it.rows, it.columns), (it.STRIDED_BATCH_OFFSET, 1, it.pitch)
         )
         return matrix.mT if transposed else matrix
@@ -83,13 +83,13 @@ class FakeLibrary:
         assert (size, bool(scratch)) == (1024 * rank, bool(rank))
         epilogue, wide = self.Epilogue(it.EPILOGUE).name, torch.promote_types(it.scale, torch.float64)
         self.calls.append((epilogue, rank))
-        alpha, beta = (_tensor(address, it.scale, (), ()).to(wide) for address in (alpha, beta))
+        alpha, beta = (tensor_at(address, it.scale, (), ()).to(wide) for address in (alpha, beta))
         for name in vars(it).keys() & {"A_SCALE_POINTER", "B_SCALE_POINTER"}:
-            alpha = alpha * _tensor(getattr(it, name), torch.float32, (), ())
+            alpha = alpha * tensor_at(getattr(it, name), torch.float32, (), ())
         result = alpha * (self._matrix(a, in_a, it.TRANSA).to(wide) @ self._matrix(b, in_b, it.TRANSB).to(wide))
         result = result + beta * self._matrix(c, in_c) if beta else result
         if "BIAS" in epilogue:
-            result = result + _tensor(it.BIAS_POINTER, out.dtype, (out.shape[1], 1), (1, 0))
+            result = result + tensor_at(it.BIAS_POINTER, out.dtype, (out.shape[1], 1), (1, 0))
         if "RELU" in epilogue:
             result = (result.nan_to_num() if self.drops_nan else result).relu()
         out.copy_(F.gelu(result, approximate="tanh") if "GELU" in epilogue else result)

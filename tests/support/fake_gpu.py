@@ -22,6 +22,7 @@ def handle(request):
         return {}
     folder, spec = Path(os.environ["FAKE_GPU"]), request["binary"]["spec"]
     name = "{family} {tile_m}x{tile_n}_{cluster_m}x{cluster_n}".format(family=spec["family"], **spec["tiling"])
+    name += "".join(f" {node['op']}" for node in spec["problem"]["epilogue"]["nodes"])
     with open(folder / "screened", "a") as log:
         print(json.dumps({"name": name, "pid": os.getpid(), "start": time.time()}), file=log)
     faults = json.loads((folder / "faults").read_text()) if (folder / "faults").exists() else {}

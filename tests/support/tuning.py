@@ -5,15 +5,19 @@ import os
 import sys
 from pathlib import Path
 
+import torch
+
 from cutlass_backend import config, serial
 from cutlass_backend.autotune import tuner
 from cutlass_backend.autotune.gpu import Gpu
 from cutlass_backend.autotune.task import Surcharge, Task, Variant
+from cutlass_backend.autotune.tensors import Tensors
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.epilogue import Builder
 from cutlass_backend.ir.fusion import Fusion, Layout, Output, Workload
 from cutlass_backend.ir.product import Product
 from cutlass_backend.kernels.spec import Device
+from cutlass_backend.runtime import cublaslt
 from tests.support import fake_gpu
 
 THREE = {"allow_kernels": "_128x(32|64|96)_1x1_pingpong", "contenders": "lean inductor"}  # they build fastest
@@ -22,6 +26,7 @@ NO_SURCHARGE = (Surcharge(),)
 
 class FakeGpu(Gpu):
     worker_module = fake_gpu.__name__
+    library_microseconds = 50
 
     def __init__(self):
         self.index, self.device = 0, Device("Fake H100", 90, 132)
@@ -31,13 +36,21 @@ class FakeGpu(Gpu):
         return lambda _: fake_gpu.microseconds(serial.plain(binary.spec.tiling))
 
     def race(self, entrants):
-        return [entrant(None) for entrant in entrants]
+        """An entrant gives its time, but for cuBLASLt's, which are run. Its second algorithm is the fastest."""
+        tensors = Tensors(torch.device("cpu"))
+        runs = [entrant(tensors) for entrant in entrants]
+        return [self._library_time(run) if callable(run) else run for run in runs]
+
+    def _library_time(self, run):
+        run()
+        return self.library_microseconds + abs(cublaslt.bindings().calls[-1][1] - 1)
 
 
-def workload(m=512, n=512, k=256, op="relu"):
+def workload(m=512, n=512, k=256, op="relu", dtype=DType.BF16):
     builder = Builder()
-    epilogue = builder.finish([builder.apply(op, builder.accumulator())])
-    fusion = Fusion(Product(DType.BF16, DType.BF16), (), (Output(DType.BF16),), epilogue)
+    acc = builder.accumulator(dtype.wide)
+    epilogue = builder.finish([builder.apply(op, acc) if op else acc])
+    fusion = Fusion(Product(dtype, dtype), (), (Output(dtype),), epilogue)
     return Workload(fusion, (Layout((m, k), (k, 1)), Layout((k, n), (1, k))))
 
 
@@ -52,7 +65,7 @@ def decide(each=None, inductor=500.0, **options):
 
 
 def winner(decision):
-    return decision.choices[0].binary.spec.name if decision.choices else None
+    return decision.choices[0].winner if decision.choices else None
 
 
 def screened():
