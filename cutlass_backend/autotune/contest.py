@@ -38,8 +38,8 @@ class Contest:
 
     @property
     def _invites_cublaslt(self) -> bool:
-        thorough = self._options.max_autotune and not torch.are_deterministic_algorithms_enabled()
-        return CUBLASLT in self._options.contenders and (thorough or not self._has_kernels(self._regular))
+        options = self._options
+        return CUBLASLT in options.contenders and (options.max_autotune or not self._has_kernels(self._regular))
 
     def _cublaslt_refusal(self, workload: Workload) -> Exception | None:
         try:

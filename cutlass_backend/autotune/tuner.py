@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 
-import torch
-
 from cutlass_backend import kernels
 from cutlass_backend.autotune import journal
 from cutlass_backend.autotune.contest import Contest
@@ -25,8 +23,6 @@ from cutlass_backend.runtime.library import pointwise_problem
 
 def decide(tasks: Mapping[Task, Baseline | None], options: Options, gpu: Gpu) -> dict[Task, Decision]:
     """A decision for every task. A failure of ours becomes a decision for Inductor that does not last."""
-    if torch.are_deterministic_algorithms_enabled():  # a race must not decide in which order products are added
-        options = replace(options, split_k=False)
     cache = Cache(options.cache_dir)
     keys = {task: task.key(options, gpu.device) for task in tasks}
     decisions: dict[Task, Decision] = {}

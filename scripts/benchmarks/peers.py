@@ -9,9 +9,6 @@ from pathlib import Path
 
 import torch
 
-import cutlass_backend
-from cutlass_backend.jit import toolchain
-
 # All of its kernels would take half an hour to build. These are the tiles that win on our workloads.
 _KERNELS = r"_(128x128|128x256|256x128)x64_2x1x1_0_..._align8_warpspecialized_(cooperative|pingpong)_epi_tma"
 TORCH_CUTLASS = {
@@ -31,6 +28,8 @@ _UNFUSED = {
 
 def cublaslt(case, arguments):
     """The fastest of cuBLASLt's algorithms with as much fused as it can, and Inductor's pointwise code for the rest."""
+    import cutlass_backend  # not before the startup suite has started its clock
+
     own, rest = _UNFUSED.get(case.expression, (None, None))
     first = cutlass_backend.tune(case.function(own), *arguments, contenders=["cublaslt"])
     if not rest:
@@ -46,6 +45,8 @@ def _package(name):
 @functools.cache
 def set_up_torch_cutlass():
     """Lays the nvidia-cutlass wheel out as the checkout that torch expects, beside what its builds need of CUDA."""
+    from cutlass_backend.jit import toolchain
+
     torch.zeros(1, device="cuda")
     loaded = re.findall(r"(/\S*/(libcuda|libcudart)\.so\S*)", Path("/proc/self/maps").read_text())
     source = _package("cutlass_library")[0] / "source"

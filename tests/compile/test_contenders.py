@@ -4,7 +4,6 @@ import sys
 from dataclasses import replace
 
 import pytest
-import torch
 
 from cutlass_backend import config
 from cutlass_backend.autotune import cublaslt as contender
@@ -88,14 +87,6 @@ def test_variants_of_several_forms_are_compared_at_the_sizes_of_the_first():
     assert {(trial.variant, trial.sizes.n) for trial in won.trials} == {("both", 128), ("one", 128), ("", 128)}
     assert (lost.variant, lost.choices, lost.lasting, "Inductor" in lost.reason) == (None, (), True, True)
     assert decide(each, frozen=True, max_candidates=1) == lost
-
-
-def test_deterministic_algorithms_rule_out_split_k():
-    torch.use_deterministic_algorithms(True)
-    try:
-        assert "leave none" in decide(task(rival=None), allow_kernels="splitk").reason
-    finally:
-        torch.use_deterministic_algorithms(False)
 
 
 @pytest.mark.parametrize(

@@ -111,7 +111,7 @@ def test_damage_and_deletion_are_repaired():
     ("max_autotune", "lean_works", "competes"), [(False, True, False), (False, False, True), (True, True, True)]
 )
 def test_when_collective_competes(max_autotune, lean_works, competes):
-    options = config.current(max_autotune=max_autotune, max_candidates=99)
+    options = config.current(max_autotune=max_autotune, max_candidates="all")
     heat = Heat(workload(), True, options, FakeGpu().device)
     favourite = replace(heat.next_round()[0].spec.tiling, schedule=Schedule.COOPERATIVE, tile_m=256, tile_n=128)
     for candidate in heat.candidates if lean_works else ():

@@ -71,7 +71,7 @@ def run(workload, tuned=None):
     gemm(*arguments)
     dtype = torch.promote_types(arguments[-1].dtype, torch.float64)
     (exact,) = interpreter.run(workload.fusion, arguments, dtype)
-    assert (arguments[-1].to(dtype) - exact).norm() <= 0.01 * exact.norm(), workload
+    assert (arguments[-1].to(dtype) - exact).norm() <= 0.01 * exact.to(dtype).norm(), workload
 
 
 BIASED = ("add", "acc", "bias")

@@ -36,11 +36,11 @@ OUTPUTS = {
 }
 
 
-def make(product, outputs, batch=(), swapped=False, m=40):
+def make(product, outputs, batch=(), swapped=False, m=40, op="add"):
     """`product * gate + bias`, in each output. Siblings differ in N, and the parts of a sum in K."""
     builder = Builder()
     accs = [builder.cast(builder.accumulator(product.accumulator, i), F32) for i in range(product.accumulators)]
-    value = builder.apply("add", builder.apply("mul", *accs) if accs[1:] else accs[0], builder.input(0, BF16))
+    value = builder.apply(op, builder.apply("mul", *accs) if accs[1:] else accs[0], builder.input(0, BF16))
     epilogue, copies = builder.finish([value] * len(outputs)), product.parts if product.form is Form.SIBLINGS else 1
     fusion = Fusion(product, (Input(BF16, ((), (), ((0,),))),) * copies, tuple(outputs) * copies, epilogue, swapped)
     layouts = []
@@ -51,12 +51,12 @@ def make(product, outputs, batch=(), swapped=False, m=40):
     return Workload(fusion, (*layouts, *(Layout((80 + 16 * part,), (1,)) for part in range(copies))))
 
 
-def variants(types, form, outputs):
+def variants(types, form, outputs, op="add"):
     product = Product(*types, *form)
-    yield make(product, OUTPUTS[outputs])
-    yield make(product, OUTPUTS[outputs], swapped=True, m=1 if product.a.size > 1 else 17)
+    yield make(product, OUTPUTS[outputs], op=op)
+    yield make(product, OUTPUTS[outputs], swapped=True, m=1 if product.a.size > 1 else 17, op=op)
     if product.a.size > 1:
-        yield make(product, OUTPUTS[outputs], batch=(2,))
+        yield make(product, OUTPUTS[outputs], batch=(2,), op=op)
 
 
 def arguments_of(workload):
@@ -70,7 +70,9 @@ def assert_right(workload):
     dtype = torch.promote_types(workload.fusion.product.accumulator.native, torch.float64)
     for output, exact in zip(outputs, interpreter.run(workload.fusion, given, dtype), strict=True):
         assert output.shape == exact.shape
-        assert (output.to(dtype) - exact).norm() <= exact.norm() * (0.01 if output.itemsize < 8 else 1e-6), workload
+        assert (output.to(dtype) - exact).norm() <= exact.to(dtype).norm() * (0.01 if output.itemsize < 8 else 1e-6), (
+            workload
+        )
 
 
 @pytest.mark.parametrize("form", FORMS, ids=lambda form: form[0].name)
@@ -115,7 +117,7 @@ class Pointwise:
 @pytest.mark.parametrize("types", TYPES, ids=lambda types: str(Product(*types)))
 def test_the_pointwise_kernel_gets_the_products(types, form):
     for outputs in OUTPUTS:
-        for workload in variants(types, form, outputs):
+        for workload in variants(types, form, outputs, "sub"):  # cuBLAS would add a bias itself
             if any(output.reduction for output in workload.fusion.outputs):
                 assert library.pointwise_problem(workload) is None
                 continue
