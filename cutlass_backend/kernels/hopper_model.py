@@ -1,24 +1,51 @@
-"""A wave-and-traffic model of an SM90 kernel's time. It only has to get the winner onto a short list."""
+"""A wave-and-traffic model of an SM90 kernel's time. It only has to get the winner onto a short list.
+
+The constants are cycles of one SM, fitted to about 4000 timings of `lean` kernels on an H200.
+"""
 
 import math
 
 from cutlass_backend.ir.problem import Problem, Sizes
-from cutlass_backend.kernels import hopper
+from cutlass_backend.kernels import hopper, lean_plan
 from cutlass_backend.kernels.spec import STREAM_K, Device, Tiling, Walk
 
-# Cycles and bytes for one SM. The last three were chosen against timings of every tiling on an H200.
-_L2_BYTES_PER_CYCLE = 64
-_MEMORY_BYTES_PER_CYCLE = 19
-_STEP_CYCLES = 40  # lost at each step of the main loop
-_CYCLES_PER_STAGE_BYTE = 0.002  # the card is power-limited, so moving operands slows it even when they are in time
-_CYCLES_PER_L2_BYTE = 0.0003
+# A step of the main loop takes as long as the slowest of these...
+_PER_L2_BYTE = 0.0068
+_PER_MISSING_ROW = 6.4  # TMA fills rows past the edge more slowly than it loads them
+_LOAD_LATENCY = 1300.0  # shared among the stages
+_SHORTEST_STEP = 170.0
+_PER_CAST_ROW = 3.7
+# ...and a little more. The card is power-limited, so moving operands slows it even when they are in time.
+_PER_STAGE_BYTE = 0.0027
+_PER_PROMOTED_COLUMN = 0.75  # shared among the consumers
+_IDLE_REFUND = 0.3  # the share of an idle SM's time that the others gain as a higher clock
+
+_PER_INSTRUCTION = 6.8  # of the epilogue, for each op and tensor
+_PER_CHUNK = 69.0
+_PER_TMA_CHUNK = 260.0
+_PER_DIRECT_VALUE = 68.0
+_COOPERATIVE_SHARE = 0.56  # of one warpgroup's time for the whole tile
+
+_START = 5200.0
+_CLUSTER_START = 310.0
+_PER_MEMORY_BYTE = 0.059
+
+_PER_PIECE = 2400.0
+_PER_PARTIAL_BYTE = 0.023
+_STREAM_K_SLOWDOWN = 1.1  # blocks are at different places along K, and share less in L2
 
 _SPLITS = (2, 3, 4, 5, 6, 8, 11, 16, STREAM_K)
 _FEWEST_STEPS = 4  # in a piece
+_WORTH_TIMING = 1.12  # times the best division's estimate
 
 
 def _ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def _slowest(*times: float) -> float:
+    """A soft maximum: limits that are close add to one another."""
+    return float(sum(time**6 for time in times) ** (1 / 6))
 
 
 def _grid(sizes: Sizes, tiling: Tiling) -> tuple[int, int]:
@@ -26,60 +53,76 @@ def _grid(sizes: Sizes, tiling: Tiling) -> tuple[int, int]:
     return _ceil_div(sizes.m, tiling.tile_m * tiling.cluster_m), _ceil_div(sizes.n, tiling.tile_n * tiling.cluster_n)
 
 
-def _times(problem: Problem, sizes: Sizes, tiling: Tiling, device: Device) -> dict[int, float]:
-    """The kernel's time for each way to split K that it can take."""
-    m, n, product = tiling.tile_m, tiling.tile_n, problem.product
-    rows, columns = _grid(sizes, tiling)
-    cluster = tiling.cluster_m * tiling.cluster_n
-    clusters = max(device.sm_count // cluster, 1)
-    tiles, steps = sizes.batch * rows * columns, _ceil_div(sizes.k, hopper.tile_k(problem))
-
-    multiply = m * n / 32
+def _step(problem: Problem, sizes: Sizes, tiling: Tiling) -> float:
+    m, n, product, stage = tiling.tile_m, tiling.tile_n, problem.product, hopper.stage_bytes(problem, tiling)
     from_l2 = (m / tiling.cluster_n * product.a.size + n / tiling.cluster_m * product.b.size) * hopper.tile_k(problem)
-    power = hopper.stage_bytes(problem, tiling) * _CYCLES_PER_STAGE_BYTE + from_l2 * _CYCLES_PER_L2_BYTE
-    step = max(multiply, from_l2 / _L2_BYTES_PER_CYCLE) + _STEP_CYCLES + power
+    missing = max(m - sizes.m / tiling.cluster_m, 0) / tiling.cluster_n
+    missing += max(n - sizes.n / tiling.cluster_n, 0) / tiling.cluster_m
+    stages = (lean_plan.room(problem, tiling) - 16 * 1024) // stage
+    limits = (
+        m * n / 32,  # the tensor cores
+        from_l2 * _PER_L2_BYTE + missing * _PER_MISSING_ROW,
+        _LOAD_LATENCY / stages,
+        _SHORTEST_STEP + m * _PER_CAST_ROW * product.is_mixed,
+    )
+    promotion = lean_plan.promotes(product) * m / 64 * n * _PER_PROMOTED_COLUMN / lean_plan.consumers(tiling)
+    return _slowest(*limits) + stage * _PER_STAGE_BYTE + promotion
 
-    # For one warpgroup to finish a whole tile, at about one instruction a cycle for each of its four warps.
-    width = n // product.accumulators
-    instructions = 2 + 2 * (len(problem.epilogue.ops) + len(problem.inputs) + len(problem.outputs))
-    chunks = m // 64 * width // math.gcd(width, 64)
-    waits = 200 + 300 * any(access.suits_tma for access in problem.inputs)
-    epilogue = 500 + m * width / 128 * instructions + chunks * waits
-    start = 2000 + 600 * (cluster > 1)
-    operand_bytes = sizes.batch * sizes.k * (sizes.m * product.a.size + sizes.n * product.b.size)
-    memory = operand_bytes / _MEMORY_BYTES_PER_CYCLE / device.sm_count
 
-    def run(waves: int, main_loop: float) -> float:
-        if tiling.ping_pong and waves:  # the epilogue hides behind the other warpgroup's main loop
-            return (waves - 1) * max(main_loop, (main_loop + epilogue) / 2) + main_loop + epilogue
-        return waves * (main_loop + epilogue)
+def _epilogue(problem: Problem, tiling: Tiling) -> float:
+    width = tiling.tile_n // problem.product.accumulators
+    work = _PER_INSTRUCTION * (len(problem.epilogue.ops) + len(problem.inputs) + len(problem.outputs))
+    work += _PER_DIRECT_VALUE * sum(not output.suits_tma and not output.reduction for output in problem.outputs)
+    waits = _PER_CHUNK + _PER_TMA_CHUNK * any(access.suits_tma for access in problem.inputs)
+    alone = tiling.tile_m / 64 * width * (work / 2 + waits / math.gcd(width, 64))
+    return alone if tiling.ping_pong or tiling.tile_m == 64 else alone * _COOPERATIVE_SHARE
 
-    times = {1: run(_ceil_div(tiles, clusters), steps * step)}
+
+def _times(problem: Problem, sizes: Sizes, tiling: Tiling, device: Device) -> dict[int, float]:
+    """The kernel's time for each way to divide K that it can take."""
+    product, cluster = problem.product, tiling.cluster_m * tiling.cluster_n
+    clusters, tiles = max(device.sm_count // cluster, 1), sizes.batch * math.prod(_grid(sizes, tiling))
+    steps, epilogue = _ceil_div(sizes.k, hopper.tile_k(problem)), _epilogue(problem, tiling)
+    main_loop = steps * _step(problem, sizes, tiling)
+    # Under ping-pong an epilogue hides behind the other warpgroup's main loop, but for the last.
+    each = _slowest(main_loop, (main_loop + epilogue) / 2) if tiling.ping_pong else main_loop + epilogue
     waves, tail = divmod(tiles, clusters)
+
+    def rounds(jobs: int) -> float:
+        return (1 - _IDLE_REFUND) * _ceil_div(jobs, clusters) + _IDLE_REFUND * jobs / clusters
+
+    times = {1: rounds(tiles) * each + tiling.ping_pong * epilogue}
     for splits in _SPLITS if tiling.splits_k and tail else ():
         pieces = splits or min(clusters / tail, 8)
         if steps / pieces >= _FEWEST_STEPS:
-            rounds = _ceil_div(tail * splits, clusters) if splits else 1
-            exchange = 2500 + (rounds + pieces + 2 * (not splits)) * m * n * 4 / 40
-            times[splits] = run(waves, steps * step) + rounds * steps / pieces * step + exchange + epilogue
-    return {splits: start + max(time, memory + 0.1 * time) for splits, time in times.items()}
+            jobs = _ceil_div(tail * splits, clusters) if splits else 2
+            exchange = jobs * _PER_PIECE + (jobs + pieces) * tiling.tile_m * tiling.tile_n * 4 * _PER_PARTIAL_BYTE
+            last_wave = main_loop / pieces * (rounds(tail * splits) if splits else _STREAM_K_SLOWDOWN)
+            times[splits] = waves * each + last_wave + exchange + epilogue
+    operand_bytes = sizes.batch * sizes.k * (sizes.m * product.a.size + sizes.n * product.b.size)
+    memory = operand_bytes * _PER_MEMORY_BYTE / device.sm_count
+    return {key: _START + _CLUSTER_START * (cluster > 1) + _slowest(time, memory) for key, time in times.items()}
 
 
 def estimate(problem: Problem, sizes: Sizes, tiling: Tiling, device: Device) -> float:
+    """A kernel that can split K runs whole tiles as fast as its twin that cannot, but takes longer to build and to
+    tune. So it comes first only if some split is promising."""
     times = _times(problem, sizes, tiling, device)
-    return min(time * (1.1 if tiling.splits_k and splits == 1 else 1) for splits, time in times.items())
+    promising = any(time <= times[1] * 1.01 for splits, time in times.items() if splits != 1)
+    return min(times.values()) * (1 if not tiling.splits_k else 0.999 if promising else 1.001)
 
 
 def walks(problem: Problem, sizes: Sizes, tiling: Tiling, device: Device) -> list[Walk]:
     rows, columns = _grid(sizes, tiling)
     times = _times(problem, sizes, tiling, device)
-    divisions = sorted(times, key=times.__getitem__)[:3]
+    ranked = sorted(times, key=times.__getitem__)
+    divisions = [splits for splits in ranked if times[splits] <= times[ranked[0]] * _WORTH_TIMING]
     if rows * columns * tiling.cluster_m * tiling.cluster_n <= device.sm_count:
-        return [Walk(splits=splits) for splits in divisions]
+        return [Walk(splits=splits) for splits in divisions[:4]]
     return [
         Walk(swizzle, along_n, splits)
         for along_n, breadth in ((True, rows), (False, columns))
-        for swizzle in ((1, 4, 8) if tiling.splits_k else (1, 2, 4, 8, 16))
+        for swizzle in ((1, 4, 8) if divisions[1:] else (1, 2, 4, 8, 16))
         for splits in divisions[:2]
         if swizzle < breadth or swizzle == 1
     ]

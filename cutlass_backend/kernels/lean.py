@@ -15,7 +15,7 @@ estimate, walks, plan = hopper_model.estimate, hopper_model.walks, lean_plan.pla
 
 # (schedule, tile M): tile widths.
 _WIDTHS = {
-    (Schedule.PING_PONG, 64): (32, 64, 128, 256),
+    (Schedule.PING_PONG, 64): (16, 32, 48, 64, 128, 256),
     (Schedule.PING_PONG, 128): (32, 64, 96, 128, 160, 176, 192, 208),
     (Schedule.COOPERATIVE, 64): (16, 32, 48, 64, 96, 128, 256),
     (Schedule.COOPERATIVE, 128): (16, 32, 64, 96, 128, 160, 192, 224, 256),
@@ -56,8 +56,6 @@ def tilings(problem: Problem, arch: int) -> Iterator[Tiling]:
         for tile_n, cluster, splits_k in itertools.product(widths, _CLUSTERS, (False, True)):
             tiling = Tiling(schedule, tile_m, tile_n, *cluster, splits_k)
             # Where a consumer waits for each step's WGMMAs, only another on the same tile keeps the tensor cores busy.
-            stalls = tiling.ping_pong and (product.is_mixed or (lean_plan.promotes(product) and tile_m == 64))
-            # Two warpgroups take turns to gain from many jobs, which small tiles have without splitting.
-            needless = tiling.ping_pong and splits_k and tile_m * tile_n < 128 * 128
-            if tile_n % unit == 0 and not stalls and not needless and lean_plan.has_registers(product, tiling):
+            stalls = tiling.ping_pong and (product.is_mixed or lean_plan.promotes(product))
+            if tile_n % unit == 0 and not stalls and lean_plan.has_registers(product, tiling):
                 yield tiling

@@ -14,7 +14,6 @@ _MMA_TYPES = {DType.F32: "TF32", DType.I8: "S8"}
 
 _MIN_STAGES, _MAX_STAGES = 3, 24
 _HALF_AN_SM = 113 * 1024
-SHARE = True
 
 # The epilogue's buffers, from the most comfortable to the smallest: (chunk width, input depth, output depth).
 _RINGS = ((64, 4, 2), (64, 2, 2), (32, 4, 2), (32, 2, 2), (32, 2, 1), (16, 4, 2), (16, 2, 2), (16, 2, 1))
@@ -54,8 +53,7 @@ def _slabs(tiling: Tiling) -> int:
 def _registers(product: Product, tiling: Tiling) -> int:
     """That a consumer thread needs for the main loop's data."""
     slabs = _slabs(tiling)
-    partials = promotes(product) * (2 if tiling.ping_pong else 1)
-    return (slabs + partials) * tiling.tile_n // 2 + 16 * slabs * product.is_mixed
+    return (slabs + promotes(product)) * tiling.tile_n // 2 + 16 * slabs * product.is_mixed
 
 
 def has_registers(product: Product, tiling: Tiling) -> bool:
@@ -66,7 +64,11 @@ def shares_sm(problem: Problem, tiling: Tiling) -> bool:
     """Whether a block keeps to half an SM, so that the next kernel's can start beside it. Narrow tiles lose nothing."""
     light = len(problem.inputs) + len(problem.outputs) <= 3 and hopper.stage_bytes(problem, tiling) <= 24 * 1024
     most = {1: 64, 2: 32, 3: 0}[consumers(tiling)]
-    return SHARE and light and not tiling.ping_pong and _registers(problem.product, tiling) <= most
+    return light and not tiling.ping_pong and _registers(problem.product, tiling) <= most
+
+
+def room(problem: Problem, tiling: Tiling) -> int:
+    return _HALF_AN_SM if shares_sm(problem, tiling) else hopper.SHARED_BYTES
 
 
 def _mma(product: Product, tiling: Tiling) -> str:
@@ -86,7 +88,6 @@ def _fit(problem: Problem, tiling: Tiling, inputs: tuple[bool, ...], outputs: tu
     read, written = sizes(problem.inputs, inputs), sizes(problem.outputs, outputs)
     product, warps, stage = problem.product, 4 * consumers(tiling), hopper.stage_bytes(problem, tiling)
     shared = shares_sm(problem, tiling)
-    room = _HALF_AN_SM if shared else hopper.SHARED_BYTES
     crowded = _slabs(tiling) * tiling.tile_n // 2 >= (96 if consumers(tiling) == 3 else 192)
     fits = []
     for chunk_n, input_depth, output_depth in _RINGS:
@@ -95,7 +96,7 @@ def _fit(problem: Problem, tiling: Tiling, inputs: tuple[bool, ...], outputs: tu
         if chunk_n == 64 and (shared or (len(problem.outputs) > 1 and crowded)):  # the results would spill
             continue
         buffers = warps * (16 * chunk_n * (input_depth * sum(read) + output_depth * sum(written)) + 8 * input_depth)
-        stages = min((room - buffers) // (stage + 16), _MAX_STAGES)  # a barrier is 8 bytes
+        stages = min((room(problem, tiling) - buffers - 8) // (stage + 16), _MAX_STAGES)  # a barrier is 8 bytes
         if stages >= _MIN_STAGES:
             fits.append(Buffers(stages, chunk_n, input_depth, output_depth, inputs, outputs))
     # Measured on an H200 at K = 1024: chunks of 16 cost up to 25%, and a single output buffer up to 7%, while a stage

@@ -1,16 +1,6 @@
 // A persistent, warp-specialised SM90 GEMM with a fused epilogue, on CUTLASS's arch layer alone.
 #pragma once
 
-#ifndef CB_X_HINT
-#define CB_X_HINT 1
-#endif
-#ifndef CB_X_AHEAD
-#define CB_X_AHEAD 1
-#endif
-#ifndef CB_X_LATE
-#define CB_X_LATE 1
-#endif
-
 #include <cutlass_backend/lean/epilogue.cuh>
 #include <cutlass_backend/lean/mainloop.cuh>
 #include <cutlass_backend/lean/partials.cuh>
@@ -26,6 +16,7 @@ class Kernel {
   struct Barriers {
     Pipeline<G> pipeline;
     typename Tail::Barriers epilogue;
+    EmptyBarrier counters_open;
   };
 
   // Shared memory: the operands' stages, the epilogue's buffers, the barriers.
@@ -70,7 +61,7 @@ class Kernel {
     const Producer<G> producer{scheduler, arguments.slots};
 
     if (cute::elect_one_sync()) {
-      if (warp == 0) barriers.pipeline.init();
+      if (warp == 0) barriers.pipeline.init(), barriers.counters_open.init(1);
       if (warp == 1) prefetch_maps(arguments.slots);
       if (warp >= 4) barriers.epilogue.init(warp - 4);
       cutlass::arch::fence_barrier_init();
@@ -84,11 +75,13 @@ class Kernel {
     if (warp == 0 && cute::elect_one_sync()) producer.prefetch();
     __syncwarp();
     wait_for_previous_kernel();
-    if constexpr (!G::kSharesSm || !CB_X_LATE) let_next_kernel_start();
+    // A block that leaves room for the next kernel's asks for it near the end, so that its prefetch fills the gap.
+    if constexpr (!G::kSharesSm) let_next_kernel_start();
 
     if (warp < 4) {
       if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
       if (warp == 0 && cute::elect_one_sync()) producer.run(barriers.pipeline, shared);
+      if (G::kSplitsK && warp == 1) open_counters(arguments.workspace, scheduler, barriers.counters_open);
     } else {
       if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
       consume(arguments, scheduler, barriers, shared, warp - 4);
@@ -99,6 +92,18 @@ class Kernel {
   CB_DEVICE static void prefetch_maps(const Slot* maps) {
 #pragma unroll
     for (int i = 0; i < kMaps; ++i) asm volatile("prefetch.tensormap [%0];" ::"l"(maps + i));
+  }
+
+  // An idle warp does this for all of the block's pieces, as two trips to memory would hold a consumer up.
+  CB_DEVICE static void open_counters(void* workspace, const Scheduler<G>& scheduler, EmptyBarrier& done) {
+    const int lane = threadIdx.x % 32;
+    for (unsigned index = scheduler.division.whole + scheduler.first();; index += scheduler.stride()) {
+      const Job job = scheduler.job(index);
+      if (!job.steps) break;
+      if (job.pieces > 1 && lane < G::kTileWarps) PartialSums<G>(workspace, scheduler, job, lane, 0).open();
+    }
+    __syncwarp();
+    if (lane == 0) done.arrive();
   }
 
   CB_DEVICE static void consume(const Arguments& arguments, const Scheduler<G>& scheduler, Barriers& barriers,
@@ -117,25 +122,26 @@ class Kernel {
       if (!job.steps) break;
       const int next_steps = scheduler.job(index + stride).steps;
       const bool is_piece = G::kSplitsK && job.pieces > 1;
-      const PartialSums<G> partials(arguments.workspace, scheduler, job, warp % G::kTileWarps, lane);
       Origin origin = scheduler.locate(job.tile);
       origin.row += first_row;
       const Strip<G> strip{origin, lane, arguments.work.m, scheduler.width(origin.part)};
 
       epilogue.begin(strip);
-      is_piece ? partials.open() : epilogue.request(strip);
+      if (!is_piece) epilogue.request(strip);
       if (G::kPingPong && index != scheduler.first()) take_turn(group);
       loop.run(
           job.steps, acc,
           [&] {
             epilogue.prefetch(strip);
-            if (G::kSharesSm && CB_X_LATE && !next_steps) let_next_kernel_start();
+            if (G::kSharesSm && !next_steps) let_next_kernel_start();
           },
           [&] {
             if (G::kPingPong && next_steps) pass_turn(group);
           });
       if (G::kPingPong) loop.skip(next_steps);
       if (is_piece) {
+        const PartialSums<G> partials(arguments.workspace, scheduler, job, warp % G::kTileWarps, lane);
+        barriers.counters_open.wait(0);
         if (!partials.hand_in(acc)) continue;
         epilogue.request(strip);
         partials.add_up(acc);

@@ -16,6 +16,8 @@ class Mainloop {
   static constexpr int kMmaK = G::kTileK / 4;
   static constexpr bool kCastsA = sizeof(typename G::A) < sizeof(typename G::B);
 
+  static_assert(!G::kPingPong || !(kCastsA || G::kPromotes));
+
   // `near_end` comes a few microseconds early: longer than a read from memory takes, shorter than a line lasts in L2.
   static constexpr int kLead = 12;
 
@@ -36,8 +38,6 @@ class Mainloop {
     };
     if constexpr (kCastsA) {
       run_casting(steps, acc, signal);
-    } else if constexpr (G::kPromotes && G::kPingPong) {
-      run_promoting_alone(steps, acc, signal, all_issued);
     } else if constexpr (G::kPromotes) {
       run_promoting(steps, acc, signal);
     } else {
@@ -84,38 +84,19 @@ class Mainloop {
 #pragma unroll
       for (int slab = 0; slab < G::kSlabs; ++slab) {
         Slab partial;
-        start(partial, slab);
+        cute::warpgroup_arrive();
+#pragma unroll
+        for (int k = 0; k < G::kTileK; k += kMmaK) multiply(partial, k > 0, a(slab, k), b(k));
+        cute::warpgroup_commit_batch();
         cute::warpgroup_wait<0>();
         if (slab + 1 == G::kSlabs) pipeline_.release(at_.stage, lane_);
-        promote(acc[slab], partial);
+        fence(partial);
+#pragma unroll
+        for (int i = 0; i < G::kTileN / 2; ++i) acc[slab][i] += partial[i];
+        fence(acc[slab]);
       }
       signal(step);
     }
-  }
-
-  // A consumer with a tile to itself promotes one slab while the other's WGMMAs run.
-  template <class Signal, class AllIssued>
-  CB_DEVICE void run_promoting_alone(int steps, Accumulators& acc, Signal signal, AllIssued all_issued) {
-    static_assert(G::kSlabs == 2);
-#pragma unroll
-    for (Slab& slab : acc) clear(slab);
-    Slab upper, lower;
-    clear(lower);
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step, at_.next()) {
-      pipeline_.wait(at_);
-      start(upper, 0);
-      promote(acc[1], lower);
-      start(lower, 1);
-      if (step + 1 == steps) all_issued();
-      cute::warpgroup_wait<1>();
-      promote(acc[0], upper);
-      cute::warpgroup_wait<0>();  // ptxas would serialise WGMMAs that were still in flight at the end of the loop
-      fence(lower);
-      pipeline_.release(at_.stage, lane_);
-      signal(step);
-    }
-    promote(acc[1], lower);
   }
 
   // An 8-bit A goes through registers, where it is cast to B's type.
@@ -153,27 +134,13 @@ class Mainloop {
   CB_DEVICE uint64_t b(int k) const { return b_ + stage() + B::advance(0, k); }
   CB_DEVICE uint32_t stage() const { return at_.stage * (Stage<G>::kBytes / 16); }
 
-  // One slab's share of one step, from zero.
-  CB_DEVICE void start(Slab& partial, int slab) const {
-    cute::warpgroup_arrive();
-#pragma unroll
-    for (int k = 0; k < G::kTileK; k += kMmaK) multiply(partial, k > 0, a(slab, k), b(k));
-    cute::warpgroup_commit_batch();
-  }
-  CB_DEVICE static void promote(Slab& total, Slab& partial) {
-    fence(partial);
-#pragma unroll
-    for (int i = 0; i < G::kTileN / 2; ++i) total[i] += partial[i];
-    fence(total);
-  }
-
   // Exactly. An int8 is its low seven bits less its sign bit, and both fit in the mantissa of a power of two.
   CB_DEVICE static uint32_t cast_pair(unsigned short both) {
     using To = typename G::B;
     if constexpr (kSame<typename G::A, i8>) {
       constexpr uint32_t kPower = kSame<To, bf16> ? 0x43004300 : 0x64006400;
-      const uint32_t bytes = __byte_perm(both, 0, 0x4140), sign = bytes & 0x00800080 | kPower;
-      uint32_t word = bytes & 0x007f007f | kPower;
+      const uint32_t bytes = __byte_perm(both, 0, 0x4140), sign = and_or(bytes, 0x00800080, kPower);
+      uint32_t word = and_or(bytes, 0x007f007f, kPower);
       if constexpr (kSame<To, bf16>) asm("sub.bf16x2 %0, %0, %1;" : "+r"(word) : "r"(sign));
       if constexpr (kSame<To, f16>) asm("sub.f16x2 %0, %0, %1;" : "+r"(word) : "r"(sign));
       return word;
@@ -184,6 +151,12 @@ class Mainloop {
       unpack<typename G::A>(both, low, high);
       return pack<To>(low, high);
     }
+  }
+
+  // The compiler would spend two instructions on two constants.
+  CB_DEVICE static uint32_t and_or(uint32_t x, uint32_t mask, uint32_t bits) {
+    asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(x) : "r"(mask), "r"(bits));
+    return x;
   }
 
   template <class... Operands>

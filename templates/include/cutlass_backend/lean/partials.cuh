@@ -4,7 +4,8 @@
 // in the same order, and runs the epilogue. Nobody waits, so this cannot deadlock when two streams share the SMs.
 //
 // The workspace is not cleared, which would cost a launch. Instead a counter is valid only while it carries a 56-bit
-// tag. The first warp to find none puts it there, and the last to arrive takes it away, so no launch leaves one behind.
+// tag. The first block to find none puts it there, and the last warp to arrive takes it away, so no launch leaves one
+// behind.
 #pragma once
 
 #include <cutlass_backend/lean/scheduler.cuh>
@@ -34,13 +35,10 @@ class PartialSums {
     quads_ = reinterpret_cast<Quad*>(partials) + warp * kQuads * 32 + lane;
   }
 
-  // Before the main loop, while the first operands are still on their way.
+  // By one thread of the block, before this piece is handed in.
   CB_DEVICE void open() const {
-    if (lane_ == 0) {
-      const Counter seen = *static_cast<volatile Counter*>(counter_);
-      if (seen >> 8 != kTag) atomicCAS(counter_, seen, kTag << 8);
-    }
-    __syncwarp();
+    const Counter seen = *static_cast<volatile Counter*>(counter_);
+    if (seen >> 8 != kTag) atomicCAS(counter_, seen, kTag << 8);
   }
 
   // Returns whether this warp is the last.

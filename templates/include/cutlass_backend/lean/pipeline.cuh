@@ -17,6 +17,8 @@
 //    after its mbarrier completes. Once they have written an output chunk they fence and meet; one lane then starts
 //    the store, and refills the input buffer that all have finished with. Before an output buffer is written again,
 //    that lane waits until the store has read it.
+//
+// 5. Blocks that share a tile under split-K never wait for one another: see partials.cuh.
 #pragma once
 
 #include <cutlass_backend/lean/arch.cuh>

@@ -16,21 +16,23 @@ struct Producer {
   const Slot* const maps;
 
   // With few rows, each element of the weights is read by one cluster, once. They *stream*: nothing else in L2 should
-  // make room for them, and memory should not stand idle between one such kernel and the next.
-  const bool a_streams = CB_X_HINT && scheduler.division.columns == 1 && scheduler.work.batch == 1;
-  const bool b_streams = CB_X_HINT && scheduler.division.rows == 1 && scheduler.work.batch == 1;
+  // make room for them, and memory should not stand idle between one such kernel and the next. On an H200 the first
+  // gains up to 12%, and the second up to 6%.
+  const bool a_streams = scheduler.division.columns == 1 && scheduler.work.batch == 1;
+  const bool b_streams = scheduler.division.rows == 1 && scheduler.work.batch == 1;
 
   // May run before the previous kernel has finished: whatever that still writes, L2 will see.
   CB_DEVICE void prefetch() const {
-    if (!a_streams && !b_streams) return;
+    const bool a = G::kTileN <= 64 && a_streams, b = G::kTileM <= 64 && b_streams;  // larger tiles wait on arithmetic
+    if (!a && !b) return;
     Job job = scheduler.job(scheduler.first());
-    job.steps = min(job.steps, CB_X_AHEAD * G::kStages);
+    job.steps = min(job.steps, unsigned(G::kStages));
     const Origin tile = scheduler.locate(job.tile);
     for_each_step(job, tile, [&](const Slot* part, int k) {
-      if (a_streams) A::prefetch(part[0], scheduler.rank, tile.batch, tile.row, k);
+      if (a) A::prefetch(part[0], scheduler.rank, tile.batch, tile.row, k);
 #pragma unroll
       for (int product = 0; product < G::kProducts; ++product) {
-        if (b_streams) B::prefetch(part[kOperands * product + 1], scheduler.rank, tile.batch, tile.column, k);
+        if (b) B::prefetch(part[kOperands * product + 1], scheduler.rank, tile.batch, tile.column, k);
       }
     });
   }
