@@ -1,7 +1,7 @@
 """Inductor's own code for a region, as a rival in the final race."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,9 +12,11 @@ from torch.fx import Graph, GraphModule, Node
 from cutlass_backend.autotune.tensors import Request, Tensors
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor import pointwise
-from cutlass_backend.inductor.region import Region
+from cutlass_backend.inductor.gemm import operand_slots, operands
+from cutlass_backend.inductor.region import Rival, results_of
 from cutlass_backend.inductor.symbolic import SYMBOLIC, Values, concrete, layout_at, value_of
 from cutlass_backend.ir.dtypes import DType
+from cutlass_backend.ir.product import Form
 
 # The outer compilation's settings apply, but for these.
 _SETTINGS = {"post_grad_custom_post_pass": None, "triton.cudagraphs": False, "cpp_wrapper": False, "freezing": False}
@@ -23,40 +25,55 @@ _SETTINGS = {"post_grad_custom_post_pass": None, "triton.cudagraphs": False, "cp
 class _Extraction:
     """The region as a graph of its own, with fixed sizes. `requests` describes its inputs."""
 
-    def __init__(self, region: Region, values: Values) -> None:
-        self._region, self._values = region, values
+    def __init__(self, rival: Rival, values: Values) -> None:
+        self._rival, self._values = rival, values
         self._graph = Graph()
         self._copies: dict[Node, Any] = {}
         self._placeholders: list[Node] = []
         self.requests: list[Request] = []
-        self.device: torch.device = value_of(region.gemm).device
+        self.device: torch.device = value_of(rival.core.gemms[0]).device
 
-        a, b = region.arguments[:2]
-        operands = (self._placeholder(a), self._placeholder(b, terms=layout_at(value_of(a), values).shape[-1]))
-        self._copies[region.gemm] = self._call(region.gemm, region.gemm.args[:-2], *operands)
-        self._graph.output(tuple(map(self._copy, region.results)))
+        self._operands: dict[Node, list[Node]] = {}
+        for gemm in rival.core.gemms:
+            a, b = operands(gemm)
+            shared = list(self._operands.values())[:1] if rival.core.product.form is not Form.SUMMED else []
+            terms = layout_at(value_of(a), values).shape[-1]
+            self._operands[gemm] = [shared[0][0] if shared else self._operand(a), self._operand(b, terms)]
+        self._graph.output(tuple(map(self._copy, results_of(rival.members))))
         self.module = GraphModule(torch.nn.Module(), self._graph)
 
+    def _operand(self, node: Node, terms: int = 1) -> Node:
+        prologue = self._rival.core.prologue
+        if node not in prologue:
+            return self._placeholder(node, terms)
+        copy = self._placeholder(prologue[0].all_input_nodes[0], terms)
+        for step in prologue:
+            copy = self._call(step, slice(0, 1), [copy])
+        return copy
+
     def _placeholder(self, node: Node, terms: int = 1) -> Node:
-        self.requests.append((DType.of(value_of(node).dtype), layout_at(value_of(node), self._values), terms))
+        value = value_of(node)
+        self.requests.append((DType.of(value.dtype, any_library=True), layout_at(value, self._values), terms))
         with self._graph.inserting_after(self._placeholders[-1] if self._placeholders else None):
             self._placeholders.append(self._graph.placeholder(f"input{len(self._placeholders)}"))
         return self._placeholders[-1]
 
-    def _call(self, node: Node, args: Any, *copied: Node) -> Node:
-        args, kwargs = torch.fx.map_arg((args, node.kwargs), self._copy)
+    def _call(self, node: Node, slots: slice = slice(0, 0), given: Sequence[Node] = ()) -> Node:
+        """A copy of the node, with `given` as its arguments in `slots`."""
+        others = (node.args[: slots.start], node.args[slots.stop :], node.kwargs)
+        before, after, kwargs = torch.fx.map_arg(others, self._copy)
         assert callable(node.target)
-        return self._graph.call_function(node.target, (*args, *copied), dict(kwargs))
+        return self._graph.call_function(node.target, (*before, *given, *after), dict(kwargs))
 
     def _copy(self, node: Node) -> Any:
         if node not in self._copies:
             value = value_of(node)
             if isinstance(value, SYMBOLIC):
                 copy = concrete(value, self._values)
-            elif (
-                node in self._region.members or node in self._region.absorbed or pointwise.constant_of(node) is not None
-            ):
-                copy = self._call(node, node.args)
+            elif node in self._operands:
+                copy = self._call(node, operand_slots(node), self._operands[node])
+            elif node in self._rival.members or node in self._rival.absorbed or pointwise.constant_of(node) is not None:
+                copy = self._call(node)
             elif value.device != self.device:  # a scalar on the host
                 copy = self._graph.call_function(torch.ops.aten.scalar_tensor.default, (1,), {"dtype": value.dtype})
             else:
@@ -65,12 +82,13 @@ class _Extraction:
         return self._copies[node]
 
 
-def compile_region(region: Region, values: Values) -> Callable[[Tensors], Callable[[], object]]:
+def compile_rival(rival: Rival, values: Values) -> Callable[[Tensors], Callable[[], object]]:
     """Must be called outside the fake mode and the tracing context of the graph that is being compiled."""
-    extraction = _Extraction(region, values)
+    extraction = _Extraction(rival, values)
     run: Callable[..., object] = extraction.module
     # For a GEMM alone, Inductor's code is one call of the same ATen op, unless it is tuning templates of its own.
-    if len(region.members) > 1 or region.absorbed or inductor_config.max_autotune or inductor_config.max_autotune_gemm:
+    is_alone = len(rival.members) == 1 and not rival.absorbed and not rival.core.prologue
+    if not is_alone or inductor_config.max_autotune or inductor_config.max_autotune_gemm:
         try:
             examples: list[Any] = [
                 torch.empty_strided(layout.shape, layout.strides, dtype=dtype.native, device=extraction.device)

@@ -19,9 +19,10 @@ from cutlass_backend.autotune import standalone, tuner
 from cutlass_backend.autotune.gpu import Gpu
 from cutlass_backend.autotune.task import Decision, Sample
 from cutlass_backend.errors import CacheError, CutlassBackendError, ToolchainError, log, warn_once
-from cutlass_backend.inductor import summed
+from cutlass_backend.inductor import mm_plus_mm, siblings
 from cutlass_backend.inductor.entries import describe
-from cutlass_backend.inductor.planner import Plan, plan_graph
+from cutlass_backend.inductor.plan import Plan
+from cutlass_backend.inductor.planner import plan_graph
 from cutlass_backend.inductor.region import Rules
 from cutlass_backend.inductor.rewrite import Rewriter
 from cutlass_backend.inductor.symbolic import value_of
@@ -36,6 +37,16 @@ from cutlass_backend.version import fingerprint
 
 def inductor_is_tuning() -> bool:
     return bool(inductor_config.max_autotune or inductor_config.max_autotune_gemm)
+
+
+def _in_effect(options: Options) -> Options:
+    """The options, as Inductor's and torch's own settings change them."""
+    options = replace(options, max_autotune=options.max_autotune or inductor_is_tuning())
+    if not torch.are_deterministic_algorithms_enabled():
+        return options
+    # A split sum's bits depend on the split, and cuBLASLt's on its algorithm, and both are chosen by timing.
+    others = tuple(name for name in options.contenders if name != "cublaslt")
+    return replace(options, split_k=False, contenders=others or options.contenders)
 
 
 def rules_for(options: Options) -> Rules:
@@ -65,12 +76,12 @@ def decide(plans: Sequence[Plan], options: Options) -> list[Decision]:
         if gpu.device.arch < OLDEST_ARCH:
             reason = f"{gpu.device.name} is sm_{gpu.device.arch}, and our kernels need sm_{OLDEST_ARCH} or later"
             warn_once(f'the model runs on Inductor: {reason}. On this GPU, use backend="inductor"')
-            decisions.update({plan.gemm: Decision(reason=reason) for plan in group})
+            decisions.update({plan: Decision(reason=reason) for plan in group})
             continue
         with _real_tensors():
             decided = tuner.decide({plan.task: plan.baseline for plan in group if plan.task}, options, gpu)
-        decisions.update({plan.gemm: decided[plan.task] for plan in group if plan.task})
-    return [decisions.get(plan.gemm) or Decision(reason=plan.reason) for plan in plans]
+        decisions.update({plan: decided[plan.task] for plan in group if plan.task})
+    return [decisions.get(plan) or Decision(reason=plan.reason) for plan in plans]
 
 
 def _can_tune(options: Options) -> bool:
@@ -107,10 +118,12 @@ class FusionPass(CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
         for earlier in self.previous:
             earlier(graph)
-        options = replace(self.options, max_autotune=self.options.max_autotune or inductor_is_tuning())
-        with summed.taken_apart(graph):
+        options = _in_effect(self.options)
+        with mm_plus_mm.taken_apart(graph):
             plans = self.plan(graph, options)
-            decisions = self.decide(plans, options)
+            decided = dict(zip(plans, self.decide(plans, options), strict=True))
+            settled = siblings.settle(decided)
+            plans, decisions = list(settled), list(settled.values())
             entries = [describe(plan, decision) for plan, decision in zip(plans, decisions, strict=True)]
             rewriter = Rewriter(graph)
             for plan, decision, entry in zip(plans, decisions, entries, strict=True):
@@ -124,7 +137,7 @@ class FusionPass(CustomGraphPass):
         cache = Cache(options.cache_dir)
         if entries:
             reporting.record(entries, cache)
-        if not all(decision.lasting for decision in decisions) and _can_tune(options):
+        if not all(decision.lasting for decision in decided.values()) and _can_tune(options):
             with contextlib.suppress(CacheError):
                 cache.end_epoch()  # or Inductor's own cache would make the failure permanent
         if options.generate_standalone and any(entry.taken for entry in entries):

@@ -12,11 +12,11 @@ from torch._inductor.virtualized import V
 
 from cutlass_backend import serial
 from cutlass_backend.inductor.symbolic import expression, shape_of, strides_of
-from cutlass_backend.ir.fusion import Fusion
+from cutlass_backend.ir.fusion import Fusion, Half, Output
 from cutlass_backend.runtime import call
 from cutlass_backend.runtime.program import decode
 
-# `tensors` are a, b and the inputs that are tensors. `numbers` are the inputs at the positions `number_slots`.
+# `tensors` are the operands and the inputs that are tensors. `numbers` are the inputs at the positions `number_slots`.
 _library = torch.library.Library("cutlass_backend", "DEF")
 _ARGUMENTS = "(Tensor[] tensors, Scalar[] numbers, int[] number_slots, str program)"
 # cpp_wrapper cannot unpack a list of one tensor, so one output has an op of its own.
@@ -26,9 +26,14 @@ _library.define(f"gemm_multi{_ARGUMENTS} -> Tensor[]", tags=(torch.Tag.needs_exa
 _shared = functools.cache(call.load)
 
 
+def _allocated(fusion: Fusion) -> list[Output]:
+    """An output for each tensor that the op returns. A left half stands for the whole."""
+    return [output for output in fusion.outputs if output.half is not Half.RIGHT]
+
+
 def op_for(fusion: Fusion) -> torch._ops.OpOverload:
     ops = torch.ops.cutlass_backend
-    op: torch._ops.OpOverload = ops.gemm.default if len(fusion.outputs) == 1 else ops.gemm_multi.default
+    op: torch._ops.OpOverload = ops.gemm.default if len(_allocated(fusion)) == 1 else ops.gemm_multi.default
     return op
 
 
@@ -83,10 +88,13 @@ class _Launch(ir.ExternKernelOut):
         references = [x.codegen_reference() for x in self.inputs]  # type: ignore[union-attr]
         numbers = [wrapper.val_to_arg_str(number) for number in self.constant_args]
         inputs = _merge(references[: self._tensor_count], numbers, self._slots)
+        buffers = [self.codegen_reference(), *references[self._tensor_count :]]
+        outputs = [
+            f"*{buffer}.tensor_split(2, -1)" if output.half else buffer
+            for buffer, output in zip(buffers, _allocated(decode(self._program).fusion), strict=True)
+        ]
         self.codegen_comment(wrapper)
-        wrapper.writeline(
-            f"{name}({', '.join([*inputs, self.codegen_reference(), *references[self._tensor_count :]])})"
-        )
+        wrapper.writeline(f"{name}({', '.join([*inputs, *outputs])})")
 
 
 def _lower(tensors: list[Any], numbers: list[Any], number_slots: list[int], program: str) -> Any:

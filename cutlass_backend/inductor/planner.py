@@ -1,41 +1,40 @@
 """Turns each GEMM of a graph into a task for the tuner, or into a reason to leave it alone."""
 
-from dataclasses import dataclass, field
+import importlib.util
+from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch._inductor import config as inductor_config
 from torch.fx import Graph, Node
 
-from cutlass_backend.autotune.task import INDUCTOR, Baseline, Task
+from cutlass_backend.autotune.task import INDUCTOR, Task
 from cutlass_backend.errors import UnsupportedError, log
-from cutlass_backend.inductor import symbolic
-from cutlass_backend.inductor.baseline import compile_region
-from cutlass_backend.inductor.matcher import Matcher
-from cutlass_backend.inductor.region import Region, Rules, operands
-from cutlass_backend.inductor.survey import GEMMS, Survey
-from cutlass_backend.inductor.symbolic import Values, concrete, value_of
-from cutlass_backend.inductor.variants import Arrangement, riding_surcharge, variants
+from cutlass_backend.inductor import placement, siblings, symbolic
+from cutlass_backend.inductor.core import Core, with_cast
+from cutlass_backend.inductor.forms import Forms
+from cutlass_backend.inductor.gemm import GEMMS, operands
+from cutlass_backend.inductor.matcher import Match, Matcher
+from cutlass_backend.inductor.plan import Plan
+from cutlass_backend.inductor.region import Rules
+from cutlass_backend.inductor.survey import Survey
+from cutlass_backend.inductor.symbolic import Values, concrete, is_static, value_of
+from cutlass_backend.inductor.variants import Field, Variants
 from cutlass_backend.ir.problem import Sizes, sizes_of
+from cutlass_backend.ir.product import Form
+from cutlass_backend.kernels import FAMILIES
 from cutlass_backend.options import Options
+from cutlass_backend.runtime.call import describe_device
+
+__all__ = ["Plan", "plan_graph"]
 
 aten = torch.ops.aten
 
-_REPORTED = (aten._int_mm, aten._scaled_mm, aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
+_REPORTED = (aten._int_mm, aten._scaled_mm, aten._scaled_mm_v2, aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
 _WORTH_TUNING = 2**30  # multiply-adds
 _LARGE_OPERAND = 2**23  # elements: reading them takes as long, however few rows the other operand has
 _FILLS_A_GPU = 2**22  # output elements: about two waves of tiles
-
-
-@dataclass
-class Plan:
-    """For one GEMM: a task with an arrangement for each of its variants, or a reason."""
-
-    gemm: Node
-    sizes: Sizes | None = None
-    reason: str | None = None
-    task: Task | None = None
-    arrangements: list[Arrangement] = field(default_factory=list)
-    baseline: Baseline | None = None
+_HOPPER = 90  # the card that is planned for where there is none
 
 
 def _sizes_to_tune(a: Tensor, b: Tensor, options: Options) -> list[Values]:
@@ -51,8 +50,11 @@ def _sizes_to_tune(a: Tensor, b: Tensor, options: Options) -> list[Values]:
     return list(distinct.values()) or [{}]
 
 
-def _sizes_at(a: Tensor, b: Tensor, values: Values) -> Sizes:
-    return sizes_of(*([concrete(size, values) for size in tensor.shape] for tensor in (a, b)))
+def _sizes_at(core: Core, values: Values) -> Sizes:
+    shapes = [[concrete(size, values) for size in value_of(operand).shape] for operand in core.operands]
+    parts = list(map(sizes_of, shapes[::2], shapes[1::2]))
+    joined = "k" if core.product.form is Form.SUMMED else "n"
+    return replace(parts[0], **{joined: sum(getattr(part, joined) for part in parts)})
 
 
 def _check_size(sizes: Sizes, options: Options) -> None:
@@ -62,61 +64,91 @@ def _check_size(sizes: Sizes, options: Options) -> None:
         raise UnsupportedError(f"B*M*N*K = {sizes.volume} is below min_gemm_size = {least}")
 
 
-def _is_dynamic(region: Region) -> bool:
-    tensors = [value for value in map(value_of, region.arguments) if isinstance(value, Tensor)]
-    return not all(isinstance(n, int) for x in tensors for n in (*symbolic.shape_of(x), *symbolic.strides_of(x)))
-
-
-def _wins_untimed(regions: list[Region], sizes: Sizes) -> bool:
+def _wins_untimed(match: Match, sizes: Sizes) -> bool:
     """Whether fusing surely saves a whole pass over memory, on a GEMM that is large enough to run well."""
-    fusion = regions[0].fusion
+    fusion = match.whole.fusion
     saves_a_pass = fusion.epilogue.ops not in ([], ["add"]) or any(read.is_full for read in fusion.inputs)
-    return len(regions) == 1 and saves_a_pass and sizes.batch * sizes.m * sizes.n >= _FILLS_A_GPU
+    could_ride = len(match.rival.members) < len(match.whole.members)
+    return saves_a_pass and not could_ride and sizes.batch * sizes.m * sizes.n >= _FILLS_A_GPU
 
 
-def _fill(plan: Plan, survey: Survey, options: Options, rules: Rules, any_device: bool) -> None:
-    if plan.gemm.target not in GEMMS:
-        raise UnsupportedError(f"{plan.gemm.target} is not supported")
-    a, b = map(value_of, operands(plan.gemm))
-    plan.sizes = _sizes_at(a, b, {})
-    if a.device.type != "cuda" and not any_device:
-        raise UnsupportedError(f"it runs on {a.device.type}, not on a CUDA device")
-    if a.dtype not in (torch.float16, torch.bfloat16) or a.layout is not torch.strided or b.layout is not torch.strided:
-        raise UnsupportedError(f"its operands are {a.dtype}; only dense float16 and bfloat16 are supported")
-    if options.contenders == (INDUCTOR,):
-        raise UnsupportedError("Inductor is the only contender")
-    if plan.sizes.volume == 0:
-        raise UnsupportedError("the GEMM is empty")
-    sizes = _sizes_to_tune(a, b, options)
-    _check_size(max((_sizes_at(a, b, values) for values in sizes), key=lambda each: each.volume), options)
+class _Planner:
+    def __init__(self, graph: Graph, gemms: list[Node], options: Options, rules: Rules, any_device: bool) -> None:
+        self._options, self._rules, self._any_device = options, rules, any_device
+        self.survey = Survey(graph)
+        self._forms = Forms(gemms, self.survey)
 
-    regions = Matcher(plan.gemm, survey, rules).regions()
-    contested = INDUCTOR in options.contenders
-    if contested and torch.are_deterministic_algorithms_enabled():
+    def field(self, gemm: Node) -> Field:
+        options = self._options
+        arch = _HOPPER if self._any_device else describe_device(value_of(gemm).device.index).arch
         # Our kernels all give the same bits, but not cuBLAS's, so a race between the two must not decide.
-        if not _wins_untimed(regions, plan.sizes):
-            raise UnsupportedError("deterministic algorithms are on, and only a race could show that we are faster")
-        contested = False
-    found = variants(regions, sizes, survey, thorough=options.max_autotune and contested)
-    if not contested:
-        found = dict(list(found.items())[:1])
+        raced = INDUCTOR in options.contenders and not torch.are_deterministic_algorithms_enabled()
+        return Field(tuple(name for name in options.contenders if name in FAMILIES), arch, raced, options.max_autotune)
 
-    # What Inductor would run on its own is the shortest region, with the rest riding in its neighbours.
-    rival = tuple(riding_surcharge(regions[-1], regions[0], survey, values) for values in sizes) if contested else None
-    plan.task = Task(tuple(found), rival, _is_dynamic(regions[0]))
-    plan.arrangements = list(found.values())
-    plan.baseline = lambda index: compile_region(regions[-1], sizes[index])
+    def fill(self, plan: Plan) -> None:
+        gemm, options, rules = plan.gemm, self._options, self._rules
+        if gemm.target not in GEMMS:
+            raise UnsupportedError(f"{gemm.target} is not supported")
+        a, b = map(value_of, operands(gemm))
+        plan.sizes = sizes_of(*([concrete(size) for size in operand.shape] for operand in (a, b)))
+        if a.device.type != "cuda" and not self._any_device:
+            raise UnsupportedError(f"it runs on {a.device.type}, not on a CUDA device")
+        core = Core.of(gemm)
+        if options.contenders == (INDUCTOR,):
+            raise UnsupportedError("Inductor is the only contender")
+        if plan.sizes.volume == 0:
+            raise UnsupportedError("the GEMM is empty")
+        plan.tuned_at = _sizes_to_tune(a, b, options)
+
+        if not core.product.a.in_kernels:
+            if "cublaslt" not in options.contenders or not importlib.util.find_spec("nvmath"):
+                raise UnsupportedError(
+                    f"its operands are {a.dtype}, which needs the contender cublaslt and nvmath-python"
+                )
+            return self._take(plan, core, replace(rules, epilogues=False))
+        if mixed := with_cast(gemm, self.survey):
+            return self._take(plan, mixed, rules)
+        for joint in self._forms.ending_in(gemm) if rules.several_products and rules.epilogues else ():
+            if joint.product.form is not Form.SUMMED or not rules.round_every_op:
+                try:
+                    return self._take(plan, joint, rules)
+                except UnsupportedError as error:
+                    log.debug("%s are not %s: %s", joint.gemms, joint.product.form.name.lower(), error)
+        return self._take(plan, core, rules)
+
+    def _take(self, plan: Plan, core: Core, rules: Rules) -> None:
+        """Changes nothing if it raises UnsupportedError."""
+        survey, field, sizes = self.survey, self.field(plan.gemm), _sizes_at(core, {})
+        _check_size(max((_sizes_at(core, at) for at in plan.tuned_at), key=lambda each: each.volume), self._options)
+        match = Matcher(core, survey, rules).match()
+        if INDUCTOR in self._options.contenders and not field.raced and not _wins_untimed(match, sizes):
+            raise UnsupportedError("deterministic algorithms are on, and only a race could show that we are faster")
+        variants = Variants(match, plan.tuned_at, survey, field)
+        offered, rival = variants.offered(), variants.rival() if field.raced else None
+
+        for region in dict.fromkeys(
+            [match.whole, *(each.region for each in offered.values() if each.region.reductions)]
+        ):
+            placement.reserve(region, survey)
+        placement.claim(match.whole, survey)
+        dynamic = not all(is_static(value_of(argument)) for argument in match.whole.arguments)
+        plan.task = Task(tuple(offered), rival, dynamic)
+        plan.sizes, plan.arrangements, plan.rival = sizes, list(offered.values()), match.rival
 
 
 def plan_graph(graph: Graph, options: Options, rules: Rules, any_device: bool = False) -> list[Plan]:
     """In the graph's order. Later GEMMs choose first: work that needs two products can only go to the later one."""
-    plans = [Plan(node) for node in graph.nodes if getattr(node.target, "overloadpacket", None) in _REPORTED]
-    if plans:
-        survey = Survey(graph)
-        for plan in reversed(plans):
+    gemms = [node for node in graph.nodes if getattr(node.target, "overloadpacket", None) in _REPORTED]
+    if not gemms:
+        return []
+    planner, plans = _Planner(graph, gemms, options, rules, any_device), []
+    for gemm in reversed(gemms):
+        if gemm not in planner.survey.claimed:
+            plans.append(plan := Plan(gemm))
             try:
-                _fill(plan, survey, options, rules, any_device)
+                planner.fill(plan)
             except UnsupportedError as error:
-                log.debug("%s is left to Inductor: %s", plan.gemm, error)
+                log.debug("%s is left to Inductor: %s", gemm, error)
                 plan.reason = str(error)
-    return plans
+    plans.reverse()
+    return siblings.join(plans, planner.survey, planner.field) if rules.several_products else plans

@@ -141,13 +141,3 @@ def emit(node: Node, builder: Builder, read: Callable[[Node], int]) -> int:
     on_operands = row and OPS[row].typing in (Typing.COMPARE, Typing.LOGICAL)
     op = _Emitter(builder, read, DType.of(_promoted(node) if on_operands else value_of(node).dtype))
     return int(op(row, *node.args) if row else _COMPOSITES[_name(node)](op, *node.args, **node.kwargs))
-
-
-def emit_gemm(gemm: Node, builder: Builder, read: Callable[[Node], int]) -> int:
-    """`beta * bias + alpha * acc`. If beta is 0 the bias is not read, so that NaN in it is ignored."""
-    op = _Emitter(builder, read, DType.F32)
-    alpha, beta = gemm.kwargs.get("alpha", 1), gemm.kwargs.get("beta", 1)
-    if alpha == 0:
-        raise UnsupportedError("alpha is 0")
-    product = _scaled(op, op.Value(builder.accumulator()), alpha)
-    return int(product if len(gemm.args) == 2 or beta == 0 else op("add", product, _scaled(op, gemm.args[0], beta)))

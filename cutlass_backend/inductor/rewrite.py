@@ -1,5 +1,7 @@
 """Replaces a region with one call of our op."""
 
+import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -9,11 +11,12 @@ from torch import Tensor
 from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Graph, Node
 
+from cutlass_backend.inductor.derived import Argument
+from cutlass_backend.inductor.layouts import Arrangement, Relayout
 from cutlass_backend.inductor.op import op_for
-from cutlass_backend.inductor.pointwise import constant_of
+from cutlass_backend.inductor.pointwise import constant_of, is_cast
 from cutlass_backend.inductor.survey import is_view
-from cutlass_backend.inductor.symbolic import value_of
-from cutlass_backend.inductor.variants import Arrangement, Relayout
+from cutlass_backend.inductor.symbolic import same, shape_of, value_of
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.fusion import matrix_strides
 from cutlass_backend.runtime.program import Program
@@ -46,30 +49,55 @@ class Rewriter:
         self._retired: list[Node] = []
 
     def replace(self, arrangement: Arrangement, program: Program) -> None:
-        graph, region = self._graph, arrangement.region
-        gemm = region.gemm
-        arguments = [self._replaced.get(node, node) for node in region.arguments]
-        slots = [i for i, node in enumerate(arguments) if not isinstance(value_of(node), Tensor)]
-        tensors = [node for i, node in enumerate(arguments) if i not in slots]
-        args = (tensors, [arguments[i] for i in slots], slots, program.encode())
-
-        with graph.inserting_before(gemm):
-            call = add_call(graph, gemm, op_for(program.fusion), *args)
-            # Inductor gives the op's inputs the strides of these values, by having their producers write them so.
-            wanted = [value_of(node) for node in region.arguments if isinstance(value_of(node), Tensor)]
-            with value_of(gemm).fake_mode:
-                wanted[:2] = map(_as_wanted, wanted, arrangement.operands)
-            call.meta["eager_input_vals"] = ((wanted, *torch.fx.map_arg(args[1:], value_of)), {})
-
-            for index, result in enumerate(region.results):
-                new = add_call(graph, gemm, operator.getitem, call, index) if len(region.results) > 1 else call
-                for view in region.members[result].views:
-                    assert callable(view.target)
-                    new = add_call(graph, view, view.target, new, *view.args[1:])
+        region = arrangement.region
+        with self._graph.inserting_before(region.gemm):
+            outputs = iter(self._call(arrangement, program))
+            for result in region.results:
+                new = functools.reduce(self._view, region.members[result].views, next(outputs))
                 # Views inside the region may have users outside it, so they move to the new value too.
                 result.replace_all_uses_with(new, lambda user: user not in region.members or is_view(user))
                 self._replaced[result] = new
-        self._retired += [*region.members, *region.absorbed]
+            for reduced in region.reductions:
+                partials = [next(outputs) for _ in range(1 + reduced.has_variance)]
+                finished = reduced.finish(partials, functools.partial(add_call, self._graph, reduced.results[0]))
+                for result, new in finished.items():
+                    result.replace_all_uses_with(new)
+                self._replaced.update(finished)
+                self._retired += [reduced.node, *finished]
+        self._retired += [*region.members, *region.absorbed, *region.shared]
+
+    def _call(self, arrangement: Arrangement, program: Program) -> list[Node]:
+        graph, region, gemm = self._graph, arrangement.region, arrangement.region.gemm
+        arguments = [self._node(argument, gemm) for argument in region.arguments]
+        slots = [i for i, node in enumerate(arguments) if not isinstance(value_of(node), Tensor)]
+        tensors = [node for i, node in enumerate(arguments) if i not in slots]
+        args = (tensors, [arguments[i] for i in slots], slots, program.encode())
+        call = add_call(graph, gemm, op_for(program.fusion), *args)
+        # Inductor gives the op's inputs the strides of these values, by having their producers write them so.
+        wanted = [value for value in map(value_of, region.arguments) if isinstance(value, Tensor)]
+        with value_of(gemm).fake_mode:
+            wanted[:2] = map(_as_wanted, wanted, arrangement.operands)
+        call.meta["eager_input_vals"] = ((wanted, *torch.fx.map_arg(args[1:], value_of)), {})
+        if isinstance(value_of(call), Tensor):
+            return [call]
+        return [add_call(graph, gemm, operator.getitem, call, index) for index in range(len(value_of(call)))]
+
+    def _node(self, argument: Argument, like: Node) -> Node:
+        if isinstance(argument, Node):
+            return self._replaced.get(argument, argument)
+        node = self._node(argument.source, like)
+        for target, args in argument.steps:
+            node = add_call(self._graph, like, target, node, *args)
+        return node
+
+    def _view(self, node: Node, view: Node) -> Node:
+        """The same view of another tensor. Across a cut or a join of halves, that tensor has its own last dimension."""
+        args: Any = view.args[1:]
+        shape = shape_of(value_of(node))
+        if not same(math.prod(shape), math.prod(shape_of(value_of(view)))):
+            args = ([*args[0][:-1], shape[-1]],)
+        assert callable(view.target)
+        return add_call(self._graph, view, view.target, node, *args)
 
     def finish(self) -> None:
         if self._retired:
@@ -77,5 +105,6 @@ class Rewriter:
             retired = set(self._retired)
             for node in reversed(self._graph.nodes):
                 if node in retired and not node.users:
-                    retired.update(x for x in node.all_input_nodes if is_view(x) or constant_of(x) is not None)
+                    sources = node.all_input_nodes
+                    retired.update(x for x in sources if is_view(x) or is_cast(x) or constant_of(x) is not None)
                     self._graph.erase_node(node)

@@ -9,7 +9,8 @@ from cutlass_backend import reporting
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor.entries import describe
 from cutlass_backend.inductor.graph_pass import decide
-from cutlass_backend.inductor.planner import Plan, plan_graph
+from cutlass_backend.inductor.plan import Plan
+from cutlass_backend.inductor.planner import plan_graph
 from cutlass_backend.inductor.pointwise import constant_of
 from cutlass_backend.inductor.region import Rules
 from cutlass_backend.inductor.rewrite import Rewriter
@@ -22,7 +23,7 @@ from cutlass_backend.runtime.program import Program
 
 def plan_whole(module: GraphModule, options: Options, any_device: bool = False) -> Plan:
     """Raises UnsupportedError unless one kernel can do all of the graph's work."""
-    plans = plan_graph(module.graph, options, Rules(), any_device)
+    plans = plan_graph(module.graph, options, Rules(several_products=False, reductions=False), any_device)
     if len(plans) != 1:
         raise UnsupportedError(f"the function must have exactly one matmul, and has {len(plans)}")
     (plan,) = plans
@@ -30,11 +31,11 @@ def plan_whole(module: GraphModule, options: Options, any_device: bool = False) 
         raise UnsupportedError(f"no kernel can run this matmul: {plan.reason}")
     arrangement = plan.arrangements[0]
     if any(arrangement.operands):
-        raise UnsupportedError("an operand's pitch is not a multiple of 16 bytes")
+        raise UnsupportedError("an operand's pitch is not a multiple of 16 bytes, or its type needs it to be K-major")
     region = arrangement.region
     for node in module.graph.nodes:
-        fused = node in region.members or node in region.absorbed or constant_of(node) is not None
-        if node.op == "call_function" and not fused and not is_view(node):
+        fused = node in region.members or node in region.absorbed or node in region.core.prologue
+        if node.op == "call_function" and not fused and not is_view(node) and constant_of(node) is None:
             raise UnsupportedError(f"{node.target} cannot be fused into the matmul")
     return plan
 

@@ -8,12 +8,12 @@ import torch
 from torch._inductor import lowering
 from torch.fx import Graph, Node
 
+from cutlass_backend.inductor.gemm import GEMMS
 from cutlass_backend.inductor.symbolic import bytes_of, value_of
 
 aten = torch.ops.aten
 
-GEMMS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
-_LIBRARY_CALLS = (*GEMMS, aten.convolution.default, aten.convolution_backward.default, aten._int_mm.default)
+_LIBRARY_CALLS = (*GEMMS, aten.convolution.default, aten.convolution_backward.default)
 
 
 def is_view(node: Node) -> bool:
@@ -68,6 +68,7 @@ class Survey:
         self.claimed: set[Node] = set()
         # A fused call may run sooner or later than the nodes that it replaces. These bound both cases.
         self.earliest, self.latest = dict(self.position), dict(self.position)
+        self.needed_until: dict[Node, int] = {}
         self.live_bytes = self._live_bytes(nodes)
         self.peak_bytes = max(self.live_bytes)
 
@@ -85,7 +86,7 @@ class Survey:
     def _live_bytes(self, nodes: list[Node]) -> list[int]:
         """An estimate of the memory in use at each position. The graph's inputs stay for the whole of it."""
         change = [0] * (len(nodes) + 1)
-        needed_until: dict[Node, int] = {}
+        needed_until = self.needed_until
         owners = {node for node in nodes if not is_view(node) and node.target is not operator.getitem}
         stored = {node for node in owners if self.is_stored(node)}
         for node in reversed(nodes):

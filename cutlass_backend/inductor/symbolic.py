@@ -19,7 +19,14 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 def value_of(argument: Any) -> Any:
     """The fake tensor or number that an argument in the graph stands for."""
-    return argument.meta.get("val") if isinstance(argument, Node) else argument
+    return argument.meta.get("val") if hasattr(argument, "meta") else argument
+
+
+def named_arguments(node: Node) -> dict[str, Any]:
+    """All arguments of a call of an ATen op, with the defaults filled in."""
+    assert isinstance(node.target, torch._ops.OpOverload)
+    defaults = {argument.name: argument.default_value for argument in node.target._schema.arguments}
+    return defaults | dict(zip(defaults, node.args, strict=False)) | node.kwargs
 
 
 def expression(size: Any) -> Size:
@@ -35,6 +42,11 @@ def shape_of(tensor: Tensor) -> tuple[Size, ...]:
 
 def strides_of(tensor: Tensor) -> tuple[Size, ...]:
     return tuple(map(expression, tensor.stride()))
+
+
+def is_static(tensor: Any) -> bool:
+    sizes = (*shape_of(tensor), *strides_of(tensor)) if isinstance(tensor, Tensor) else ()
+    return all(isinstance(size, int) for size in sizes)
 
 
 def same(a: Size, b: Size) -> bool:

@@ -21,6 +21,7 @@ RULES: list[tuple[Pattern, Pattern]] = [
     (("mul", ("mul", ("normal_cdf", "x"), 2.0), 0.5), ("normal_cdf", "x")),
     (("mul", ("mul", "x", 0.5), ("add", ("tanh", _CUBIC), 1.0)), ("gelu_tanh", "x")),
     (("mul", "x", 1.0), "x"),
+    (("add", "x", -0.0), "x"),
 ]
 
 
@@ -29,7 +30,8 @@ def _match(builder: Builder, pattern: Pattern, value: int, bound: dict[str, int]
     if isinstance(pattern, str):
         return {**bound, pattern: value} if bound.get(pattern, value) == value else None
     if isinstance(pattern, float):
-        return bound if node.op == "constant" and math.isclose(node.number, pattern, rel_tol=1e-7) else None
+        is_near = node.op == "constant" and math.isclose(node.number, pattern, rel_tol=1e-7)
+        return bound if is_near and math.copysign(1, node.number) == math.copysign(1, pattern) else None
     if node.op != pattern[0] or node.dtype is not DType.F32:
         return None
     for args in (node.args, node.args[::-1]) if node.op in ("add", "mul") else (node.args,):

@@ -1,0 +1,93 @@
+"""What each contender costs outside its own kernels, so that a race of unlike regions is fair."""
+
+import math
+
+from torch.fx import Node
+
+from cutlass_backend.autotune.task import Surcharge
+from cutlass_backend.inductor.core import Core
+from cutlass_backend.inductor.derived import Argument
+from cutlass_backend.inductor.layouts import Arrangement, has_free_layout, has_free_readers, is_column_major
+from cutlass_backend.inductor.region import Members, Region, results_of
+from cutlass_backend.inductor.survey import Survey, base, is_view, readers
+from cutlass_backend.inductor.symbolic import Values, bytes_of, layout_at, value_of
+from cutlass_backend.ir.fusion import Half
+
+
+def _neighbours_traffic(members: Members, whole: Members, survey: Survey, values: Values) -> int:
+    """Bytes that Inductor's kernels move if only `members` are fused, and the rest of `whole` is left to them."""
+    left = [node for node in whole if node not in members and not is_view(node)]
+    read = {base(source) for node in left for source in node.all_input_nodes if source not in whole}
+    for result in results_of(members):
+        if any(r not in members and (r in whole or survey.takes_riders(r)) for r in readers(result)):
+            read.add(result)
+    written = [node for node in left if survey.is_stored(node, apart_from=whole)]
+    return sum(bytes_of(value_of(node), values) for node in [*read, *written])
+
+
+def riding(members: Members, whole: Members, survey: Survey, values: Values) -> Surcharge:
+    """What neighbouring kernels pay to do the work that `members` leave out."""
+    moved, moved_anyway = (_neighbours_traffic(each, whole, survey, values) for each in (members, whole))
+    return Surcharge(max(moved - moved_anyway, 0))
+
+
+def layouts(arrangement: Arrangement, values: Values) -> Surcharge:
+    """What producers and consumers pay for layouts other than the graph's.
+
+    A copy reads and writes the tensor in a launch of its own. A generated kernel takes padding for nothing, and is
+    charged one more pass over a tensor that it must transpose on the way.
+    """
+    region, total = arrangement.region, Surcharge()
+
+    def charge(node: Argument, free: bool, transposed: bool) -> Surcharge:
+        size = bytes_of(value_of(node), values)
+        return Surcharge(size * transposed) if free else Surcharge(size * (2 + transposed), launches=1)
+
+    for operand, relayout in zip(region.core.operands, arrangement.operands, strict=False):
+        if relayout:
+            total += charge(operand, has_free_layout(operand), relayout.column_major != is_column_major(operand))
+    pairs = zip(region.fusion.outputs, arrangement.fusion.outputs, strict=True)
+    wholes = [(natural, output) for natural, output in pairs if output.half is not Half.RIGHT]
+    for node, (natural, output) in zip(region.results, wholes, strict=False):
+        if output != natural:
+            total += charge(node, has_free_readers(node, region), output.column_major != natural.column_major)
+    return total
+
+
+def casting(core: Core, values: Values) -> Surcharge:
+    """The kernel that widens an operand, for a contender that does not do the core's prologue itself."""
+    if not core.prologue:
+        return Surcharge()
+    cast = core.prologue[0]
+    return Surcharge(bytes_of([value_of(cast), value_of(cast.args[0])], values), launches=1)
+
+
+def finishing(region: Region) -> Surcharge:
+    """The kernel that reads the partial results."""
+    fusion = region.fusion
+    shapes = fusion.output_layouts([layout_at(value_of(operand)).shape for operand in region.core.operands])
+    partials = [
+        math.prod(x.shape) * out.dtype.size for out, x in zip(fusion.outputs, shapes, strict=True) if out.reduction
+    ]
+    return Surcharge(sum(partials), launches=len({(each.rows, each.columns) for each in region.reductions}))
+
+
+def reducing(reduced: Region, whole: Region, survey: Survey) -> Surcharge:
+    """The passes over memory that Inductor needs for the reductions of `reduced`, after `whole` has run.
+
+    A reduction over columns lives in any kernel that goes on to use its result on the same rows, as a norm does.
+    """
+    passes: dict[tuple[bool, bool], set[Node]] = {}
+    taken = {*reduced.members, *(each.node for each in reduced.reductions)}
+    for each in reduced.reductions:
+        sources, seen = [each.source], {each.source}
+        for node in sources:
+            if base(node) not in whole.results:
+                fresh = [x for x in node.all_input_nodes if (x in taken or x in reduced.shared) and x not in seen]
+                seen.update(fresh)
+                sources += fresh
+        read = {base(node) for node in sources}.intersection(whole.results)
+        others = [reader for node in read for reader in readers(node) if reader not in taken]
+        if each.rows or not any(map(survey.takes_riders, others)):
+            passes.setdefault((each.rows, each.columns), set()).update(read)
+    return Surcharge(sum(bytes_of(value_of(node)) for read in passes.values() for node in read), launches=len(passes))
