@@ -6,13 +6,13 @@ from torch.fx import Node
 
 from cutlass_backend.inductor import pointwise
 from cutlass_backend.inductor.derived import Argument, Derived
-from cutlass_backend.inductor.gemm import FP8, MATMULS, operands, product_of
+from cutlass_backend.inductor.gemm import MATMULS, operands, product_of
 from cutlass_backend.inductor.survey import Survey, is_view, readers
 from cutlass_backend.inductor.symbolic import value_of
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.product import Form, Product
 
-_NARROW = {dtype.native: dtype for dtype in (DType.I8, *FP8)}
+_NARROW = {dtype.native: dtype for dtype in (DType.I8, DType.E4M3, DType.E5M2)}
 
 
 @dataclass(frozen=True)

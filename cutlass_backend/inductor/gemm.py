@@ -19,7 +19,6 @@ _SCALED = (aten._scaled_mm.default, aten._scaled_mm_v2.default)
 MATMULS = (aten.mm.default, aten.bmm.default, *_WITH_ADDEND)  # these take any strides
 GEMMS = (*MATMULS, aten._int_mm.default, *_SCALED)
 
-FP8 = (DType.E4M3, DType.E5M2)
 _TENSOR_WISE, _ROW_WISE = 0, 1  # as torch.nn.functional.ScalingType numbers them
 
 
@@ -48,7 +47,7 @@ def product_of(gemm: Node) -> Product:
         raise UnsupportedError("an operand is not a plain tensor")
     a, b = (DType.of(value.dtype, any_library=True) for value in values)
     if gemm.target in _SCALED:
-        fits = a in FP8 and b in FP8
+        fits = a.is_fp8 and b.is_fp8
     elif gemm.target in MATMULS:
         fits = a is b and (a.is_half or a is DType.F32 or not a.in_kernels)
     else:

@@ -19,7 +19,7 @@ from cutlass_backend.autotune import standalone, tuner
 from cutlass_backend.autotune.gpu import Gpu
 from cutlass_backend.autotune.task import Decision, Sample
 from cutlass_backend.errors import CacheError, CutlassBackendError, ToolchainError, log, warn_once
-from cutlass_backend.inductor import mm_plus_mm, siblings
+from cutlass_backend.inductor import composites, siblings
 from cutlass_backend.inductor.entries import describe
 from cutlass_backend.inductor.plan import Plan
 from cutlass_backend.inductor.planner import plan_graph
@@ -55,6 +55,8 @@ def rules_for(options: Options) -> Rules:
         aux_inputs=options.aux_inputs,
         round_every_op=inductor_config.emulate_precision_casts,
         host_tensors=not inductor_config.triton.cudagraphs,
+        several_products="lean" in options.contenders,
+        reductions=not {"lean", "collective"}.isdisjoint(options.contenders),
     )
 
 
@@ -119,7 +121,7 @@ class FusionPass(CustomGraphPass):
         for earlier in self.previous:
             earlier(graph)
         options = _in_effect(self.options)
-        with mm_plus_mm.taken_apart(graph):
+        with composites.taken_apart(graph):
             plans = self.plan(graph, options)
             decided = dict(zip(plans, self.decide(plans, options), strict=True))
             settled = siblings.settle(decided)

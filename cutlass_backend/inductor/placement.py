@@ -8,12 +8,13 @@ from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor import pointwise
 from cutlass_backend.inductor.gemm import operands
 from cutlass_backend.inductor.region import Region, outside_users
-from cutlass_backend.inductor.survey import Survey, base, is_view
+from cutlass_backend.inductor.survey import Survey, base, is_generated, is_view
 from cutlass_backend.inductor.symbolic import SYMBOLIC, bytes_of, value_of
 from cutlass_backend.ir.epilogue import MAX_OPS
 from cutlass_backend.ir.product import Form
 
 _MEMORY_ALLOWANCE = 1.02
+_MAX_SPAN = 256  # nodes from a call's first GEMM to its last
 
 
 def needs(node: Node, inside: Container[Node]) -> list[Node]:
@@ -55,17 +56,28 @@ def _replaced(region: Region) -> list[Node]:
 
 
 def _check_memory(region: Region, place: int, survey: Survey) -> None:
+    """From the call to the last GEMM, its results stand in for the products that the graph has made by then."""
     gemms, position = region.core.gemms, survey.position
-    first = last = place
-    held: set[Node] = set()
-    if region.core.product.form is Form.SUMMED:  # the earlier parts' operands wait for the last one's
-        first, last = position[gemms[0]], max(place, position[gemms[-1]])
-        held = {base(operand) for gemm in gemms for operand in operands(gemm)}
-        held = {node for node in held if survey.needed_until[node] < position[gemms[-1]] and node.op != "placeholder"}
-    made = [gemm for gemm in gemms if position[gemm] <= last]
-    growth = bytes_of([*map(value_of, [*region.results, *held])]) - bytes_of([*map(value_of, made)])
-    if growth > 0 and max(survey.live_bytes[first : last + 1]) + growth > survey.peak_bytes * _MEMORY_ALLOWANCE:
-        raise UnsupportedError("it would raise peak memory")
+    first, last = place, max(place, position[gemms[-1]])
+    made_at, operands_held = first, set[Node]()
+    if region.core.product.form is Form.SUMMED:  # it runs last, and the earlier parts' operands wait for it
+        first, made_at = position[gemms[0]], last
+        operands_held = {base(x) for gemm in gemms[:-1] for x in operands(gemm)}
+    if last - first > _MAX_SPAN:
+        raise UnsupportedError("its GEMMs are too far apart")
+    # Inductor merges and reorders its own kernels, so while operands wait, only its calls of libraries are firm points.
+    for now in range(first, last + 1):
+        if now < made_at and is_generated(survey.nodes[now]):
+            continue
+        more = [*(x for x in operands_held if position[x] <= now), *(region.results if now >= made_at else ())]
+        growth = _bytes(node for node in more if not survey.is_live(node, now))
+        growth -= _bytes(gemm for gemm in gemms if survey.is_live(gemm, now) and gemm not in more)
+        if growth > 0 and survey.live_bytes[now] + growth > survey.peak_bytes * _MEMORY_ALLOWANCE:
+            raise UnsupportedError("it would raise peak memory")
+
+
+def _bytes(nodes: Iterable[Node]) -> int:
+    return sum(bytes_of(value_of(node)) for node in nodes)
 
 
 def check(region: Region, survey: Survey) -> Region:

@@ -132,7 +132,7 @@ class _Planner:
             placement.reserve(region, survey)
         placement.claim(match.whole, survey)
         dynamic = not all(is_static(value_of(argument)) for argument in match.whole.arguments)
-        plan.task = Task(tuple(offered), rival, dynamic)
+        plan.task = Task(tuple(offered), rival, dynamic, cuda_graphs=bool(inductor_config.triton.cudagraphs))
         plan.sizes, plan.arrangements, plan.rival = sizes, list(offered.values()), match.rival
 
 

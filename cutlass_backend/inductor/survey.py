@@ -62,13 +62,15 @@ class Survey:
     """`claimed` grows as regions are matched. Work can move neither across a mutation nor out of a claimed node."""
 
     def __init__(self, graph: Graph) -> None:
-        nodes = list(graph.nodes)
+        self.nodes = nodes = list(graph.nodes)
         self.position = {node: index for index, node in enumerate(nodes)}
         self.epoch = dict(zip(nodes, itertools.accumulate(map(_mutates, nodes)), strict=True))
         self.claimed: set[Node] = set()
         # A fused call may run sooner or later than the nodes that it replaces. These bound both cases.
         self.earliest, self.latest = dict(self.position), dict(self.position)
-        self.needed_until: dict[Node, int] = {}
+        owners = (node for node in nodes if not is_view(node) and node.target is not operator.getitem)
+        self._stored = {node for node in owners if self.is_stored(node)}
+        self._needed_until: dict[Node, int] = {}
         self.live_bytes = self._live_bytes(nodes)
         self.peak_bytes = max(self.live_bytes)
 
@@ -83,12 +85,17 @@ class Survey:
             return True
         return not all(reader in apart_from or self.takes_riders(reader) for reader in readers(source))
 
+    def is_live(self, node: Node, now: int) -> bool:
+        """Whether `live_bytes` counts the node at this position."""
+        node = node.all_input_nodes[0] if node.target is operator.getitem else node
+        return node.op == "placeholder" or (
+            node in self._stored and self.position[node] <= now <= self._needed_until[node]
+        )
+
     def _live_bytes(self, nodes: list[Node]) -> list[int]:
         """An estimate of the memory in use at each position. The graph's inputs stay for the whole of it."""
         change = [0] * (len(nodes) + 1)
-        needed_until = self.needed_until
-        owners = {node for node in nodes if not is_view(node) and node.target is not operator.getitem}
-        stored = {node for node in owners if self.is_stored(node)}
+        needed_until, stored = self._needed_until, self._stored
         for node in reversed(nodes):
             ends = (self.position[user] if user in stored else needed_until[user] for user in node.users)
             needed_until[node] = max(ends, default=self.position[node])

@@ -62,7 +62,7 @@ class Translator:
             result = self.values[pieces[side], None]
         else:
             result = pointwise.emit(node, builder, read)
-        if stored or self._rules.round_every_op or self.dtype_of(node) in gemm.FP8:
+        if stored or self._rules.round_every_op or self.dtype_of(node).is_fp8:
             return builder.cast(result, self.dtype_of(node))
         return result
 

@@ -1,7 +1,6 @@
 """The path for calls that no fused kernel takes: cuBLAS, then the epilogue in a pass of its own, as under Inductor."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -83,10 +82,13 @@ def _accumulators(fusion: Fusion, layouts: Sequence[Layout]) -> Callable[[Sequen
         products: list[Tensor] = []
         for index in range(0, product.operands, 2):
             a, b = arguments[index : index + 2]
+            if products and product.form is Form.SUMMED:
+                (Tensor.addmm_ if a.dim() == 2 else Tensor.baddbmm_)(products[0], a, b)
+                continue
             reuse = in_place and not products
             out = arguments[first] if reuse else a.new_empty_strided(layout.shape, layout.strides, dtype=dtype)
             products.append(_multiply(product, a, b, out))
-        return [functools.reduce(Tensor.add_, products)] if product.form is Form.SUMMED else products
+        return products
 
     return compute
 

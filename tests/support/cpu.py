@@ -14,6 +14,7 @@ from cutlass_backend.autotune.task import Decision
 from cutlass_backend.inductor.graph_pass import FusionPass, rules_for
 from cutlass_backend.inductor.planner import plan_graph
 from cutlass_backend.inductor.trace import trace
+from cutlass_backend.ir import interpreter
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ class CpuPass(FusionPass):
 
     @property
     def fusions(self):
-        return [plan.arrangements[0].fusion for plan in self.plans if plan.task]
+        replaced = {part for plan in self.plans for part in plan.instead_of}
+        return [plan.arrangements[0].fusion for plan in self.plans if plan.task and plan not in replaced]
 
     @property
     def leftovers(self):
@@ -78,3 +80,7 @@ def compiled(function, dynamic=None, codegen=True, inductor=None, **options):
         return compile_fx(module, examples, config_patches=patches, **inner)
 
     return torch.compile(function, backend=backend, dynamic=dynamic), fusion_pass
+
+
+def interpreted(workload, tensors):
+    return interpreter.run(workload.fusion, tensors.arguments(workload), torch.float64)

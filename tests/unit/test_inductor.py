@@ -68,7 +68,7 @@ def test_max_autotune_tries_the_other_layouts():
     _, fusion_pass = cpu.rewritten(
         lambda a, b: (a.sin() @ b).cumsum(0).sum(), (r(16, 16), r(16, 16)), max_autotune=True
     )
-    _, free = cpu.rewritten(lambda a, b: (a.sin() @ b).amax(0), (r(16, 16), r(16, 16)), max_autotune=True)
+    _, free = cpu.rewritten(lambda a, b: (a.sin() @ b).argmax(0), (r(16, 16), r(16, 16)), max_autotune=True)
     assert [variant.label for variant in free.plans[0].task.variants] == [
         "whole",
         "whole, A transposed",
@@ -105,7 +105,7 @@ def test_a_sum_of_products_under_max_autotune(options):
         function, inductor={"max_autotune": True, "max_autotune_gemm_backends": "ATEN"}, **options
     )
     assert_right(function, compiled, (r(16, 16), r(16, 32), r(16, 32)))
-    assert len(fusion_pass.plans) == 2
+    assert len(fusion_pass.plans) == (2 if options else 1)
     assert fusion_pass.leftovers == (["tanh"] if options else [])
 
 
@@ -193,14 +193,14 @@ def test_inductors_cache_key_follows_options_failures_and_the_compiler(tmp_path)
 
 
 def test_an_unsupported_card_gets_one_warning(monkeypatch, caplog):
-    class Ampere:
-        device = Device("A100", 80, 108)
+    class Volta:
+        device = Device("V100", 70, 80)
 
         def __init__(self, index):
             pass
 
-    monkeypatch.setattr(graph_pass, "Gpu", Ampere)
+    monkeypatch.setattr(graph_pass, "Gpu", Volta)
     plans = cpu.rewritten(lambda a: a @ a @ a, (r(16, 16),))[1].plans
     for _ in range(2):
         assert [decision.variant for decision in graph_pass.decide(plans, config.current())] == [None, None]
-    assert caplog.text.count("need a Hopper GPU") == 1
+    assert caplog.text.count("need sm_75 or later") == 1

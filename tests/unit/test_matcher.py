@@ -190,7 +190,9 @@ def test_two_gemms_cannot_wait_for_each_other():
         x, y = a @ b, a @ c
         return x * y.flip(0), y * x.flip(0)
 
-    assert len(fuse(function, r(32, 16), r(16, 32), r(16, 32)).fusions) == 2
+    for contenders in ("lean", "collective"):
+        fusions = fuse(function, r(32, 16), r(16, 32), r(16, 32), contenders=contenders).fusions
+        assert sum(fusion.product.parts for fusion in fusions) == 2
 
 
 def test_nothing_moves_across_a_mutation():
@@ -202,8 +204,8 @@ def test_nothing_moves_across_a_mutation():
     assert epilogues(fuse(function, r(32, 16), r(16, 32), r(32, 32))) == ["acc"]
 
 
-def test_the_later_gemm_takes_a_gate():
-    fusion_pass = fuse(lambda x, g, u: F.silu(x @ g) * (x @ u), r(32, 16), r(16, 32), r(16, 32))
+def test_the_later_gemm_takes_a_gate_of_another_input():
+    fusion_pass = fuse(lambda x, y, g, u: F.silu(x @ g) * (y @ u), r(32, 16), r(32, 16), r(16, 32), r(16, 32))
     assert (epilogues(fusion_pass), fusion_pass.leftovers) == (["acc", "mul(acc, bf16(mul(in0, sigmoid(in0))))"], [])
 
 
@@ -216,7 +218,7 @@ def test_a_residual_before_a_norm_is_raced_against_letting_it_ride():
 
 
 def test_widening_for_a_reduction_is_left_to_the_reduction():
-    assert epilogues(fuse(lambda a, b: (a @ b).float().square().sum(1), r(64, 16), r(16, 32))) == ["acc"]
+    assert epilogues(fuse(lambda a, b: (a @ b).float().square().argmax(1), r(64, 16), r(16, 32))) == ["acc"]
 
 
 def test_fusion_does_not_raise_peak_memory():
