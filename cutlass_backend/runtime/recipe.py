@@ -67,7 +67,7 @@ def recipe_for(fusion: Fusion) -> Recipe:
     if len(epilogue.nodes) > _MAX_NODES:
         raise UnsupportedError("the epilogue is longer than any of its own")
     last = epilogue.nodes[epilogue.results[0]]
-    activation = _ACTIVATIONS.get(last.op)
+    activation = _ACTIVATIONS.get(last.op) if product.a.is_float else None
     terms = _terms(fusion, epilogue.nodes[last.args[0]] if activation else last)
     products, addends = [t for t in terms if t.input is None], tuple(t for t in terms if t.input is not None)
     reads = [fusion.inputs[term.input] for term in addends if term.input is not None]
