@@ -15,7 +15,7 @@ from cutlass_backend.runtime.cublaslt import NAME as CUBLASLT
 from cutlass_backend.runtime.program import Choice
 
 _MARGIN = 1.01  # a smaller lead is within the noise of the race
-_FINALISTS, _WALKS_EACH = 3, 2  # for each variant
+_FINALISTS, _WALKS_EACH = 4, 2  # for each variant
 _WITHIN = 1.15  # of the best screening time; those times were not interleaved, and can be this far off
 
 
