@@ -85,7 +85,7 @@ class Forms:
 
     def _summed(self, gemm: Node) -> Iterator[Core]:
         def is_term(node: Node) -> bool:
-            return node.target in MATMULS and node.kwargs.get("alpha", 1) == 1
+            return node.target in MATMULS and bool(node.kwargs.get("alpha", 1) == 1)
 
         if not is_term(gemm):
             return

@@ -21,7 +21,7 @@ aten = torch.ops.aten
 _MEANS = (aten.mean.default, aten.mean.dim)
 _MOMENTS = aten.var_mean.correction
 _WITH_INDICES = (aten.max.dim, aten.min.dim)
-COMBINES = {
+COMBINES: dict[object, Combine] = {
     **dict.fromkeys((aten.sum.default, aten.sum.dim_IntList, *_MEANS, _MOMENTS), Combine.SUM),
     **dict.fromkeys((aten.prod.default, aten.prod.dim_int), Combine.PRODUCT),
     **dict.fromkeys((aten.amax.default, aten.max.default, aten.max.dim), Combine.MAX),
@@ -47,7 +47,9 @@ class Reduced:
         if node.target in _WITH_INDICES and any(user.args[1:] != (0,) for user in node.users):
             raise UnsupportedError("its indices are used")
         named = named_arguments(node).get("dim")
-        dims = {dim % source.dim() for dim in ([named] if isinstance(named, int) else named or range(source.dim()))}
+        dims = {
+            dim % max(source.dim(), 1) for dim in ([named] if isinstance(named, int) else named or range(source.dim()))
+        }
         reduced, kept = [dim for dim in frame.order if dim in dims], [dim for dim in frame.order if dim not in dims]
         if reduced and not kept:
             return Reduced(node, frame, rows=True, columns=True)

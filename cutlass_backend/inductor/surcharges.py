@@ -1,6 +1,7 @@
 """What each contender costs outside its own kernels, so that a race of unlike regions is fair."""
 
 import math
+from collections.abc import Container, Iterable
 
 from torch.fx import Node
 
@@ -14,10 +15,21 @@ from cutlass_backend.inductor.symbolic import Values, bytes_of, layout_at, value
 from cutlass_backend.ir.fusion import Half
 
 
-def _neighbours_traffic(members: Members, whole: Members, survey: Survey, values: Values) -> int:
-    """Bytes that Inductor's kernels move if only `members` are fused, and the rest of `whole` is left to them."""
+def _stored_sources(nodes: Iterable[Node], computed: Container[Node]) -> set[Node]:
+    """The tensors that a kernel reads for these nodes, if it works out those in `computed` on the way."""
+    stack, seen = list(nodes), set[Node]()
+    while stack:
+        fresh = set(stack.pop().all_input_nodes) - seen
+        seen |= fresh
+        stack += [node for node in fresh if node in computed]
+    return {base(node) for node in seen if node not in computed}
+
+
+def _neighbours_traffic(members: Members, region: Region, survey: Survey, values: Values) -> int:
+    """Bytes that Inductor's kernels move if only `members` are fused, and the rest of the region is left to them."""
+    whole = region.members
     left = [node for node in whole if node not in members and not is_view(node)]
-    read = {base(source) for node in left for source in node.all_input_nodes if source not in whole}
+    read = _stored_sources(left, region.absorbed).difference(whole)
     for result in results_of(members):
         if any(r not in members and (r in whole or survey.takes_riders(r)) for r in readers(result)):
             read.add(result)
@@ -25,9 +37,9 @@ def _neighbours_traffic(members: Members, whole: Members, survey: Survey, values
     return sum(bytes_of(value_of(node), values) for node in [*read, *written])
 
 
-def riding(members: Members, whole: Members, survey: Survey, values: Values) -> Surcharge:
+def riding(members: Members, whole: Region, survey: Survey, values: Values) -> Surcharge:
     """What neighbouring kernels pay to do the work that `members` leave out."""
-    moved, moved_anyway = (_neighbours_traffic(each, whole, survey, values) for each in (members, whole))
+    moved, moved_anyway = (_neighbours_traffic(each, whole, survey, values) for each in (members, whole.members))
     return Surcharge(max(moved - moved_anyway, 0))
 
 
@@ -79,14 +91,9 @@ def reducing(reduced: Region, whole: Region, survey: Survey) -> Surcharge:
     """
     passes: dict[tuple[bool, bool], set[Node]] = {}
     taken = {*reduced.members, *(each.node for each in reduced.reductions)}
+    computed = {*reduced.members, *reduced.shared}.difference(whole.results)
     for each in reduced.reductions:
-        sources, seen = [each.source], {each.source}
-        for node in sources:
-            if base(node) not in whole.results:
-                fresh = [x for x in node.all_input_nodes if (x in taken or x in reduced.shared) and x not in seen]
-                seen.update(fresh)
-                sources += fresh
-        read = {base(node) for node in sources}.intersection(whole.results)
+        read = _stored_sources([each.node], computed).intersection(whole.results)
         others = [reader for node in read for reader in readers(node) if reader not in taken]
         if each.rows or not any(map(survey.takes_riders, others)):
             passes.setdefault((each.rows, each.columns), set()).update(read)

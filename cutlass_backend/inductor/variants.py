@@ -115,7 +115,7 @@ class Variants:
         return next((v for v in alike if found[v].is_natural and takers[v] == takers[first]), first)
 
     def _leaving(self, members: Members, values: Values) -> Surcharge:
-        return surcharges.riding(members, self._match.whole.members, self._survey, values) + self._reducing
+        return surcharges.riding(members, self._match.whole, self._survey, values) + self._reducing
 
     def _charge(self, arrangement: Arrangement, values: Values) -> Surcharge:
         region, match = arrangement.region, self._match

@@ -1,4 +1,7 @@
-"""Puts back together the activations that reach us decomposed, so that they get their fast forms."""
+"""Puts back together the activations that reach us decomposed, so that they get their fast forms.
+
+It also folds the constants in their derivatives, which a compiler may not do.
+"""
 
 import math
 from dataclasses import replace
@@ -11,7 +14,10 @@ from cutlass_backend.ir.epilogue import Builder, Epilogue
 Pattern = Any
 
 _LOGISTIC = ("add", ("exp", ("neg", "x")), 1.0)
-_CUBIC = ("mul", ("add", "x", ("mul", ("mul", ("mul", "x", "x"), "x"), 0.044715)), math.sqrt(2 / math.pi))
+_SQUARE = ("mul", "x", "x")
+_SLOPE, _BEND = math.sqrt(2 / math.pi), 0.044715  # GELU's approximation takes tanh(slope * (x + bend * x^3))
+_CUBIC = ("mul", "x", ("add", ("mul", _SQUARE, _SLOPE * _BEND), _SLOPE))
+_DENSITY = 1 / math.sqrt(2 * math.pi)
 
 RULES: list[tuple[Pattern, Pattern]] = [
     (("reciprocal", _LOGISTIC), ("sigmoid", "x")),
@@ -19,7 +25,20 @@ RULES: list[tuple[Pattern, Pattern]] = [
     (("add", ("erf", ("mul", "x", math.sqrt(0.5))), 1.0), ("mul", ("normal_cdf", "x"), 2.0)),
     (("mul", ("mul", "x", 0.5), ("mul", ("normal_cdf", "y"), 2.0)), ("mul", "x", ("normal_cdf", "y"))),
     (("mul", ("mul", ("normal_cdf", "x"), 2.0), 0.5), ("normal_cdf", "x")),
+    (("mul", ("add", "x", ("mul", ("mul", _SQUARE, "x"), _BEND)), _SLOPE), _CUBIC),
     (("mul", ("mul", "x", 0.5), ("add", ("tanh", _CUBIC), 1.0)), ("gelu_tanh", "x")),
+    (("mul", ("add", ("tanh", "x"), 1.0), 0.5), ("add", ("mul", ("tanh", "x"), 0.5), 0.5)),
+    (("mul", "x", ("add", ("mul", ("tanh", _CUBIC), 0.5), 0.5)), ("gelu_tanh", "x")),
+    # The derivatives of GELU and of its approximation
+    (
+        ("mul", ("exp", ("mul", _SQUARE, -0.5)), _DENSITY),
+        ("exp2", ("add", ("mul", _SQUARE, -0.5 * math.log2(math.e)), math.log2(_DENSITY))),
+    ),
+    (
+        ("mul", ("mul", ("mul", "x", 0.5), "y"), ("mul", ("add", ("mul", _SQUARE, 3 * _BEND), 1.0), _SLOPE)),
+        ("mul", ("mul", "x", "y"), ("add", ("mul", _SQUARE, 1.5 * _BEND * _SLOPE), 0.5 * _SLOPE)),
+    ),
+    # Identities
     (("mul", "x", 1.0), "x"),
     (("add", "x", -0.0), "x"),
 ]

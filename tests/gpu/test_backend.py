@@ -121,7 +121,7 @@ def test_inputs_that_are_views():
 @pytest.mark.parametrize("layout", ["A transposed", "B transposed", "output transposed"])
 def test_a_layout_that_wins_is_used(layout, monkeypatch, tmp_path):
     def function(a, b):
-        return (a.flip(0) @ b.flip(1)).amax(0)
+        return (a.flip(0) @ b.flip(1)).flip(0)
 
     # The variants' charges differ, as the three tensors' sizes do. Make one of them a reward.
     size = 2 * {"A": 256 * 64, "B": 64 * 384, "output": 256 * 384}[layout.split()[0]]

@@ -301,3 +301,9 @@ def test_a_variance_survives_a_large_mean():
 
     fusion_pass = fuse(function, *forms.linear(M), torch.full((N,), 60, dtype=BF16), contenders="lean")
     assert len(fusion_pass.fusions[0].outputs) == 3
+
+
+def test_with_sm80_alone_operands_stay_as_they_are():
+    (plan,) = plans_for(lambda a, b: (a @ b).relu(), r(M, 37), r(37, 99), contenders="sm80")
+    assert labels(plan) == ["whole", "plain"]
+    assert all(arrangement.is_natural for arrangement in plan.arrangements)

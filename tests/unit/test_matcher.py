@@ -1,5 +1,7 @@
 """Which nodes are fused, and that the rewritten graph computes what the original did."""
 
+from collections import Counter
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -52,6 +54,28 @@ def test_case(case):
 )
 def test_decomposed_activations_get_their_fast_forms(activation, expected):
     assert epilogues(fuse(lambda a, b: activation(a @ b), r(32, 16), r(16, 24))) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("backward", "ops"),
+    [
+        (torch.ops.aten.gelu_backward, {"normal_cdf": 1, "exp2": 1, "mul": 4, "add": 2}),
+        (
+            lambda g, x: torch.ops.aten.gelu_backward(g, x, approximate="tanh"),
+            {"tanh": 1, "mul": 9, "add": 4, "sub": 1},
+        ),
+        (torch.ops.aten.silu_backward, {"sigmoid": 1, "mul": 3, "add": 1, "sub": 1}),
+    ],
+)
+def test_derivatives_get_their_short_forms(backward, ops):
+    arguments = ((r(32, 16) * 8).round(), (r(16, 24) * 8).round() / 8, r(32, 24, dtype=torch.float32) * 10)
+
+    def function(a, b, x):
+        return backward((a @ b).to(x.dtype), x)
+
+    module, fusion_pass = cpu.rewritten(function, arguments)
+    torch.testing.assert_close(module(*arguments), function(*arguments), rtol=1e-5, atol=2e-5)
+    assert Counter(fusion_pass.fusions[0].epilogue.ops) == ops
 
 
 ACTIVATIONS = {
