@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
-from cutlass_backend.autotune.search import Heat
+from cutlass_backend.autotune.search import LAST_RESORT, Heat
 from cutlass_backend.autotune.task import Sample
-from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.errors import UnsupportedError, log
 from cutlass_backend.ir.fusion import Workload
 from cutlass_backend.jit.cache import Kind
 from cutlass_backend.jit.job import Job
@@ -21,16 +21,20 @@ def device_for(arch: int, sm_count: int = SM_COUNT) -> Device:
 
 def build(workloads: Iterable[Workload], options: Options, device: Device) -> Iterator[Build]:
     """Yields each kernel once. With no timings to go by, `collective` gets the tilings that the model ranks first."""
+    heats = [Heat(workload, True, options, device) for workload in workloads]
+    refusals = [f"no kernel can run {heat.sizes}: {heat.refusal}" for heat in heats if heat.refusal]
+    if heats and len(refusals) == len(heats):
+        raise UnsupportedError(refusals[0])
+    for refusal in refusals:  # a report also has variants that only cuBLASLt, or another card, can run
+        log.info("%s", refusal)
     samples = {}
-    for workload in workloads:
-        heat = Heat(workload, True, options, device)
-        if heat.refusal:
-            raise UnsupportedError(f"no kernel can run {heat.sizes}: {heat.refusal}")
-        candidates = heat.next_round() + (heat.next_round() if options.max_autotune else [])
-        samples.update({Job.kernel(candidate.spec): Sample(candidate.spec, workload) for candidate in candidates})
+    for heat in heats:
+        candidates = heat.next_round()
+        if options.max_autotune:
+            candidates += [candidate for candidate in heat.next_round() if candidate.spec.family != LAST_RESORT]
+        samples.update({candidate.spec: Sample(candidate.spec, heat.workload) for candidate in candidates})
     with Pool(options) as pool:
-        slowest_first = sorted(samples, key=lambda job: -job.gigabytes)
-        for job, kernel, library in [(job, pool.submit(job), pool.submit(job.library)) for job in slowest_first]:
-            library.result()
-            pool.cache.store(Kind.KERNEL, kernel.result().key, samples[job])
+        slowest_first = sorted(samples, key=lambda spec: -Job.kernel(spec).gigabytes)
+        for spec, kernel in [(spec, pool.start(spec)) for spec in slowest_first]:
+            pool.cache.store(Kind.KERNEL, pool.binary(spec).key, samples[spec])
             yield kernel.result()

@@ -21,7 +21,7 @@ from cutlass_backend.jit.pool import Build, Pool
 from cutlass_backend.kernels.spec import Binary, Device, KernelSpec, Walk
 from cutlass_backend.options import Options
 
-_LAST_RESORT = "sm80"  # it uses none of a newer card's own instructions
+LAST_RESORT = "sm80"  # it uses none of a newer card's own instructions
 
 
 @dataclass
@@ -75,7 +75,7 @@ class Heat:
         if not self._ranked or self.out_of_memory:
             return []
         family = next(iter(self._ranked))
-        if self.survived and not (self._options.max_autotune and self.preferred and family != _LAST_RESORT):
+        if self.survived and not (self._options.max_autotune and self.preferred and family != LAST_RESORT):
             return []
         measured = {candidate.spec.tiling: candidate.best_time for candidate in self.candidates}
         specs = sorted(self._ranked.pop(family), key=lambda spec: measured.get(spec.tiling, math.inf))
