@@ -44,10 +44,11 @@ class _Extraction:
 
     def _operand(self, node: Node, terms: int = 1) -> Node:
         prologue = self._rival.core.prologue
-        if node not in prologue:
-            return self._placeholder(node, terms)
-        copy = self._placeholder(prologue[0].all_input_nodes[0], terms)
-        for step in prologue:
+        # Inductor knows int8 weights by a pattern, of which the other operand's reshape is a part.
+        is_reshaped = prologue and node.target is torch.ops.aten.reshape.default
+        steps = prologue if node in prologue else (node,) if is_reshaped else ()
+        copy = self._placeholder(steps[0].all_input_nodes[0] if steps else node, terms)
+        for step in steps:
             copy = self._call(step, slice(0, 1), [copy])
         return copy
 

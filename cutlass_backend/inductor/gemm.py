@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.inductor.symbolic import named_arguments, same_shape, shape_of, value_of
+from cutlass_backend.inductor.symbolic import concrete, named_arguments, value_of
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.epilogue import Builder
 from cutlass_backend.ir.product import Product
@@ -60,6 +60,11 @@ def product_of(gemm: Node) -> Product:
     return Product(a, b, fast_accumulation=bool(named_arguments(gemm).get("use_fast_accum")))
 
 
+def _traced_shape(node: Node) -> tuple[int, ...]:
+    """A scale's length may have a symbol of its own, but the op accepts no other value for it than the product's."""
+    return tuple(concrete(size) for size in value_of(node).shape)
+
+
 def _scale(gemm: Node, side: str) -> Node:
     given = named_arguments(gemm)
     scale: Node = given[f"scale_{side}"]
@@ -68,8 +73,8 @@ def _scale(gemm: Node, side: str) -> Node:
         if not plain or given["contraction_dim"]:
             raise UnsupportedError("block scaling and contraction_dim are not supported")
         (scale,) = scale
-    (m, n), shape = shape_of(value_of(gemm)), shape_of(value_of(scale))
-    fits = shape in ((), (1,), (1, 1)) or same_shape(shape, (m, 1) if side == "a" else (1, n))
+    m, n = _traced_shape(gemm)
+    fits = _traced_shape(scale) in ((), (1,), (1, 1), (m, 1) if side == "a" else (1, n))
     if not fits or value_of(scale).dtype is not torch.float32:
         raise UnsupportedError("block scaling is not supported")
     return scale
@@ -83,8 +88,8 @@ def _emit_scaled(gemm: Node, builder: Builder, read: Callable[[Node], int], valu
         value = builder.apply("mul", value, read(_scale(gemm, side)))
     if given["bias"] is None:
         return value
-    n = shape_of(value_of(gemm))[-1]
-    if not any(same_shape(shape_of(value_of(given["bias"])), shape) for shape in ((n,), (1, n))):
+    n = _traced_shape(gemm)[-1]
+    if _traced_shape(given["bias"]) not in ((n,), (1, n)):
         raise UnsupportedError("its bias is not a row")
     return builder.apply("add", value, read(given["bias"]))
 

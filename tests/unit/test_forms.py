@@ -65,7 +65,7 @@ def test_case(case):
     assert fusion_pass.leftovers == [] or not case.alone
 
 
-@pytest.mark.parametrize("name", ["int8_weights", "swiglu", "chunked", "summed", "siblings", "row_max"])
+@pytest.mark.parametrize("name", ["fp8_rows", "int8_weights", "swiglu", "chunked", "summed", "siblings", "row_max"])
 def test_dynamic_rows_add_no_guard(name):
     case = BY_NAME[name]
     compiled, fusion_pass = cpu.compiled(case.function, codegen=False)
@@ -216,6 +216,11 @@ def test_inductors_node_for_int8_weights_is_put_back():
     compiled, fusion_pass = cpu.compiled(case.function, contenders="inductor", dynamic=True)
     assert_right(case.function, compiled, case.arguments(M))
     assert (len(fusion_pass.plans), fusion_pass.leftovers) == (1, [])
+
+
+def test_the_rival_for_int8_weights_compiles():
+    (plan,) = plans_for(BY_NAME["int8_weights"].function, *BY_NAME["int8_weights"].arguments(M))
+    assert plan.baseline(0)(Tensors(torch.device("cpu")))()[0].shape == (2, M // 2, N)
 
 
 def test_a_gate_is_found_through_separate_casts():

@@ -46,7 +46,7 @@ def gated(rng, x, y):
 def summed(rng, x, y):
     total = like(rng, matrix(x), y) if rng.random() < 0.3 else shown(rng, matrix(y).sign() @ matrix(y).sign())
     for _ in range(rng.randint(1, 3)):
-        a, b = (matrix(rng.choice([x, y, x, y, total])).sign() for _ in "ab")
+        a, b = (matrix(rng.choice([x, y, x, y, total.expand(SIDE, SIDE)])).sign().contiguous() for _ in "ab")
         total = (
             torch.addmm(total, a, b) if rng.random() < 0.4 else torch.add(a @ b, total, alpha=rng.choice([1, 1, -1]))
         )
