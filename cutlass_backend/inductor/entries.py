@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 
 from cutlass_backend.autotune.task import INDUCTOR, Decision
-from cutlass_backend.inductor.planner import Plan
+from cutlass_backend.inductor.plan import Plan
 from cutlass_backend.inductor.symbolic import value_of
 from cutlass_backend.reporting import Entry
 

@@ -26,8 +26,6 @@ from cutlass_backend.kernels import FAMILIES
 from cutlass_backend.options import Options
 from cutlass_backend.runtime.call import describe_device
 
-__all__ = ["Plan", "plan_graph"]
-
 aten = torch.ops.aten
 
 _REPORTED = (aten._int_mm, aten._scaled_mm, aten._scaled_mm_v2, aten.mm, aten.addmm, aten.bmm, aten.baddbmm)

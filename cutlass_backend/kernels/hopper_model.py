@@ -11,7 +11,6 @@ from cutlass_backend.kernels.spec import STREAM_K, Device, Tiling, Walk
 
 # A step of the main loop takes as long as the slowest of these...
 _PER_L2_BYTE = 0.0068
-_PER_MISSING_ROW = 6.4  # TMA fills rows past the edge more slowly than it loads them
 _LOAD_LATENCY = 1300.0  # shared among the stages
 _SHORTEST_STEP = 170.0
 _PER_CAST_ROW = 3.7
@@ -55,13 +54,12 @@ def _grid(sizes: Sizes, tiling: Tiling) -> tuple[int, int]:
 
 def _step(problem: Problem, sizes: Sizes, tiling: Tiling) -> float:
     m, n, product, stage = tiling.tile_m, tiling.tile_n, problem.product, hopper.stage_bytes(problem, tiling)
-    from_l2 = (m / tiling.cluster_n * product.a.size + n / tiling.cluster_m * product.b.size) * hopper.tile_k(problem)
-    missing = max(m - sizes.m / tiling.cluster_m, 0) / tiling.cluster_n
-    missing += max(n - sizes.n / tiling.cluster_n, 0) / tiling.cluster_m
+    rows, columns = min(m, sizes.m) / tiling.cluster_n, min(n, sizes.n) / tiling.cluster_m
+    from_l2 = (rows * product.a.size + columns * product.b.size) * hopper.tile_k(problem)
     stages = (lean_plan.room(problem, tiling) - 16 * 1024) // stage
     limits = (
         m * n / 32,  # the tensor cores
-        from_l2 * _PER_L2_BYTE + missing * _PER_MISSING_ROW,
+        from_l2 * _PER_L2_BYTE,
         _LOAD_LATENCY / stages,
         _SHORTEST_STEP + m * _PER_CAST_ROW * product.is_mixed,
     )

@@ -13,7 +13,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 _ROUND_FLOPS, _ROUND_BYTES = 1.5e12, 8e9  # about 2 ms of either
-_TIMES_L2 = 4
+_TIMES_L2 = 10
 
 # For each group, what the time of each of our contenders is compared with: the fastest of those named.
 _RIVALS = {

@@ -28,7 +28,8 @@ def assert_ran(words, function, arguments, family="lean", alone=False):
 def test_case(case):
     wrap = forms.with_gradients if case.backward else lambda function: function
     compiled, arguments = wrap(forced(case.function)), case.arguments(M)
-    assert_right(wrap(case.function), compiled, arguments)
+    eager = (lambda x, w: case.function(x, w.T.contiguous().T)) if case.name == "int8_n_major" else case.function
+    assert_right(wrap(eager), compiled, arguments)  # cuBLAS lacks that layout at these sizes
     assert_ran(case.words, compiled, arguments, alone=case.alone)
 
 
@@ -77,7 +78,7 @@ def test_a_race_against_inductor_runs_to_its_end(name):
     compiled = forced(case.function, contenders=["lean", "inductor"])
     assert_right(case.function, compiled, case.arguments(M))
     for entry in cutlass_backend.report():
-        assert "inductor" in {trial.contender for trial in entry.finalists}, entry
+        assert "inductor" in {trial.contender for trial in entry.finalists}, entry.reason
         assert [trial.failure for trial in entry.trials if trial.failure] == []
 
 

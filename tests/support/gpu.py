@@ -5,8 +5,8 @@ from tests.support.cases import r
 
 
 def forced(function, family="lean", dynamic=None, **options):
-    """The function compiled so that one family takes every GEMM that it can."""
-    options = {"min_gemm_size": 0, "contenders": [family], "max_candidates": 1} | options
+    """The function compiled so that one family takes every GEMM that it can. Inductor would pad by timing."""
+    options = {"min_gemm_size": 0, "contenders": [family], "max_candidates": 1, "shape_padding": False} | options
     return torch.compile(function, backend="cutlass", dynamic=dynamic, options=options)
 
 

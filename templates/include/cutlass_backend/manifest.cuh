@@ -17,7 +17,8 @@ struct Box {
   int element_bytes;  // 0: the tensor is not read by TMA
   int rows, columns;
   int column_major;
-  int tf32;  // whether fp32 elements are rounded to TF32 on the way
+  int trims;  // whether it has no more rows than the tensor
+  int tf32;   // whether fp32 elements are rounded to TF32 on the way
 };
 
 struct Manifest {

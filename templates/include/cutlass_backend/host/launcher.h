@@ -54,8 +54,8 @@ struct Launcher {
     const cuuint64_t extents[] = {cuuint64_t(flip ? view.rows : view.columns),
                                   cuuint64_t(flip ? view.columns : view.rows), cuuint64_t(batch)};
     const cuuint64_t pitches[] = {(flip ? view.column : view.row).stride * bytes, view.batch.stride * bytes};
-    const cuuint32_t sides[] = {cuuint32_t(flip ? box.rows : box.columns), cuuint32_t(flip ? box.columns : box.rows),
-                                1};
+    const int rows = box.trims && view.rows < box.rows ? view.rows : box.rows;
+    const cuuint32_t sides[] = {cuuint32_t(flip ? rows : box.columns), cuuint32_t(flip ? box.columns : rows), 1};
     const cuuint32_t steps[] = {1, 1, 1};
     const auto type = box.tf32     ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
                       : bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8

@@ -22,9 +22,14 @@ struct Operand {
   static_assert((KMajor || kHalf<T>) && Rows % kPanelRows == 0 && kLinesEach % 8 == 0);
 
   CB_ANYWHERE static constexpr Box box() {
-    return KMajor ? Box{sizeof(T), kLinesEach, TileK, false, kSame<T, f32>}
+    return KMajor ? Box{sizeof(T), kLinesEach, TileK, false, true, kSame<T, f32>}
                   : Box{sizeof(T), kPanelRows, kLinesEach, true};
   }
+
+  // What arrives for one stage, from an operand of `rows` rows. TMA takes longer to fill a line with zeros than to load
+  // it, so a box is trimmed to an operand that has few. The other lines keep what they held, and give rows or columns
+  // of the product that are never stored.
+  CB_DEVICE static int bytes(int rows) { return KMajor ? Sharers * min(kLinesEach, rows) * kLineBytes : kBytes; }
 
   // Calls `move(offset, inner, outer)` for each box of this block's share: where it goes, and where it comes from.
   template <class Move>

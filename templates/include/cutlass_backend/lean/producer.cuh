@@ -16,8 +16,7 @@ struct Producer {
   const Slot* const maps;
 
   // With few rows, each element of the weights is read by one cluster, once. They *stream*: nothing else in L2 should
-  // make room for them, and memory should not stand idle between one such kernel and the next. On an H200 the first
-  // gains up to 12%, and the second up to 6%.
+  // make room for them, and memory should not stand idle between one such kernel and the next.
   const bool a_streams = scheduler.division.columns == 1 && scheduler.work.batch == 1;
   const bool b_streams = scheduler.division.rows == 1 && scheduler.work.batch == 1;
 
@@ -43,8 +42,9 @@ struct Producer {
       const Job job = scheduler.job(index);
       if (!job.steps) break;
       const Origin tile = scheduler.locate(job.tile);
+      const int bytes = A::bytes(scheduler.work.m) + G::kProducts * B::bytes(scheduler.width(tile.part));
       for_each_step(job, tile, [&](const Slot* part, int k) {
-        uint64_t* barrier = pipeline.acquire(at, Stage<G>::kBytes);
+        uint64_t* barrier = pipeline.acquire(at, bytes);
         char* stage = stages + at.stage * Stage<G>::kBytes;
         A::load(part[0], barrier, stage, hint(a_streams), scheduler.rank, tile.batch, tile.row, k);
 #pragma unroll
