@@ -12,14 +12,14 @@ from torch._guards import tracing
 from torch._inductor import config as inductor_config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from cutlass_backend import reporting, serial
 from cutlass_backend.autotune import standalone, tuner
 from cutlass_backend.autotune.gpu import Gpu
 from cutlass_backend.autotune.task import Decision, Sample
 from cutlass_backend.errors import CacheError, CutlassBackendError, ToolchainError, log, warn_once
-from cutlass_backend.inductor import composites, siblings
+from cutlass_backend.inductor import composites, row_scales, siblings
 from cutlass_backend.inductor.entries import describe
 from cutlass_backend.inductor.plan import Plan
 from cutlass_backend.inductor.planner import plan_graph
@@ -86,6 +86,11 @@ def decide(plans: Sequence[Plan], options: Options) -> list[Decision]:
     return [decisions.get(plan) or Decision(reason=plan.reason) for plan in plans]
 
 
+def _fused_nodes(decided: dict[Plan, Decision]) -> set[Node]:
+    regions = [plan.arrangements[each.variant].region for plan, each in decided.items() if each.variant is not None]
+    return {node for region in regions for node in (*region.members, *(each.node for each in region.reductions))}
+
+
 def _can_tune(options: Options) -> bool:
     try:
         toolchain.check_present(options)
@@ -122,8 +127,7 @@ class FusionPass(CustomGraphPass):
             earlier(graph)
         options = _in_effect(self.options)
         with composites.taken_apart(graph):
-            plans = self.plan(graph, options)
-            decided = dict(zip(plans, self.decide(plans, options), strict=True))
+            decided = self._decide_all(graph, options)
             settled = siblings.settle(decided)
             plans, decisions = list(settled), list(settled.values())
             entries = [describe(plan, decision) for plan, decision in zip(plans, decisions, strict=True)]
@@ -144,6 +148,21 @@ class FusionPass(CustomGraphPass):
                 cache.end_epoch()  # or Inductor's own cache would make the failure permanent
         if options.generate_standalone and any(entry.taken for entry in entries):
             _generate_standalone(plans, decisions, options)
+
+    def _decide_all(self, graph: Graph, options: Options) -> dict[Plan, Decision]:
+        """A row scale that was moved to no purpose goes back, and the graph is planned again."""
+        rules = rules_for(options)
+        may_move = rules.epilogues and rules.aux_inputs and rules.reductions and not rules.round_every_op
+        moves = row_scales.move_all(graph) if may_move else []
+        while True:
+            plans = self.plan(graph, options)
+            decided = dict(zip(plans, self.decide(plans, options), strict=True))
+            fused = _fused_nodes(siblings.settle(decided)) if moves else set()
+            if not (useless := [move for move in moves if not move.paid_off(fused)]):
+                return decided
+            for move in useless:
+                move.undo()
+                moves.remove(move)
 
     def plan(self, graph: Graph, options: Options) -> list[Plan]:
         return plan_graph(graph, options, rules_for(options))

@@ -1,6 +1,7 @@
 """The op that stands for a fused GEMM in a graph, and its lowering to a direct call in Inductor's generated code."""
 
 import functools
+import typing
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,9 +10,12 @@ import torch
 from torch import Tensor
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
+from torch._prims_common import is_contiguous_or_false
+from torch.fx import Node
 
 from cutlass_backend import serial
-from cutlass_backend.inductor.symbolic import expression, shape_of, strides_of
+from cutlass_backend.inductor.survey import base, is_view
+from cutlass_backend.inductor.symbolic import bytes_of, expression, shape_of, strides_of, value_of
 from cutlass_backend.ir.fusion import Fusion, Half, Output
 from cutlass_backend.runtime import call
 from cutlass_backend.runtime.program import decode
@@ -20,8 +24,8 @@ from cutlass_backend.runtime.program import decode
 _library = torch.library.Library("cutlass_backend", "DEF")
 _ARGUMENTS = "(Tensor[] tensors, Scalar[] numbers, int[] number_slots, str program)"
 # cpp_wrapper cannot unpack a list of one tensor, so one output has an op of its own.
-_library.define(f"gemm{_ARGUMENTS} -> Tensor", tags=(torch.Tag.needs_exact_strides,))
-_library.define(f"gemm_multi{_ARGUMENTS} -> Tensor[]", tags=(torch.Tag.needs_exact_strides,))
+_library.define(f"gemm{_ARGUMENTS} -> Tensor")
+_library.define(f"gemm_multi{_ARGUMENTS} -> Tensor[]")
 
 _shared = functools.cache(call.load)
 
@@ -116,6 +120,22 @@ def _lower(tensors: list[Any], numbers: list[Any], number_slots: list[int], prog
     return _result([ir.TensorBox.create(launch), *extra])
 
 
+def _constrain(node: Node, tensors: list[Any], *others: Any) -> tuple[Sequence[Any], dict[str, Any]]:
+    """Gives each tensor the strides that the rewrite asked for.
+
+    Inductor would compute a view of unwritten values into a buffer of its own, and then compute them again for their
+    next reader. So where the view is wanted as it is, what it shows is written first.
+    """
+    (wanted, *_), _ = node.meta["eager_input_vals"]
+    for tensor, source, value in zip(tensors, typing.cast(list[Node], node.args[0]), wanted, strict=True):
+        whole = value_of(base(source))
+        is_whole = bytes_of(whole) == bytes_of(value) and is_contiguous_or_false(whole)
+        if is_view(source) and is_whole and strides_of(value) == strides_of(value_of(source)):
+            tensor.realize()
+    (constrained,), _ = lowering.constrain_to_fake_tensors([tensors], {}, [wanted], {})
+    return (constrained, *others), {}
+
+
 def _sympy(sizes: Sequence[Any]) -> list[Any]:
     return [sympy.sympify(expression(size)) for size in sizes]
 
@@ -125,4 +145,4 @@ for _name in ("gemm", "gemm_multi"):
     _library.impl(_name, _run, "CompositeExplicitAutograd")
     torch.library.register_fake(_op, _fake, lib=_library)
     lowering.register_lowering(_op, type_promotion_kind=None)(_lower)
-    lowering.add_layout_constraint(_op, lowering.constrain_to_fake_tensors)
+    lowering.add_layout_constraint(_op, _constrain)

@@ -14,6 +14,9 @@ from cutlass_backend.inductor.survey import Survey, base, is_view, readers
 from cutlass_backend.inductor.symbolic import Values, bytes_of, layout_at, value_of
 from cutlass_backend.ir.fusion import Half
 
+# Inductor's reductions over rows ran at 52% to 75% of an H200's peak bandwidth, in ViT's backward pass.
+_REDUCTION_SLOWDOWN = 1.5
+
 
 def _stored_sources(nodes: Iterable[Node], computed: Container[Node]) -> set[Node]:
     """The tensors that a kernel reads for these nodes, if it works out those in `computed` on the way."""
@@ -81,7 +84,10 @@ def finishing(region: Region) -> Surcharge:
     partials = [
         math.prod(x.shape) * out.dtype.size for out, x in zip(fusion.outputs, shapes, strict=True) if out.reduction
     ]
-    return Surcharge(sum(partials), launches=len({(each.rows, each.columns) for each in region.reductions}))
+    return Surcharge(
+        round(sum(partials) * _REDUCTION_SLOWDOWN),
+        launches=len({(each.rows, each.columns) for each in region.reductions}),
+    )
 
 
 def reducing(reduced: Region, whole: Region, survey: Survey) -> Surcharge:
@@ -97,4 +103,5 @@ def reducing(reduced: Region, whole: Region, survey: Survey) -> Surcharge:
         others = [reader for node in read for reader in readers(node) if reader not in taken]
         if each.rows or not any(map(survey.takes_riders, others)):
             passes.setdefault((each.rows, each.columns), set()).update(read)
-    return Surcharge(sum(bytes_of(value_of(node)) for read in passes.values() for node in read), launches=len(passes))
+    size = sum(bytes_of(value_of(node)) for read in passes.values() for node in read)
+    return Surcharge(round(size * _REDUCTION_SLOWDOWN), launches=len(passes))

@@ -10,27 +10,29 @@ from cutlass_backend.kernels import hopper, lean_plan
 from cutlass_backend.kernels.spec import STREAM_K, Device, Tiling, Walk
 
 # A step of the main loop takes as long as the slowest of these...
-_PER_L2_BYTE = 0.0068
-_LOAD_LATENCY = 1300.0  # shared among the stages
-_SHORTEST_STEP = 170.0
-_PER_CAST_ROW = 3.7
+_PER_L2_BYTE = 0.008
+_PER_STREAMED_BYTE = 0.019  # of an operand that only this block reads, and so comes from memory
+_LOAD_LATENCY = 2000.0  # shared among the stages
+_SHORTEST_STEP = 130.0
+_PER_CAST_ROW = 4.5
 # ...and a little more. The card is power-limited, so moving operands slows it even when they are in time.
-_PER_STAGE_BYTE = 0.0027
-_PER_PROMOTED_COLUMN = 0.75  # shared among the consumers
-_IDLE_REFUND = 0.3  # the share of an idle SM's time that the others gain as a higher clock
+_PER_STAGE_BYTE = 0.0019
+_PER_PROMOTED_COLUMN = 0.76  # shared among the consumers
+_IDLE_REFUND = 0.38  # the share of an idle SM's time that the others gain as a higher clock
 
-_PER_INSTRUCTION = 6.8  # of the epilogue, for each op and tensor
-_PER_CHUNK = 69.0
-_PER_TMA_CHUNK = 260.0
-_PER_DIRECT_VALUE = 68.0
+_PER_INSTRUCTION = 6.7  # of the epilogue, for each op and tensor
+_PER_CHUNK = 74.0
+_PER_TMA_CHUNK = 250.0
+_PER_DIRECT_VALUE = 50.0
 _COOPERATIVE_SHARE = 0.56  # of one warpgroup's time for the whole tile
 
-_START = 5200.0
-_CLUSTER_START = 310.0
-_PER_MEMORY_BYTE = 0.059
+_START = 6600.0
+_CLUSTER_START = 300.0
+_PER_MEMORY_BYTE = 0.048
+_REREAD_SLOWDOWN = 1.25  # where no operand streams
 
-_PER_PIECE = 2400.0
-_PER_PARTIAL_BYTE = 0.023
+_PER_PIECE = 1900.0
+_PER_PARTIAL_BYTE = 0.025
 _STREAM_K_SLOWDOWN = 1.1  # blocks are at different places along K, and share less in L2
 
 _SPLITS = (2, 3, 4, 5, 6, 8, 11, 16, STREAM_K)
@@ -56,10 +58,15 @@ def _step(problem: Problem, sizes: Sizes, tiling: Tiling) -> float:
     m, n, product, stage = tiling.tile_m, tiling.tile_n, problem.product, hopper.stage_bytes(problem, tiling)
     rows, columns = min(m, sizes.m) / tiling.cluster_n, min(n, sizes.n) / tiling.cluster_m
     from_l2 = (rows * product.a.size + columns * product.b.size) * hopper.tile_k(problem)
-    stages = (lean_plan.room(problem, tiling) - 16 * 1024) // stage
+    along_m, along_n = _grid(sizes, tiling)
+    streamed = (rows * product.a.size * (along_n == 1) + columns * product.b.size * (along_m == 1)) * hopper.tile_k(
+        problem
+    )
+    stages = (hopper.SHARED_BYTES - 16 * 1024) // stage
     limits = (
         m * n / 32,  # the tensor cores
         from_l2 * _PER_L2_BYTE,
+        streamed * _PER_STREAMED_BYTE,
         _LOAD_LATENCY / stages,
         _SHORTEST_STEP + m * _PER_CAST_ROW * product.is_mixed,
     )
@@ -99,6 +106,7 @@ def _times(problem: Problem, sizes: Sizes, tiling: Tiling, device: Device) -> di
             times[splits] = waves * each + last_wave + exchange + epilogue
     operand_bytes = sizes.batch * sizes.k * (sizes.m * product.a.size + sizes.n * product.b.size)
     memory = operand_bytes * _PER_MEMORY_BYTE / device.sm_count
+    memory *= 1 if 1 in _grid(sizes, tiling) else _REREAD_SLOWDOWN
     return {key: _START + _CLUSTER_START * (cluster > 1) + _slowest(time, memory) for key, time in times.items()}
 
 

@@ -15,7 +15,7 @@ estimate, walks, plan = hopper_model.estimate, hopper_model.walks, lean_plan.pla
 
 # (schedule, tile M): tile widths.
 _WIDTHS = {
-    (Schedule.PING_PONG, 64): (16, 32, 48, 64, 128, 256),
+    (Schedule.PING_PONG, 64): (16, 32, 48, 64, 96, 128, 256),
     (Schedule.PING_PONG, 128): (32, 64, 96, 128, 160, 176, 192, 208),
     (Schedule.COOPERATIVE, 64): (16, 32, 48, 64, 96, 128, 256),
     (Schedule.COOPERATIVE, 128): (16, 32, 64, 96, 128, 160, 192, 224, 256),
@@ -52,10 +52,12 @@ def _column_unit(problem: Problem) -> int:
 def tilings(problem: Problem, arch: int) -> Iterator[Tiling]:
     product = problem.product
     unit = _column_unit(problem) * product.accumulators
+    # Where a consumer waits for each step's WGMMAs, ping-pong would leave the tensor cores idle. Anywhere else it does
+    # all that a cooperative block with one consumer can.
+    waits = product.is_mixed or lean_plan.promotes(product)
     for (schedule, tile_m), widths in _WIDTHS.items():
-        for tile_n, cluster, splits_k in itertools.product(widths, _CLUSTERS, (False, True)):
-            tiling = Tiling(schedule, tile_m, tile_n, *cluster, splits_k)
-            # Where a consumer waits for each step's WGMMAs, only another on the same tile keeps the tensor cores busy.
-            stalls = tiling.ping_pong and (product.is_mixed or lean_plan.promotes(product))
-            if tile_n % unit == 0 and not stalls and lean_plan.has_registers(product, tiling):
-                yield tiling
+        if not waits if schedule is Schedule.PING_PONG else waits or tile_m > 64:
+            for tile_n, cluster, splits_k in itertools.product(widths, _CLUSTERS, (False, True)):
+                tiling = Tiling(schedule, tile_m, tile_n, *cluster, splits_k)
+                if tile_n % unit == 0 and lean_plan.has_registers(product, tiling):
+                    yield tiling

@@ -13,7 +13,6 @@ _STOCK_MMA_WIDTHS = (16, 32, 64, 96, 128, 192, 256)  # the others are in a heade
 _MMA_TYPES = {DType.F32: "TF32", DType.I8: "S8"}
 
 _MIN_STAGES, _MAX_STAGES = 3, 24
-_HALF_AN_SM = 113 * 1024
 
 # The epilogue's buffers, from the most comfortable to the smallest: (chunk width, input depth, output depth).
 _RINGS = ((64, 4, 2), (64, 2, 2), (32, 4, 2), (32, 2, 2), (32, 2, 1), (16, 4, 2), (16, 2, 2), (16, 2, 1))
@@ -35,7 +34,6 @@ class Plan(Buffers):
     mma: str
     extended_mma: bool
     promotes: bool
-    shares_sm: bool
 
 
 def promotes(product: Product) -> bool:
@@ -60,17 +58,6 @@ def has_registers(product: Product, tiling: Tiling) -> bool:
     return _registers(product, tiling) <= (128 if consumers(tiling) == 3 else 192 if tiling.splits_k else 208)
 
 
-def shares_sm(problem: Problem, tiling: Tiling) -> bool:
-    """Whether a block keeps to half an SM, so that the next kernel's can start beside it. Narrow tiles lose nothing."""
-    light = len(problem.inputs) + len(problem.outputs) <= 3 and hopper.stage_bytes(problem, tiling) <= 24 * 1024
-    most = {1: 64, 2: 32, 3: 0}[consumers(tiling)]
-    return light and not tiling.ping_pong and _registers(problem.product, tiling) <= most
-
-
-def room(problem: Problem, tiling: Tiling) -> int:
-    return _HALF_AN_SM if shares_sm(problem, tiling) else hopper.SHARED_BYTES
-
-
 def _mma(product: Product, tiling: Tiling) -> str:
     """The name of CUTLASS's atom."""
     a, b = (_MMA_TYPES.get(dtype, dtype.name) for dtype in (product.b if product.is_mixed else product.a, product.b))
@@ -87,16 +74,15 @@ def _fit(problem: Problem, tiling: Tiling, inputs: tuple[bool, ...], outputs: tu
 
     read, written = sizes(problem.inputs, inputs), sizes(problem.outputs, outputs)
     product, warps, stage = problem.product, 4 * consumers(tiling), hopper.stage_bytes(problem, tiling)
-    shared = shares_sm(problem, tiling)
     crowded = _slabs(tiling) * tiling.tile_n // 2 >= (96 if consumers(tiling) == 3 else 192)
     fits = []
     for chunk_n, input_depth, output_depth in _RINGS:
         if tiling.tile_n // product.accumulators % chunk_n or chunk_n * max(read + written, default=1) > 128:
             continue
-        if chunk_n == 64 and (shared or (len(problem.outputs) > 1 and crowded)):  # the results would spill
+        if chunk_n == 64 and len(problem.outputs) > 1 and crowded:  # the results would spill
             continue
         buffers = warps * (16 * chunk_n * (input_depth * sum(read) + output_depth * sum(written)) + 8 * input_depth)
-        stages = min((room(problem, tiling) - buffers - 8) // (stage + 16), _MAX_STAGES)  # a barrier is 8 bytes
+        stages = min((hopper.SHARED_BYTES - buffers - 8) // (stage + 16), _MAX_STAGES)  # a barrier is 8 bytes
         if stages >= _MIN_STAGES:
             fits.append(Buffers(stages, chunk_n, input_depth, output_depth, inputs, outputs))
     # Measured on an H200 at K = 1024: chunks of 16 cost up to 25%, and a single output buffer up to 7%, while a stage
@@ -122,5 +108,4 @@ def plan(problem: Problem, tiling: Tiling, arch: int) -> Plan:
         mma=_mma(product, tiling),
         extended_mma=tiling.tile_n not in _STOCK_MMA_WIDTHS,
         promotes=promotes(product),
-        shares_sm=shares_sm(problem, tiling),
     )

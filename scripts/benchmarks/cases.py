@@ -28,7 +28,7 @@ def _swiglu(both):
     return F.silu(gate) * up
 
 
-_NAMES = {"linear": F.linear, "gelu": F.gelu, "silu": F.silu, "swiglu": _swiglu}
+_NAMES = {"linear": F.linear, "gelu": F.gelu, "silu": F.silu, "rms_norm": F.rms_norm, "swiglu": _swiglu}
 _QUANTISED = {"fp8": _fp8, "fp8_fast": functools.partial(_fp8, fast=True), "int8": _int8}
 
 
@@ -79,6 +79,14 @@ def _shared(expression, m, widths, k):
     return Case(expression, {"x": ((m, k),), **weights}, m * sum(widths) * k)
 
 
+def _normed(m, width, hidden):
+    """A Llama's output projection, RMSNorm and gate."""
+    tensors = _shared("", m, (width, hidden, hidden), width).tensors | {"aux": ((m, width),), "gain": ((width,),)}
+    norm = f"y := rms_norm(stream, [{width}], gain, 1e-6)"
+    expression = f"(stream := linear(x, w1) + aux, silu(linear({norm}, w2)) * linear(y, w3))"
+    return Case(expression, tensors, m * width * (width + 2 * hidden))
+
+
 def _wgrad(m, n, k):
     return Case("dy.T @ x", {"dy": ((k, m), torch.bfloat16, k**-0.5), "x": ((k, n),)}, m * n * k, "dy.T @ x")
 
@@ -96,6 +104,7 @@ GROUPS = {
     "gated": _by_size("gated", lambda m, n, k: _shared(_GATE, m, (n, n), k), workloads.GATED),
     "shared": {
         "chunked": _shared("swiglu(linear(x, w1))", 8192, (16384,), 2048),
+        "normed": _normed(8192, 2048, 8192),
         "qkv": _shared("(linear(x, w1), linear(x, w2), linear(x, w3))", 8192, (2048, 512, 512), 2048),
     },
     "decode": _by_size("decode", _linear, workloads.DECODE),

@@ -16,7 +16,7 @@ from tests.support.tuning import workload
 
 TILINGS = [
     Tiling(Schedule.PING_PONG, 128, 128, 2, 1, splits_k=True),
-    Tiling(Schedule.COOPERATIVE, 128, 32, splits_k=True),  # two blocks fit on an SM
+    Tiling(Schedule.COOPERATIVE, 128, 32, splits_k=True),
 ]
 
 each_split = pytest.mark.parametrize("splits", [STREAM_K, 2, 5])

@@ -275,8 +275,8 @@ def test_siblings_must_beat_our_own_separate_kernels(together, kept):
 def test_a_reduction_is_raced_with_a_charge_on_each_side():
     (plan,) = plans_for(forms.reduced(lambda y: y.sum((0, 1))), *forms.linear(M))
     assert labels(plan) == ["reduced", "whole"]
-    a_pass = Surcharge(M * N * 2, launches=1)
-    assert [variant.surcharges[0] for variant in plan.task.variants] == [Surcharge(M // 16 * N * 4, 1), a_pass]
+    a_pass = Surcharge(M * N * 3, launches=1)  # half as much again as its bytes
+    assert [variant.surcharges[0] for variant in plan.task.variants] == [Surcharge(M // 16 * N * 6, 1), a_pass]
     assert plan.task.rival == (a_pass,)
 
 

@@ -52,6 +52,19 @@ def test_cpp_wrapper(function):
     assert fusion_pass.leftovers == []
 
 
+def test_a_view_that_two_gemms_read_is_computed_once():
+    def function(q, k, w, x):
+        both = torch.stack([q, k]).permute(1, 0, 2).reshape(16, 32)
+        return both @ w, both.T @ x
+
+    arguments = r(16, 16), r(16, 16), r(32, 64), r(16, 8)
+    compiled, fusion_pass = cpu.compiled(function, min_gemm_size=16 * 32 * 64)
+    _, (code,) = run_and_get_code(compiled, *arguments)
+    assert fusion_pass.leftovers.count("mm") == 1
+    assert code.split("def call")[1].count("empty_strided_cpu(") <= 4  # the stack, its copy, and the two products
+    assert_right(function, compiled, arguments)
+
+
 def test_a_producer_writes_the_padded_layout_with_no_copy():
     def function(a, b):
         return a.sin() @ b

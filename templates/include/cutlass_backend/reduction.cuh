@@ -64,6 +64,7 @@ class Reducer {
  private:
   template <int N>
   CB_DEVICE static void mask(const Patch& patch, Values<float, N>& values) {
+    __syncwarp();  // keeps this a branch, which few patches take, and not a select for every value
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const bool outside = Access::kOverRows ? patch.row + pair_row(i / 2, patch.lane) >= patch.m
@@ -78,22 +79,26 @@ class Reducer {
     return Access::combine(is_upper ? upper : lower, __shfl_xor_sync(~0u, is_upper ? lower : upper, distance));
   }
 
+  // Of `Count` columns that two lanes share, each keeps half. Returns where this lane's started.
+  template <int Count>
+  CB_DEVICE static int halve(float* columns, int lane, int distance) {
+    constexpr int kKept = Count / 2;
+#pragma unroll
+    for (int j = 0; j < ceil_div(Count, 2); ++j) columns[j] = exchange(columns[j], columns[j + kKept], lane, distance);
+    return lane & distance ? kKept : 0;
+  }
+
   // Eight lanes share a column. Halving what each keeps at every step takes 14 shuffles for 64 columns, and not 48.
   template <int N>
   CB_DEVICE static void over_rows(const Bound& partials, const Patch& patch, const Values<float, N>& values) {
     float columns[N / 2];
 #pragma unroll
-    for (int j = 0; j < N / 2; ++j)
+    for (int j = 0; j < N / 2; ++j) {
       columns[j] = Access::combine(values[j / 2 * 4 + j % 2], values[j / 2 * 4 + j % 2 + 2]);
-    int first = 0;  // of the columns that this lane keeps
-#pragma unroll
-    for (int step = 0; step < 3; ++step) {
-      const int distance = 16 >> step, half = N / 4 >> step;
-#pragma unroll
-      for (int j = 0; j < (half ? half : 1); ++j)
-        columns[j] = exchange(columns[j], columns[j + half], patch.lane, distance);
-      first += patch.lane & distance ? half : 0;
     }
+    int first = halve<N / 2>(columns, patch.lane, 16);
+    first += halve<ceil_div(N, 4)>(columns, patch.lane, 8);
+    first += halve<ceil_div(N, 8)>(columns, patch.lane, 4);
 #pragma unroll
     for (int j = 0; j < ceil_div(N, 16); ++j) {
       const int column = patch.column + pair_column((first + j) / 2 * 2, patch.lane) + (first + j) % 2;

@@ -25,7 +25,7 @@ class Kernel {
   static_assert(kSharedBytes <= 227 * 1024);
 
   // The warpgroups share about 512 registers a lane. At 24 the producer spills a little, once for each tile.
-  static constexpr bool kMovesRegisters = G::kConsumers > 1 && !G::kSharesSm;
+  static constexpr bool kMovesRegisters = G::kConsumers > 1;
   static constexpr int kProducerRegisters = G::kConsumers == 3                           ? 32
                                             : sizeof(typename G::Accumulators) > 192 * 4 ? 24
                                                                                          : 40;
@@ -35,7 +35,6 @@ class Kernel {
 
  public:
   using Arguments = Params<kMaps + Tail::kTensors>;
-  static constexpr int kResident = G::kSharesSm ? 2 : 1;
 
   CB_ANYWHERE static constexpr Manifest manifest() {
     Manifest result{G::kThreads,
@@ -75,8 +74,7 @@ class Kernel {
     if (warp == 0 && cute::elect_one_sync()) producer.prefetch();
     __syncwarp();
     wait_for_previous_kernel();
-    // A block that leaves room for the next kernel's asks for it near the end, so that its prefetch fills the gap.
-    if constexpr (!G::kSharesSm) let_next_kernel_start();
+    let_next_kernel_start();
 
     if (warp < 4) {
       if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
@@ -130,11 +128,7 @@ class Kernel {
       if (!is_piece) epilogue.request(strip);
       if (G::kPingPong && index != scheduler.first()) take_turn(group);
       loop.run(
-          job.steps, acc,
-          [&] {
-            epilogue.prefetch(strip);
-            if (G::kSharesSm && !next_steps) let_next_kernel_start();
-          },
+          job.steps, acc, [&] { epilogue.prefetch(strip); },
           [&] {
             if (G::kPingPong && next_steps) pass_turn(group);
           });
