@@ -1,6 +1,7 @@
 """The path for calls that no fused kernel takes: cuBLAS, then the epilogue in a pass of its own, as under Inductor."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -82,13 +83,13 @@ def _accumulators(fusion: Fusion, layouts: Sequence[Layout]) -> Callable[[Sequen
         products: list[Tensor] = []
         for index in range(0, product.operands, 2):
             a, b = arguments[index : index + 2]
-            if products and product.form is Form.SUMMED:
+            if products and product.form is Form.SUMMED and product.a is product.b is product.unfused:
                 (Tensor.addmm_ if a.dim() == 2 else Tensor.baddbmm_)(products[0], a, b)
                 continue
             reuse = in_place and not products
             out = arguments[first] if reuse else a.new_empty_strided(layout.shape, layout.strides, dtype=dtype)
             products.append(_multiply(product, a, b, out))
-        return products
+        return [functools.reduce(Tensor.add_, products)] if product.form is Form.SUMMED else products
 
     return compute
 

@@ -49,7 +49,7 @@ def test_it_goes_back_if_a_gemm_stays_with_inductor():
         (lambda y, w: (y, F.linear(y, w)), torch.bfloat16),
         (lambda y, w: F.linear(y.relu(), w), torch.bfloat16),
         (lambda y, w: F.linear(y + 1, w), torch.bfloat16),
-        (lambda y, w: F.linear(y, w, w[:, 0]), torch.bfloat16),
+        (lambda y, w: F.linear(y, w, w.sum(1)), torch.bfloat16),
         (lambda y, w: w @ y.flatten(0, 1).T, torch.bfloat16),
         (lambda y, w: y.reshape(24, -1) @ torch.cat([w, w], 1).T, torch.bfloat16),
         (lambda y, w: F.linear(y, w.repeat(3, 1)), torch.bfloat16),
