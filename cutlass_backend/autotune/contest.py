@@ -8,7 +8,8 @@ import torch
 from cutlass_backend import kernels
 from cutlass_backend.autotune import cublaslt
 from cutlass_backend.autotune.final import Final
-from cutlass_backend.autotune.gpu import Entrant, Gpu
+from cutlass_backend.autotune.gpu import Gpu
+from cutlass_backend.autotune.rotation import Entrant
 from cutlass_backend.autotune.search import Heat
 from cutlass_backend.autotune.task import Decision, Task
 from cutlass_backend.errors import ToolchainError, UnsupportedError

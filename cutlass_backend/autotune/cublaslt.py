@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from cutlass_backend.autotune import check
-from cutlass_backend.autotune.gpu import Entrant, Gpu
+from cutlass_backend.autotune.gpu import Gpu
+from cutlass_backend.autotune.rotation import Entrant
 from cutlass_backend.autotune.tensors import Tensors
 from cutlass_backend.autotune.timing import Run
 from cutlass_backend.errors import LaunchError, UnsupportedError

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from cutlass_backend.autotune import cublaslt
-from cutlass_backend.autotune.gpu import Entrant, Gpu
+from cutlass_backend.autotune.gpu import Gpu
+from cutlass_backend.autotune.rotation import Entrant
 from cutlass_backend.autotune.search import Candidate, Heat
 from cutlass_backend.autotune.task import INDUCTOR, Decision, Task, Trial
 from cutlass_backend.ir.fusion import Workload

@@ -11,9 +11,9 @@ import torch
 
 from cutlass_backend import serial
 from cutlass_backend.autotune import timing
+from cutlass_backend.autotune.rotation import Entrant, Rotation
 from cutlass_backend.autotune.screening import Request, Result, bound
 from cutlass_backend.autotune.task import Surcharge
-from cutlass_backend.autotune.tensors import Entrant, Rotation
 from cutlass_backend.errors import ChildError
 from cutlass_backend.ir.fusion import Workload
 from cutlass_backend.kernels.spec import Binary, Walk

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from cutlass_backend import serial
 from cutlass_backend.autotune import check, timing
-from cutlass_backend.autotune.tensors import Rotation, Tensors
+from cutlass_backend.autotune.rotation import Rotation
+from cutlass_backend.autotune.tensors import Tensors
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.epilogue import Epilogue, Node
 from cutlass_backend.ir.fusion import Fusion, Layout, Output, Workload

@@ -1,10 +1,9 @@
 """Random tensors to check and time kernels on."""
 
 import functools
-import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,8 +13,7 @@ from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.fusion import Layout, Workload
 from cutlass_backend.ir.product import Form
 
-_FEW = 256
-_MOST_COPIES = 8
+_FEW = 256  # rows or columns
 _RANGES = {DType.BOOL: (0, 2), DType.I8: (-8, 9)}
 
 # A tensor's type and layout, and the length of the sum that it is to be scaled for (or 1).
@@ -85,29 +83,3 @@ class Tensors:
         else:
             flat.random_(*_RANGES.get(dtype, (1, 8)), generator=self._generator)
         return flat.to(dtype.native).as_strided(layout.shape, layout.strides, offset)
-
-
-# Sets up a run on tensors from a store.
-Entrant = Callable[[Tensors], Callable[[], object]]
-
-
-class Rotation:
-    """A model reads the weights of a GEMM with few rows from memory, but a loop over one copy would find them in L2.
-    So such runs take turns on several stores."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.first = Tensors(device)
-        self._stores, self._turn = [self.first], itertools.count()
-
-    def runs(self, entrants: Sequence[Entrant]) -> list[Callable[[], object]]:
-        versions = [[entrant(self.first)] for entrant in entrants]
-        if self.first.streamed_bytes:
-            cache = torch.cuda.get_device_properties(self.first.device).L2_cache_size
-            copies = min(math.ceil(3 * cache / self.first.streamed_bytes), _MOST_COPIES)
-            self._stores += [Tensors(self.first.device) for _ in range(copies - len(self._stores))]
-        for runs, entrant in zip(versions, entrants, strict=True):
-            runs += map(entrant, self._stores[1:])
-        return [functools.partial(self._next, runs) for runs in versions]
-
-    def _next(self, runs: Sequence[Callable[[], object]]) -> object:
-        return runs[next(self._turn) % len(runs)]()

@@ -9,7 +9,8 @@ from dataclasses import replace
 from cutlass_backend import kernels
 from cutlass_backend.autotune import journal
 from cutlass_backend.autotune.contest import Contest
-from cutlass_backend.autotune.gpu import Entrant, Gpu, Worker
+from cutlass_backend.autotune.gpu import Gpu, Worker
+from cutlass_backend.autotune.rotation import Entrant
 from cutlass_backend.autotune.search import Heat, Search
 from cutlass_backend.autotune.task import Baseline, Decision, Task
 from cutlass_backend.errors import CutlassBackendError, UnsupportedError, log, warn_once

@@ -40,7 +40,9 @@ def _without_gpu() -> None:
     from cutlass_backend.inductor.trace import trace
     from cutlass_backend.ir.fusion import Workload
 
-    print("No Hopper GPU was found, so nothing is run or timed. Matching, rendering and building for sm_90 only.")
+    print(
+        "No GPU with bfloat16 was found, so nothing is run or timed. Matching, rendering and building for sm_90 only."
+    )
     model, x = _model("cpu")
     module = trace(
         lambda weights, x: torch.func.functional_call(model, weights, x), (dict(model.named_parameters()), x)
@@ -78,7 +80,7 @@ def _with_gpu() -> None:
 def run(arguments: argparse.Namespace) -> None:
     import torch
 
-    if torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0):
+    if torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0):
         _with_gpu()
     else:
         _without_gpu()

@@ -1,0 +1,40 @@
+"""Keeps L2 from flattering a GEMM with few rows.
+
+A model reads such a GEMM's weights from memory, but a loop over one copy of them would find them in the cache.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+
+from cutlass_backend.autotune.tensors import Tensors
+from cutlass_backend.autotune.timing import Run
+
+_TIMES_L2, _MOST_COPIES = 3, 8
+
+# Sets up a run on tensors from a store.
+Entrant = Callable[[Tensors], Run]
+
+
+class Rotation:
+    """Stores of tensors, on which runs take turns. Most GEMMs need only the first."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.first = Tensors(device)
+        self._stores, self._turn = [self.first], itertools.count()
+
+    def runs(self, entrants: Sequence[Entrant]) -> list[Run]:
+        versions = [[entrant(self.first)] for entrant in entrants]
+        if self.first.streamed_bytes:
+            cache = torch.cuda.get_device_properties(self.first.device).L2_cache_size
+            copies = min(math.ceil(_TIMES_L2 * cache / self.first.streamed_bytes), _MOST_COPIES)
+            self._stores += [Tensors(self.first.device) for _ in range(copies - len(self._stores))]
+        for runs, entrant in zip(versions, entrants, strict=True):
+            runs += map(entrant, self._stores[1:])
+        return [functools.partial(self._next, runs) for runs in versions]
+
+    def _next(self, runs: Sequence[Run]) -> object:
+        return runs[next(self._turn) % len(runs)]()
