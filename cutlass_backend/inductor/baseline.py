@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch._inductor
 from torch._inductor import config as inductor_config
+from torch._inductor.runtime.autotune_cache import inductor_meta_from_config
 from torch.fx import Graph, GraphModule, Node
 
 from cutlass_backend.autotune.tensors import Request, Tensors
@@ -85,6 +86,7 @@ class _Extraction:
 
 def compile_rival(rival: Rival, values: Values) -> Callable[[Tensors], Callable[[], object]]:
     """Must be called outside the fake mode and the tracing context of the graph that is being compiled."""
+    inductor_meta_from_config()  # hashes Triton once: half a second that is better spent while our kernels build
     extraction = _Extraction(rival, values)
     run: Callable[..., object] = extraction.module
     # For a GEMM alone, Inductor's code is one call of the same ATen op, unless it is tuning templates of its own.

@@ -187,7 +187,7 @@ def test_the_installed_wheel_runs_the_demo_outside_the_checkout(tmp_path):
         command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, capture_output=True, text=True
     )
     assert done.stdout.startswith(str(site)), done.stderr
-    assert ("No Hopper GPU" in done.stdout, done.stdout.count("cutlass_backend_lean")) == (True, 2), done.stderr
+    assert ("No GPU" in done.stdout, done.stdout.count("cutlass_backend_lean")) == (True, 2), done.stderr
 
 
 def test_the_progress_bar_shows_on_a_terminal_only():
