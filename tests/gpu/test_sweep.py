@@ -56,10 +56,10 @@ def test_kernel_agrees_with_float64(family, seed, launches):
         for output, exact in zip(outputs, interpreter.run(fusion, arguments, torch.float64), strict=True):
             assert_agrees(output, exact, fusion.product)
 
-        first = [raw.clone() for raw in raws]
+        first = [bits(output).clone() for output in outputs]
         for _ in range(3):
             launch(data)
-        assert all(map(torch.equal, raws, first)), "repeated runs differ"
+        assert all(map(torch.equal, map(bits, outputs), first)), "repeated runs differ"
         for output, raw in zip(outputs, raws, strict=True):
             bits(with_line_ends(output)).fill_(-1)
             assert raw.ne(0xFF).sum().item() == 0, "bytes outside the output were written"
