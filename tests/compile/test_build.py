@@ -34,7 +34,7 @@ def small(text="", target=Target.CUBIN):
 
 
 def test_lean_and_collective_kernels_build():
-    specs = [sweep.trial(*arguments).spec for arguments in [*sweep.COLLECTIVE[6:7], *sweep.LEAN[:14]]]
+    specs = [sweep.trial(*arguments).spec for arguments in [sweep.COLLECTIVE[0], *sweep.LEAN[5:23]]]
     builds, images = build(map(Job.kernel, specs))
     assert all(spec.name.encode() in image for spec, image in zip(specs, images, strict=True))
     assert ctypes.CDLL(str(config.cache_dir / "v1/binaries" / builds[0].key)).cutlass_backend_launch

@@ -20,7 +20,8 @@ from cutlass_backend.kernels.spec import Device
 from cutlass_backend.runtime import cublaslt
 from tests.support import fake_gpu
 
-THREE = {"allow_kernels": "_128x(32|64|96)_1x1_pingpong", "contenders": "lean inductor"}  # they build fastest
+# The kernels that build fastest.
+THREE = {"allow_kernels": "_128x(32|64|96)_1x1_pingpong", "split_k": False, "contenders": "lean inductor"}
 NO_SURCHARGE = (Surcharge(),)
 
 
