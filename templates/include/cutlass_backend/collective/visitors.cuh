@@ -6,17 +6,12 @@
 #include <cute/tensor.hpp>
 #include <cutlass/epilogue/collective/collective_builder.hpp>
 // clang-format on
+#include <cutlass_backend/native.cuh>
 #include <cutlass_backend/reduction.cuh>
 
 namespace cutlass_backend::collective {
 
 namespace fusion = cutlass::epilogue::fusion;
-
-template <class T>
-using Native = Select<kSame<T, bf16>  ? 0
-                      : kSame<T, f16> ? 1
-                                      : 2,
-                      cutlass::bfloat16_t, cutlass::half_t, T>;
 
 // A node with no state, whose whole behaviour is the visit() of `Callbacks`.
 template <class Callbacks>

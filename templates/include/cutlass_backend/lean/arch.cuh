@@ -1,4 +1,4 @@
-// All that `lean` takes from CUTLASS: its arch layer. A kernel includes this first, so that NVRTC can precompile it.
+// All that `lean` takes from CUTLASS: its arch layer.
 #pragma once
 
 // clang-format off: the later headers rely on the earlier ones

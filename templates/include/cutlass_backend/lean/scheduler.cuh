@@ -1,13 +1,11 @@
 // What a block computes next.
 //
-// Clusters take jobs round-robin: first whole tiles, then pieces of the tail's tiles (see Division). The walk cuts the
-// output into bands `swizzle` tiles thick and follows them back and forth, so that tiles in flight at one time share
-// most of their operands in L2.
+// Clusters take jobs round-robin: first whole tiles, then pieces of the tail's tiles (see Division).
 #pragma once
 
 #include <cutlass_backend/lean/arch.cuh>
 #include <cutlass_backend/lean/geometry.cuh>
-#include <cutlass_backend/manifest.cuh>
+#include <cutlass_backend/walk.cuh>
 
 namespace cutlass_backend::lean {
 
@@ -36,16 +34,8 @@ struct Scheduler {
   // At a ragged edge a block's tile may lie wholly outside. It is computed all the same, from TMA's zero fill,
   // because its neighbour needs its half of the multicast.
   CB_DEVICE Origin locate(unsigned index) const {
-    const unsigned rows = division.rows, columns = division.columns;
-    const unsigned batch = index / (rows * columns), tile = index - batch * rows * columns;
-    const unsigned length = work.along_n ? columns : rows, breadth = work.along_n ? rows : columns;
-    const unsigned swizzle = min(static_cast<unsigned>(work.swizzle), breadth);
-    const unsigned band = tile / (swizzle * length), within = tile - band * swizzle * length;
-    const unsigned thickness = min(swizzle, breadth - band * swizzle);
-    const unsigned step = within / thickness;
-    const int across = band * swizzle + within - step * thickness;
-    const int along = band % 2 ? length - 1 - step : step;
-    int row = work.along_n ? across : along, column = work.along_n ? along : across, part = 0;
+    auto [batch, row, column] = walk(work, division, index);
+    int part = 0;
     if constexpr (G::kForm == Form::kSiblings) {
 #pragma unroll
       for (int i = 0; i + 1 < G::kParts; ++i) {
@@ -55,7 +45,7 @@ struct Scheduler {
     }
     row = row * G::kClusterM + (G::kClusterM > 1 ? rank : 0);
     column = column * G::kClusterN + (G::kClusterN > 1 ? rank : 0);
-    return {part, static_cast<int>(batch), row * G::kTileM, column * G::kOutputN};
+    return {part, batch, row * G::kTileM, column * G::kOutputN};
   }
 
   // The columns of a part's output.

@@ -1,4 +1,4 @@
-// All that `sm80` takes from CUTLASS 2.x. A kernel includes this first, so that NVRTC can precompile it.
+// All that `sm80` takes from CUTLASS 2.x.
 #pragma once
 
 // clang-format off: the later headers rely on the earlier ones

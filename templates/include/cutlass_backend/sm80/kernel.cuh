@@ -4,6 +4,7 @@
 #include <cutlass_backend/math.cuh>
 #include <cutlass_backend/sm80/parts.cuh>
 #include <cutlass_backend/sm80/visitor.cuh>
+#include <cutlass_backend/walk.cuh>
 
 namespace cutlass_backend::sm80 {
 
@@ -41,34 +42,21 @@ class Kernel {
 
     wait_for_previous_kernel();
     for (unsigned tile = blockIdx.x; tile < division.whole; tile += gridDim.x) {
-      const cutlass::gemm::GemmCoord origin = locate(work, division, tile);
-      const auto a = operand<typename Mma::IteratorA, Config::kAKMajor>(arguments.slots[0].bound, origin.k(),
-                                                                        {work.m, work.k}, {origin.m(), 0});
-      const auto b = operand<typename Mma::IteratorB, Config::kBKMajor>(arguments.slots[1].bound, origin.k(),
-                                                                        {work.k, work.n}, {0, origin.n()});
+      const Cell cell = walk(work, division, tile);
+      const int row = cell.row * Config::kTileM, column = cell.column * Config::kTileN;
+      const auto a = operand<typename Mma::IteratorA, Config::kAKMajor>(arguments.slots[0].bound, cell.batch,
+                                                                        {work.m, work.k}, {row, 0});
+      const auto b = operand<typename Mma::IteratorB, Config::kBKMajor>(arguments.slots[1].bound, cell.batch,
+                                                                        {work.k, work.n}, {0, column});
       typename Mma::FragmentC acc;
       acc.clear();
       Mma(shared.mainloop, thread, warp, lane)(division.steps, acc, a, b, acc);
-      Epilogue(arguments, shared.epilogue, thread, warp, lane)(acc, origin, work, thread);
+      Epilogue(arguments, shared.epilogue, thread, warp, lane)(acc, {row, column, cell.batch}, work, thread);
       __syncthreads();  // the next tile's operands overwrite the exchange
     }
   }
 
  private:
-  // A tile's first row and column, and its batch. Tiles come in bands `swizzle` thick, so that those in flight at one
-  // time share most of their operands in L2.
-  CB_DEVICE static cutlass::gemm::GemmCoord locate(const Work& work, const Division& division, unsigned index) {
-    const unsigned length = work.along_n ? division.columns : division.rows;
-    const unsigned breadth = work.along_n ? division.rows : division.columns;
-    const unsigned batch = index / (length * breadth), tile = index % (length * breadth);
-    const unsigned swizzle = min(static_cast<unsigned>(work.swizzle), breadth);
-    const unsigned band = tile / (swizzle * length), within = tile % (swizzle * length);
-    const unsigned thickness = min(swizzle, breadth - band * swizzle);
-    const int along = within / thickness, across = band * swizzle + within % thickness;
-    return {(work.along_n ? across : along) * Config::kTileM, (work.along_n ? along : across) * Config::kTileN,
-            static_cast<int>(batch)};
-  }
-
   template <class Iterator, bool KMajor>
   CB_DEVICE static Iterator operand(const Bound& tensor, int batch, cutlass::MatrixCoord extent,
                                     cutlass::MatrixCoord first) {

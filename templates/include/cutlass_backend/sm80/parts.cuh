@@ -1,8 +1,9 @@
 // Chooses CUTLASS 2.x's main loop and accumulator exchange for a Config.
 #pragma once
 
-#include <cutlass_backend/element.cuh>
 #include <cutlass_backend/sm80/arch.cuh>
+#include <cutlass_backend/native.cuh>
+#include <cutlass_backend/run.cuh>
 
 namespace cutlass_backend::sm80 {
 
@@ -10,12 +11,6 @@ using cutlass::gemm::GemmShape;
 using cutlass::layout::ColumnMajor;
 using cutlass::layout::RowMajor;
 namespace threadblock = cutlass::epilogue::threadblock;
-
-template <class T>
-using Native = Select<kSame<T, bf16>  ? 0
-                      : kSame<T, f16> ? 1
-                                      : 2,
-                      cutlass::bfloat16_t, cutlass::half_t, T>;
 
 // Three stages or more are filled by cp.async. Two are filled through registers, which Turing can do too, and which
 // takes any alignment. CUTLASS rounds fp32 to TF32, and casts an int8 A to B's type, after reading shared memory.
@@ -38,7 +33,7 @@ struct Mainloop {
 // It is DefaultEpilogueTensorOp's choice for 16-bit outputs, without the many headers that come with that.
 template <class Mma>
 struct Exchange {
-  static constexpr int kElementsPerAccess = 8, kPartitionsK = 1, kFragmentsPerIteration = 1;
+  static constexpr int kElementsPerAccess = kRun, kPartitionsK = 1, kFragmentsPerIteration = 1;
 
   using Shape = typename Mma::Shape;
   using WarpMmaOperator = typename Mma::Operator;

@@ -2,8 +2,8 @@
 // stores every output. A run moves as one vector if its address allows, so one kernel serves every alignment.
 #pragma once
 
-#include <cutlass_backend/access.cuh>
 #include <cutlass_backend/manifest.cuh>
+#include <cutlass_backend/run.cuh>
 #include <cutlass_backend/sm80/arch.cuh>
 
 namespace cutlass_backend::sm80 {
@@ -19,16 +19,7 @@ class Visitor<ThreadMap, Functor, Indices<I...>, Indices<O...>> {
   template <int Index>
   using Output = typename Functor::Outputs::template At<Index>;
 
-  static constexpr int kRun = ThreadMap::kElementsPerAccess;
   static constexpr int kRuns = ThreadMap::Iterations::kCount;  // of one thread in one step
-
-  // An input waits in registers as it was stored, so that nothing depends on the load until the exchange is over.
-  template <class Access>
-  using Run = Vector<Select<Access::kInMemory, Wide<typename Access::Element>, typename Access::Element>, kRun>;
-
-  struct Place {
-    int batch, row, column;
-  };
 
  public:
   using Params = cutlass_backend::Params<kOperands + sizeof...(I) + sizeof...(O)>;
@@ -37,27 +28,27 @@ class Visitor<ThreadMap, Functor, Indices<I...>, Indices<O...>> {
 
   class Callbacks {
    public:
-    CB_DEVICE Callbacks(const Params& params, Place first) : params_(params), first_(first) {}
+    CB_DEVICE Callbacks(const Params& params, int batch, cutlass::MatrixCoord first)
+        : params_(params), batch_(batch), first_(first) {}
 
+    // The loads are in flight during the exchange.
     CB_DEVICE void begin_step(int step) {
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) {
-        ((at<I>(inputs_[run]) = load<Input<I>>(params_.slots[kOperands + I].bound, locate(step, run))), ...);
+        const Place place = clamp(locate(step, run));
+        ((at<I>(inputs_[run]) = load<Input<I>>(params_.slots[kOperands + I].bound, place)), ...);
       }
     }
 
-    template <class Accumulators>
-    CB_DEVICE void visit(int step, int, int, int run, const Accumulators& acc) {
-      const Place place = locate(step, run);
-      if (place.row >= params_.work.m || place.column >= params_.work.n) return;
-      Tuple<Run<Output<O>>...> outputs;
+    template <class Sum>
+    CB_DEVICE void visit(int step, int, int, int run, const cutlass::Array<Sum, kRun>& acc) {
+      const cutlass::MatrixCoord start = locate(step, run);
+      if (start.row() >= params_.work.m || start.column() >= params_.work.n) return;
+      Vector<Sum, kRun> sums;
 #pragma unroll
-      for (int i = 0; i < kRun; ++i) {
-        Tuple<Wide<typename Output<O>::Element>...> results;
-        Functor::apply(acc[i], widen(at<I>(inputs_[run]).elements[i])..., at<O>(results)...);
-        ((at<O>(outputs).elements[i] = narrow<typename Output<O>::Element>(at<O>(results))), ...);
-      }
-      (store<Output<O>>(params_.slots[kOperands + sizeof...(I) + O].bound, place, at<O>(outputs)), ...);
+      for (int i = 0; i < kRun; ++i) sums.elements[i] = acc[i];
+      const auto outputs = apply_to_runs<Functor>(Indices<O...>{}, sums, at<I>(inputs_[run])...);
+      (store<Output<O>>(params_.slots[kOperands + sizeof...(I) + O].bound, clamp(start), at<O>(outputs)), ...);
     }
 
     CB_DEVICE void begin_epilogue() {}
@@ -67,54 +58,27 @@ class Visitor<ThreadMap, Functor, Indices<I...>, Indices<O...>> {
     CB_DEVICE void end_epilogue() {}
 
    private:
-    CB_DEVICE Place locate(int step, int run) const {
-      const cutlass::MatrixCoord offset = ThreadMap::iteration_offset(run);
-      return {first_.batch, first_.row + step * ThreadMap::Shape::kRow + offset.row(), first_.column + offset.column()};
+    CB_DEVICE cutlass::MatrixCoord locate(int step, int run) const {
+      return first_ + cutlass::MatrixCoord(step * ThreadMap::Shape::kRow, 0) + ThreadMap::iteration_offset(run);
+    }
+    // What is read for a run past the problem's edge is never stored.
+    CB_DEVICE Place clamp(cutlass::MatrixCoord start) const {
+      const int row = min(start.row(), params_.work.m - 1), column = min(start.column(), params_.work.n - 1);
+      return {batch_, row, column, min(kRun, params_.work.n - column)};
     }
 
     template <class Access>
-    CB_DEVICE bool is_vector(const void* address, Place place) const {
-      return Access::kColumn == Step::kUnit && place.column + kRun <= params_.work.n &&
-             reinterpret_cast<i64>(address) % alignof(Run<Access>) == 0;
+    CB_DEVICE static Run<Access> load(const Bound& tensor, Place place) {
+      return load_run<Access>(tensor, place, place.length == kRun && !is_misaligned<Access>(tensor, place));
     }
-
-    // Indices are clamped to the problem's edge: what is read past it is never stored.
     template <class Access>
-    CB_DEVICE Run<Access> load(const Bound& tensor, Place place) const {
-      const int row = min(place.row, params_.work.m - 1);
-      if constexpr (Access::kColumn == Step::kUnit) {
-        const void* address = Access::address(tensor, place.batch, row, place.column);
-        if (is_vector<Access>(address, place)) return *static_cast<const Run<Access>*>(address);
-      }
-      Run<Access> run;
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) {
-        if constexpr (Access::kInMemory) {
-          run.elements[i] = *Access::address(tensor, place.batch, row, min(place.column + i, params_.work.n - 1));
-        } else {
-          run.elements[i] = Access::load(tensor, 0, 0, 0);
-        }
-      }
-      return run;
-    }
-
-    template <class Access>
-    CB_DEVICE void store(const Bound& tensor, Place place, const Run<Access>& run) const {
-      void* address = Access::address(tensor, place.batch, place.row, place.column);
-      if (is_vector<Access>(address, place)) {
-        *static_cast<Run<Access>*>(address) = run;
-        return;
-      }
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) {
-        if (place.column + i < params_.work.n) {
-          *Access::address(tensor, place.batch, place.row, place.column + i) = run.elements[i];
-        }
-      }
+    CB_DEVICE static void store(const Bound& tensor, Place place, const Run<Access>& run) {
+      store_run<Access>(tensor, place, place.length == kRun && !is_misaligned<Access>(tensor, place), run);
     }
 
     const Params& params_;
-    const Place first_;
+    const int batch_;
+    const cutlass::MatrixCoord first_;
     Tuple<Run<Input<I>>...> inputs_[kRuns];
   };
 
@@ -122,8 +86,7 @@ class Visitor<ThreadMap, Functor, Indices<I...>, Indices<O...>> {
 
   // `origin` is the tile's first row and column, and its batch.
   CB_DEVICE Callbacks get_callbacks(cutlass::gemm::GemmCoord origin, int thread, const Work&) const {
-    const cutlass::MatrixCoord offset = ThreadMap::initial_offset(thread);
-    return {params_, {origin.k(), origin.m() + offset.row(), origin.n() + offset.column()}};
+    return {params_, origin.k(), cutlass::MatrixCoord(origin.mn()) + ThreadMap::initial_offset(thread)};
   }
 
  private:
