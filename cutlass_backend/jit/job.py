@@ -21,6 +21,9 @@ class Target(enum.Enum):
 # Peak memory of one build, rounded up.
 _GIGABYTES = {Target.CUBIN: 1, Target.LAUNCHER: 1, Target.LIBRARY: 4, Target.EXECUTABLE: 4}
 
+# libcu++ unrolls its type lists 16 times by macro, which costs NVRTC a second: as much as all the rest of a lean build.
+_SHORT_UNROLLING = "-D_CCCL_META_UNROLL_LIMIT=4"
+
 
 @dataclass(frozen=True)
 class Job:
@@ -55,7 +58,7 @@ class Job:
         flags = ["-std=c++17", "-DNDEBUG", "-w", f"-Xptxas=-O{options.optimization_level}"]
         flags += ["-lineinfo"] if options.line_info else []
         if self.target is Target.CUBIN:
-            return [*flags, f"-arch=sm_{self.code}", "-default-device"]
+            return [*flags, f"-arch=sm_{self.code}", "-default-device", _SHORT_UNROLLING]
         flags += [f"-gencode=arch=compute_{self.code},code=sm_{self.code}", "--expt-relaxed-constexpr", "-O1"]
         return flags + shared if self.target is Target.LIBRARY else flags
 
