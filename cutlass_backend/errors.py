@@ -42,6 +42,11 @@ class LaunchError(CutlassBackendError):
     """A kernel could not be loaded or launched, or was called with tensors that do not fit it."""
 
 
+def cause_of(error: BaseException) -> str:
+    """One line about a foreign error."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0]
+
+
 def warn_once(message: str) -> None:
     if message not in _warned:
         _warned.add(message)

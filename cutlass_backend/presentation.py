@@ -17,14 +17,14 @@ _WIDTH = 110
 _SHOWN_FINALISTS = 4
 
 
-def short_name(contender: str) -> str:
+def _short_name(contender: str) -> str:
     """`lean 128x128 2x1 pingpong`, from a kernel's full name."""
     parts = contender.split("_")
     return contender if len(parts) < 8 else " ".join([parts[2], *parts[5:8], *{"splitk"}.intersection(parts)])
 
 
 def _label(trial: Trial) -> str:
-    return short_name(trial.contender) + (f" ({trial.variant})" if trial.variant not in ("", "whole") else "")
+    return _short_name(trial.contender) + (f" ({trial.variant})" if trial.variant not in ("", "whole") else "")
 
 
 def columns(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[str]:
@@ -93,7 +93,7 @@ def table(report: "Report") -> str:
         entry = group.entry
         speedup = f"{entry.speedup:.2f}x" if entry.speedup and entry.taken else "-"
         rows.append(
-            (group.title, f"{entry.op} {entry.dtype}", str(entry.sizes or "?"), short_name(entry.winner), speedup)
+            (group.title, f"{entry.op} {entry.dtype}", str(entry.sizes or "?"), _short_name(entry.winner), speedup)
         )
     header, *heads = columns(rows, right=[4])
     lines = [header, "-" * len(header)] if groups else []
@@ -123,5 +123,4 @@ def page(report: "Report") -> str:
         groups=groups,
         speedups=[(group.title, group.entry.speedup) for group in groups if group.entry.speedup],
         builds=seconds.most_common(),
-        short_name=short_name,
     )

@@ -8,14 +8,13 @@ from cutlass_backend.autotune import cublaslt
 from cutlass_backend.autotune.gpu import Gpu
 from cutlass_backend.autotune.rotation import Entrant
 from cutlass_backend.autotune.search import Candidate, Heat
-from cutlass_backend.autotune.task import INDUCTOR, Decision, Task, Trial
+from cutlass_backend.autotune.task import INDUCTOR, MARGIN, Decision, Task, Trial
 from cutlass_backend.ir.fusion import Workload
 from cutlass_backend.kernels.spec import Walk
 from cutlass_backend.options import Options
 from cutlass_backend.runtime.cublaslt import NAME as CUBLASLT
 from cutlass_backend.runtime.program import Choice
 
-_MARGIN = 1.01  # a smaller lead is within the noise of the race
 _FINALISTS, _WALKS_EACH = 4, 2  # for each variant
 _WITHIN = 1.15  # of the best screening time; those times were not interleaved, and can be this far off
 
@@ -106,7 +105,7 @@ class Final:
             total = self._with_surcharge(time, finalist.variant, size)
             self._trials.append(replace(finalist.trial, microseconds=total, final=True))
             speedup = round(rival / total, 4) if rival and total else None
-            choice = finalist.choice if speedup is None or speedup >= _MARGIN else Choice(finalist.choice.sizes)
+            choice = finalist.choice if speedup is None or speedup >= MARGIN else Choice(finalist.choice.sizes)
             choices[finalist.variant] = replace(choice, speedup=speedup)
         return choices
 

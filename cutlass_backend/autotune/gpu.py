@@ -14,7 +14,7 @@ from cutlass_backend.autotune import timing
 from cutlass_backend.autotune.rotation import Entrant, Rotation
 from cutlass_backend.autotune.screening import Request, Result, bound
 from cutlass_backend.autotune.task import Surcharge
-from cutlass_backend.errors import ChildError
+from cutlass_backend.errors import ChildError, log
 from cutlass_backend.ir.fusion import Workload
 from cutlass_backend.kernels.spec import Binary, Walk
 from cutlass_backend.options import Options
@@ -56,6 +56,12 @@ class Gpu:
             finally:
                 del rotation
                 torch.cuda.empty_cache()
+
+    def start_worker(self) -> None:
+        """For a Worker that is soon to come. Until it is asked something, the process only imports torch."""
+        log.debug("starting the tuning process early")
+        command = (self.worker_module, self.uuid)
+        _workers.give_back(_workers.take(*command), *command)
 
 
 class Worker:

@@ -1,6 +1,7 @@
 """Checks and times one candidate. This runs in the worker process, where a bad kernel can do no harm."""
 
 import functools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from cutlass_backend import serial
 from cutlass_backend.autotune import check, timing
 from cutlass_backend.autotune.rotation import Rotation
 from cutlass_backend.autotune.tensors import Tensors
+from cutlass_backend.errors import cause_of
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.epilogue import Epilogue, Node
 from cutlass_backend.ir.fusion import Fusion, Layout, Output, Workload
@@ -20,6 +22,8 @@ from cutlass_backend.ir.product import Product
 from cutlass_backend.jit.cache import Cache
 from cutlass_backend.kernels.spec import Binary, Walk
 from cutlass_backend.runtime.kernel import Kernel, data_of
+
+_FAULTS = ("illegal", "misaligned", "launch failure", "invalid argument")  # CUDA's words for a kernel's own
 
 _PLAIN = Fusion(
     Product(DType.F16, DType.F16), (), (Output(DType.F16),), Epilogue((Node("acc", DType.F32, (), "0"),), (0,))
@@ -48,6 +52,27 @@ def bound(kernel: Kernel, workload: Workload, walk: Walk, tensors: Tensors) -> t
     return functools.partial(launch, data_of(workload.fusion, tensors.arguments(workload)))
 
 
+def check_walks(fusion: Fusion, arguments: Sequence[Any], runs: Mapping[Walk, timing.Run]) -> str | None:
+    """What is wrong with a kernel, if anything. Walks that leave K whole must give the same bits.
+
+    The others need not, as the walk decides which tiles are divided.
+    """
+    outputs = fusion.split(arguments)[2]
+    first: Walk | None = None
+    checked: list[Tensor] = []
+    for walk in sorted(runs, key=lambda walk: walk.splits != 1):
+        check.poison(outputs)
+        runs[walk]()
+        if first and all(map(torch.equal, map(check.bits, outputs), checked)):
+            continue
+        if first and walk.splits == 1:
+            return f"wrong result: {walk} gives other bits than {first}"
+        if wrong := check.mismatch(fusion, arguments):
+            return f"{wrong}, with {walk}"
+        first, checked = walk, [check.bits(output).clone() for output in outputs] if len(runs) > 1 else []
+    return None
+
+
 class Screener:
     def __init__(self, uuid: str) -> None:
         """The GPU is named by its UUID, as the parent may have changed CUDA_VISIBLE_DEVICES since it numbered them."""
@@ -64,10 +89,8 @@ class Screener:
             torch.cuda.set_device(self._device)
             result = self._screen(serial.typed(Request, request)) if request else self._rest()
         except Exception as error:
-            cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
-            kernels_fault = any(
-                word in cause for word in ("illegal", "misaligned", "launch failure", "invalid argument")
-            )
+            cause = cause_of(error)
+            kernels_fault = any(word in cause for word in _FAULTS)
             result = Result(failure=cause, lasting=kernels_fault, out_of_memory="out of memory" in cause)
         return serial.plain(result)
 
@@ -84,16 +107,10 @@ class Screener:
         if workload != self._workload:
             self._workload, self._rotation = workload, Rotation(self._device)
         arguments = self._rotation.first.arguments(workload)
-        outputs = fusion.split(arguments)[2]
         kernel = Kernel(request.binary, Cache(request.cache_dir), self._device.index)
-        entrants = [functools.partial(bound, kernel, workload, walk) for walk in request.walks]
+        entrants = {walk: functools.partial(bound, kernel, workload, walk) for walk in request.walks}
 
-        checked: list[Tensor] = []
-        for walk, entrant in zip(request.walks, entrants, strict=True):
-            check.poison(outputs)
-            entrant(self._rotation.first)()
-            if not checked or not all(map(torch.equal, map(check.bits, outputs), checked)):
-                if wrong := check.mismatch(fusion, arguments):
-                    return Result(failure=f"{wrong}, with {walk}")
-                checked = [check.bits(output).clone() for output in outputs] if entrants[1:] else []
-        return Result(tuple(timing.race(self._rotation.runs(entrants), rounds=3, round_microseconds=400)))
+        failure = check_walks(fusion, arguments, {walk: each(self._rotation.first) for walk, each in entrants.items()})
+        if failure:
+            return Result(failure=failure)
+        return Result(tuple(timing.race(self._rotation.runs([*entrants.values()]), rounds=3, round_microseconds=400)))

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from cutlass_backend.autotune.tensors import Tensors
 
 INDUCTOR = "inductor"
+MARGIN = 1.01  # a smaller lead is within the noise of a race
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from cutlass_backend.errors import OptionError
+from cutlass_backend.errors import OptionError, cause_of
 
 if TYPE_CHECKING:
     from cutlass_backend.ir.fusion import Workload
@@ -115,7 +115,5 @@ def workload(sizes: tuple[int, ...], arguments: argparse.Namespace, options: "Op
         inputs = {name: tensor(*shapes[kind]) for name in names for kind in shapes if name.startswith(kind)}
         module = trace(function, (matrix(m, k, arguments.layout[0]), matrix(k, n, arguments.layout[1]), inputs))
     except (SyntaxError, ValueError, TypeError, RuntimeError, ArithmeticError) as error:
-        raise OptionError(
-            f"cannot use the epilogue {arguments.epilogue[:80]!r}: {str(error).splitlines()[0]}"
-        ) from None
+        raise OptionError(f"cannot use the epilogue {arguments.epilogue[:80]!r}: {cause_of(error)}") from None
     return plan_whole(module, options, any_device=True).arrangements[0].workload({})

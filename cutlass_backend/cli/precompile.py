@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--report", type=Path, action="append", default=[], help="the output of `explain --json`")
     parser.add_argument("--recorded", action="store_true", help="every problem that this cache has seen")
     parser.add_argument("--arch", type=_arch, default=90, help="default: sm_90")
-    parser.add_argument("--sm-count", type=_sm_count, default=132, help="default: 132; a PCIe H100 has 114")
+    parser.add_argument("--sm-count", type=_sm_count, help="default: an H200's; a PCIe H100 has 114")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -48,8 +48,8 @@ def run(arguments: argparse.Namespace) -> None:
     workloads += [workload for report in reports for entry in report for workload in entry.workloads]
     if not workloads:
         raise OptionError("there is no problem to build for; give sizes such as 4096x4096x4096, --report or --recorded")
-    count = 0
-    for build in ahead.build(dict.fromkeys(workloads), options, ahead.device_for(arguments.arch, arguments.sm_count)):
+    count, device = 0, ahead.device_for(arguments.arch, arguments.sm_count or ahead.SM_COUNT)
+    for build in ahead.build(dict.fromkeys(workloads), options, device):
         print(f"{build.key[:12]}  {build.seconds:5.1f} s  {build.name}", flush=True)
         count += 1
     print(f"{count} kernels for sm_{arguments.arch} are in {options.cache_dir}.")

@@ -13,7 +13,7 @@ from torch.fx import Graph, GraphModule
 
 from cutlass_backend import config, options
 from cutlass_backend.errors import log
-from cutlass_backend.inductor.graph_pass import FusionPass, inductor_is_tuning
+from cutlass_backend.inductor.graph_pass import FusionPass, anticipate, inductor_is_tuning
 
 _HOOK = "post_grad_custom_post_pass"
 
@@ -92,6 +92,7 @@ def backend(
     options: Mapping[str, Any] | None = None,
 ) -> Any:
     ours, theirs = split_options(mode, options or {})
+    anticipate(example_inputs, ours)
     theirs[_HOOK] = FusionPass(ours, _as_passes(theirs.get(_HOOK, getattr(inductor_config, _HOOK))))
     return compile_fx(module, example_inputs, config_patches=theirs)
 

@@ -11,7 +11,7 @@ from torch._inductor.runtime.autotune_cache import inductor_meta_from_config
 from torch.fx import Graph, GraphModule, Node
 
 from cutlass_backend.autotune.tensors import Request, Tensors
-from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.errors import UnsupportedError, cause_of
 from cutlass_backend.inductor import pointwise
 from cutlass_backend.inductor.gemm import operand_slots, operands
 from cutlass_backend.inductor.region import Rival, results_of
@@ -100,8 +100,6 @@ def compile_rival(rival: Rival, values: Values) -> Callable[[Tensors], Callable[
             with torch.no_grad():
                 run = torch._inductor.compile(extraction.module, examples, options=_SETTINGS)
         except Exception as error:
-            cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
-            raise UnsupportedError(
-                f"Inductor's code for the region could not be built for the race: {cause}"
-            ) from error
+            reason = f"Inductor's code for the region could not be built for the race: {cause_of(error)}"
+            raise UnsupportedError(reason) from error
     return lambda tensors: functools.partial(run, *tensors.take(extraction.requests))

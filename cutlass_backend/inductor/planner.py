@@ -20,15 +20,13 @@ from cutlass_backend.inductor.region import Rules
 from cutlass_backend.inductor.survey import Survey
 from cutlass_backend.inductor.symbolic import Values, concrete, is_static, value_of
 from cutlass_backend.inductor.variants import Field, Variants
-from cutlass_backend.ir.problem import Sizes, sizes_of
+from cutlass_backend.ir.problem import Sizes, joined, sizes_of
 from cutlass_backend.ir.product import Form
 from cutlass_backend.kernels import FAMILIES
 from cutlass_backend.options import Options
 from cutlass_backend.runtime.call import describe_device
 
-aten = torch.ops.aten
-
-_REPORTED = (aten._int_mm, aten._scaled_mm, aten._scaled_mm_v2, aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
+_REPORTED = {gemm.overloadpacket for gemm in GEMMS}  # with the overloads that we do not take
 _WORTH_TUNING = 2**30  # multiply-adds
 _LARGE_OPERAND = 2**23  # elements: reading them takes as long, however few rows the other operand has
 _FILLS_A_GPU = 2**22  # output elements: about two waves of tiles
@@ -50,9 +48,7 @@ def _sizes_to_tune(a: Tensor, b: Tensor, options: Options) -> list[Values]:
 
 def _sizes_at(core: Core, values: Values) -> Sizes:
     shapes = [[concrete(size, values) for size in value_of(operand).shape] for operand in core.operands]
-    parts = list(map(sizes_of, shapes[::2], shapes[1::2]))
-    joined = "k" if core.product.form is Form.SUMMED else "n"
-    return replace(parts[0], **{joined: sum(getattr(part, joined) for part in parts)})
+    return joined(list(map(sizes_of, shapes[::2], shapes[1::2])), core.product.form)[0]
 
 
 def _check_size(sizes: Sizes, options: Options) -> None:
@@ -124,9 +120,8 @@ class _Planner:
         variants = Variants(match, plan.tuned_at, survey, field)
         offered, rival = variants.offered(), variants.rival() if field.raced else None
 
-        for region in dict.fromkeys(
-            [match.whole, *(each.region for each in offered.values() if each.region.reductions)]
-        ):
+        reduced = [each.region for each in offered.values() if each.region.reductions]
+        for region in dict.fromkeys([match.whole, *reduced]):
             placement.reserve(region, survey)
         placement.claim(match.whole, survey)
         dynamic = not all(is_static(value_of(argument)) for argument in match.whole.arguments)

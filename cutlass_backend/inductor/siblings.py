@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from torch.fx import Node
 
-from cutlass_backend.autotune.task import INDUCTOR, Decision, Surcharge, Variant
+from cutlass_backend.autotune.task import INDUCTOR, MARGIN, Decision, Surcharge, Variant
 from cutlass_backend.errors import UnsupportedError, log
 from cutlass_backend.inductor import placement
 from cutlass_backend.inductor.core import Core
@@ -21,8 +21,6 @@ from cutlass_backend.inductor.survey import Survey
 from cutlass_backend.inductor.variants import Field
 from cutlass_backend.ir.problem import geometry_of
 from cutlass_backend.ir.product import MAX_PARTS, Form
-
-_MARGIN = 1.01  # a smaller lead is within the noise of the races
 
 
 def _can_join(arrangement: Arrangement) -> bool:
@@ -103,7 +101,7 @@ def settle(decided: dict[Plan, Decision]) -> dict[Plan, Decision]:
     for plan, decision in decided.items():
         if parts := [part for part in plan.instead_of if part in decided]:
             apart = _speedup_apart([decided[part] for part in parts])
-            wins = decision.variant is not None and (decision.speedup is None or decision.speedup >= apart * _MARGIN)
+            wins = decision.variant is not None and (decision.speedup is None or decision.speedup >= apart * MARGIN)
             log.debug(
                 "the siblings of %s: a speedup of %s together, and of %.3f apart", plan.gemm, decision.speedup, apart
             )

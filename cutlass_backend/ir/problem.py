@@ -75,6 +75,11 @@ class Problem:
     outputs: tuple[Access, ...]
     epilogue: Epilogue
 
+    def with_operands_alone_aligned(self, a: Operand, b: Operand) -> "Problem":
+        """For a kernel that looks at the addresses of its inputs and outputs as it runs."""
+        inputs, outputs = (tuple(replace(x, align=Align.ELEMENT) for x in xs) for xs in (self.inputs, self.outputs))
+        return replace(self, a=a, b=b, inputs=inputs, outputs=outputs)
+
 
 @dataclass(frozen=True)
 class Sizes:
@@ -125,6 +130,13 @@ class Geometry:
 def sizes_of(a: Sequence[int], b: Sequence[int]) -> Sizes:
     """The sizes of `a @ b`, given their shapes."""
     return Sizes(a[0] if len(a) == 3 else 1, a[-2], b[-1], a[-1])
+
+
+def joined(parts: Sequence[Sizes], form: Form) -> tuple[Sizes, tuple[int, ...]]:
+    """The sizes of all parts together, and each one's N, or for a sum its K."""
+    axis = "k" if form is Form.SUMMED else "n"
+    extents = tuple(getattr(part, axis) for part in parts)
+    return replace(parts[0], **{axis: sum(extents)}), extents
 
 
 def level_extents(levels: Levels, shape: Sequence[int], extent: int) -> list[int]:
@@ -187,9 +199,7 @@ def measure(fusion: Fusion, layouts: Sequence[Layout]) -> Geometry:
     if fusion.transposed:
         parts = [replace(part, m=part.n, n=part.m) for part in parts]
         sides_of_parts, others = [(b, a) for a, b in sides_of_parts], [view.transposed for view in others]
-    joined = "k" if fusion.product.form is Form.SUMMED else "n"
-    extents = tuple(getattr(part, joined) for part in parts)
-    sizes = replace(parts[0], **{joined: sum(extents)})
+    sizes, extents = joined(parts, fusion.product.form)
     _check_limits(sizes)
     return Geometry(sizes, (*itertools.chain(*sides_of_parts), *others), fusion.transposed, extents)
 

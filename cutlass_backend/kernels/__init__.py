@@ -1,10 +1,9 @@
 """The kernel families, and which of their kernels are worth trying on a problem."""
 
 import re
-from dataclasses import replace
 
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.ir.problem import Access, Align, Operand, Problem, Sizes
+from cutlass_backend.ir.problem import Operand, Problem, Sizes
 from cutlass_backend.kernels import collective, lean, sm80
 from cutlass_backend.kernels.ranking import Ranker, rank
 from cutlass_backend.kernels.spec import Device, Family, KernelSpec
@@ -45,11 +44,5 @@ def candidates(
 
 def pointwise(problem: Problem, device: Device, options: Options) -> KernelSpec:
     """The kernel that applies the epilogue to a finished product, whatever the alignment. It cannot reduce."""
-
-    def unaligned(accesses: tuple[Access, ...]) -> tuple[Access, ...]:
-        return tuple(replace(access, align=Align.ELEMENT) for access in accesses)
-
-    general = Problem(
-        problem.product, Operand(), Operand(), unaligned(problem.inputs), unaligned(problem.outputs), problem.epilogue
-    )
+    general = problem.with_operands_alone_aligned(Operand(), Operand())
     return KernelSpec("pointwise", general, None, options.fast_math, device.arch)

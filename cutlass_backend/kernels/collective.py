@@ -34,7 +34,7 @@ class Plan:
 
 
 def _by_tma(access: Access) -> bool:
-    return access.suits_tma and access.dtype.is_float and access.dtype.size > 1
+    return access.suits_tma and access.dtype.is_float and not access.dtype.is_fp8
 
 
 def adapt(problem: Problem, arch: int) -> Problem:

@@ -40,33 +40,21 @@ _FEWEST_STEPS = 4  # in a piece
 _WORTH_TIMING = 1.12  # times the best division's estimate
 
 
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def _slowest(*times: float) -> float:
     """A soft maximum: limits that are close add to one another."""
     return float(sum(time**6 for time in times) ** (1 / 6))
 
 
-def _grid(sizes: Sizes, tiling: Tiling) -> tuple[int, int]:
-    """Clusters' tiles along M and N."""
-    return _ceil_div(sizes.m, tiling.tile_m * tiling.cluster_m), _ceil_div(sizes.n, tiling.tile_n * tiling.cluster_n)
-
-
 def _step(problem: Problem, sizes: Sizes, tiling: Tiling) -> float:
     m, n, product, stage = tiling.tile_m, tiling.tile_n, problem.product, hopper.stage_bytes(problem, tiling)
-    rows, columns = min(m, sizes.m) / tiling.cluster_n, min(n, sizes.n) / tiling.cluster_m
-    from_l2 = (rows * product.a.size + columns * product.b.size) * hopper.tile_k(problem)
-    along_m, along_n = _grid(sizes, tiling)
-    streamed = (rows * product.a.size * (along_n == 1) + columns * product.b.size * (along_m == 1)) * hopper.tile_k(
-        problem
-    )
+    a_bytes = min(m, sizes.m) / tiling.cluster_n * product.a.size * hopper.tile_k(problem)
+    b_bytes = min(n, sizes.n) / tiling.cluster_m * product.b.size * hopper.tile_k(problem)
+    rows, columns = tiling.grid(sizes)
     stages = (hopper.SHARED_BYTES - 16 * 1024) // stage
     limits = (
         m * n / 32,  # the tensor cores
-        from_l2 * _PER_L2_BYTE,
-        streamed * _PER_STREAMED_BYTE,
+        (a_bytes + b_bytes) * _PER_L2_BYTE,
+        (a_bytes * (columns == 1) + b_bytes * (rows == 1)) * _PER_STREAMED_BYTE,
         _LOAD_LATENCY / stages,
         _SHORTEST_STEP + m * _PER_CAST_ROW * product.is_mixed,
     )
@@ -86,27 +74,27 @@ def _epilogue(problem: Problem, tiling: Tiling) -> float:
 def _times(problem: Problem, sizes: Sizes, tiling: Tiling, device: Device) -> dict[int, float]:
     """The kernel's time for each way to divide K that it can take."""
     product, cluster = problem.product, tiling.cluster_m * tiling.cluster_n
-    clusters, tiles = max(device.sm_count // cluster, 1), sizes.batch * math.prod(_grid(sizes, tiling))
-    steps, epilogue = _ceil_div(sizes.k, hopper.tile_k(problem)), _epilogue(problem, tiling)
+    clusters, tiles = max(device.sm_count // cluster, 1), sizes.batch * math.prod(tiling.grid(sizes))
+    steps, epilogue = math.ceil(sizes.k / hopper.tile_k(problem)), _epilogue(problem, tiling)
     main_loop = steps * _step(problem, sizes, tiling)
     # Under ping-pong an epilogue hides behind the other warpgroup's main loop, but for the last.
     each = _slowest(main_loop, (main_loop + epilogue) / 2) if tiling.ping_pong else main_loop + epilogue
     waves, tail = divmod(tiles, clusters)
 
     def rounds(jobs: int) -> float:
-        return (1 - _IDLE_REFUND) * _ceil_div(jobs, clusters) + _IDLE_REFUND * jobs / clusters
+        return (1 - _IDLE_REFUND) * math.ceil(jobs / clusters) + _IDLE_REFUND * jobs / clusters
 
     times = {1: rounds(tiles) * each + tiling.ping_pong * epilogue}
     for splits in _SPLITS if tiling.splits_k and tail else ():
         pieces = splits or min(clusters / tail, 8)
         if steps / pieces >= _FEWEST_STEPS:
-            jobs = _ceil_div(tail * splits, clusters) if splits else 2
+            jobs = math.ceil(tail * splits / clusters) if splits else 2
             exchange = jobs * _PER_PIECE + (jobs + pieces) * tiling.tile_m * tiling.tile_n * 4 * _PER_PARTIAL_BYTE
             last_wave = main_loop / pieces * (rounds(tail * splits) if splits else _STREAM_K_SLOWDOWN)
             times[splits] = waves * each + last_wave + exchange + epilogue
     operand_bytes = sizes.batch * sizes.k * (sizes.m * product.a.size + sizes.n * product.b.size)
     memory = operand_bytes * _PER_MEMORY_BYTE / device.sm_count
-    memory *= 1 if 1 in _grid(sizes, tiling) else _REREAD_SLOWDOWN
+    memory *= 1 if 1 in tiling.grid(sizes) else _REREAD_SLOWDOWN
     return {key: _START + _CLUSTER_START * (cluster > 1) + _slowest(time, memory) for key, time in times.items()}
 
 
@@ -119,7 +107,7 @@ def estimate(problem: Problem, sizes: Sizes, tiling: Tiling, device: Device) -> 
 
 
 def walks(problem: Problem, sizes: Sizes, tiling: Tiling, device: Device) -> list[Walk]:
-    rows, columns = _grid(sizes, tiling)
+    rows, columns = tiling.grid(sizes)
     times = _times(problem, sizes, tiling, device)
     ranked = sorted(times, key=times.__getitem__)
     divisions = [splits for splits in ranked if times[splits] <= times[ranked[0]] * _WORTH_TIMING]

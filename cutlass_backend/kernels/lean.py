@@ -49,15 +49,19 @@ def _column_unit(problem: Problem) -> int:
     return 16 if problem.b.k_major else 32  # a chunk, or a panel of B
 
 
+def _suits(product: Product, schedule: Schedule, tile_m: int) -> bool:
+    """Where a consumer waits for each step's WGMMAs, ping-pong would leave the tensor cores idle. Anywhere else it does
+    all that a cooperative block with one consumer can."""
+    if product.is_mixed or lean_plan.promotes(product):
+        return schedule is Schedule.COOPERATIVE
+    return schedule is Schedule.PING_PONG or tile_m > 64
+
+
 def tilings(problem: Problem, arch: int) -> Iterator[Tiling]:
     product = problem.product
     unit = _column_unit(problem) * product.accumulators
-    # Where a consumer waits for each step's WGMMAs, ping-pong would leave the tensor cores idle. Anywhere else it does
-    # all that a cooperative block with one consumer can.
-    waits = product.is_mixed or lean_plan.promotes(product)
     for (schedule, tile_m), widths in _WIDTHS.items():
-        if not waits if schedule is Schedule.PING_PONG else waits or tile_m > 64:
-            for tile_n, cluster, splits_k in itertools.product(widths, _CLUSTERS, (False, True)):
-                tiling = Tiling(schedule, tile_m, tile_n, *cluster, splits_k)
-                if tile_n % unit == 0 and lean_plan.has_registers(product, tiling):
-                    yield tiling
+        for tile_n, cluster, splits_k in itertools.product(widths, _CLUSTERS, (False, True)):
+            tiling = Tiling(schedule, tile_m, tile_n, *cluster, splits_k)
+            if _suits(product, schedule, tile_m) and tile_n % unit == 0 and lean_plan.has_registers(product, tiling):
+                yield tiling

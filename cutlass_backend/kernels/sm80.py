@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.fusion import ALIGNMENT
-from cutlass_backend.ir.problem import Access, Align, Operand, Problem, Sizes
+from cutlass_backend.ir.problem import Operand, Problem, Sizes
 from cutlass_backend.ir.product import Form, Product
 from cutlass_backend.kernels.spec import Device, Schedule, Tiling, Walk
 
@@ -67,12 +67,12 @@ def _check(problem: Problem, arch: int) -> None:
     if any(output.reduction for output in problem.outputs):
         raise UnsupportedError("it has no reductions")
     dtypes = [value.dtype for values in (problem.inputs, problem.outputs, problem.epilogue.nodes) for value in values]
-    if arch < _ADA and any(dtype.is_float and dtype.size == 1 for dtype in dtypes):
+    if arch < _ADA and any(dtype.is_fp8 for dtype in dtypes):
         raise UnsupportedError(f"FP8 needs sm_{_ADA} or later")
 
 
 def adapt(problem: Problem, arch: int) -> Problem:
-    """Operands move in pieces of 16 bytes, of 4, or of one element. The epilogue looks at its addresses as it runs."""
+    """Operands move in pieces of 16 bytes, of 4, or of one element."""
     _check(problem, arch)
     widths = (ALIGNMENT, _ASYNC_BYTES) if _is_asynchronous(problem, arch) else (ALIGNMENT,)
 
@@ -80,11 +80,9 @@ def adapt(problem: Problem, arch: int) -> Problem:
         width = next((width for width in widths if width <= operand.whole), dtype.size)
         return Operand(operand.k_major, width, width)
 
-    def unaligned(accesses: tuple[Access, ...]) -> tuple[Access, ...]:
-        return tuple(replace(access, align=Align.ELEMENT) for access in accesses)
-
-    a, b = coarse(problem.a, problem.product.a), coarse(problem.b, problem.product.b)
-    return replace(problem, a=a, b=b, inputs=unaligned(problem.inputs), outputs=unaligned(problem.outputs))
+    return problem.with_operands_alone_aligned(
+        coarse(problem.a, problem.product.a), coarse(problem.b, problem.product.b)
+    )
 
 
 def _is_asynchronous(problem: Problem, arch: int) -> bool:
@@ -113,10 +111,6 @@ def plan(problem: Problem, tiling: Tiling, arch: int) -> Plan:
     return Plan(tile_k, warp_m, warp_n, (32 if arch >= _AMPERE else 16) // product.b.size, stages, limit)
 
 
-def _grid(sizes: Sizes, tiling: Tiling) -> tuple[int, int]:
-    return math.ceil(sizes.m / tiling.tile_m), math.ceil(sizes.n / tiling.tile_n)
-
-
 def estimate(problem: Problem, sizes: Sizes, tiling: Tiling, device: Device) -> float:
     """The kernel's time, in cycles. A narrow load costs as much as a wide one."""
     m, n, product = tiling.tile_m, tiling.tile_n, problem.product
@@ -126,12 +120,12 @@ def estimate(problem: Problem, sizes: Sizes, tiling: Tiling, device: Device) -> 
     fetch = loads * ALIGNMENT / _L2_BYTES_PER_CYCLE
     main_loop = math.ceil(sizes.k / tile_k) * (max(multiply, fetch) + min(multiply, fetch) / 4 + _STEP_CYCLES)
     epilogue = m * n / 64 * (2 + len(problem.epilogue.ops) + len(problem.inputs) + len(problem.outputs))
-    return 2000 + math.ceil(sizes.batch * math.prod(_grid(sizes, tiling)) / device.sm_count) * (main_loop + epilogue)
+    return 2000 + math.ceil(sizes.batch * math.prod(tiling.grid(sizes)) / device.sm_count) * (main_loop + epilogue)
 
 
 def walks(problem: Problem, sizes: Sizes, tiling: Tiling, device: Device) -> list[Walk]:
     """The tile orders that are worth timing."""
-    rows, columns = _grid(sizes, tiling)
+    rows, columns = tiling.grid(sizes)
     if rows * columns <= device.sm_count:
         return [Walk()]
     sides = ((True, rows), (False, columns))

@@ -1,6 +1,7 @@
 """How to compute a problem: the values that name one kernel, and the interface of a kernel family."""
 
 import enum
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -40,6 +41,10 @@ class Tiling:
     @property
     def ping_pong(self) -> bool:
         return self.schedule is Schedule.PING_PONG
+
+    def grid(self, sizes: Sizes) -> tuple[int, int]:
+        """How many of a cluster's tiles cover M, and N."""
+        return math.ceil(sizes.m / (self.tile_m * self.cluster_m)), math.ceil(sizes.n / (self.tile_n * self.cluster_n))
 
 
 STREAM_K = 0

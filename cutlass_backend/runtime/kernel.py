@@ -16,7 +16,7 @@ from cutlass_backend.kernels.spec import Binary, Walk
 from cutlass_backend.options import Options
 from cutlass_backend.runtime import abi
 
-# Launches a kernel on the current stream, given an address or a value for each operand, input and each output.
+# Launches a kernel on the current stream, given an address or a value for each operand, input and output.
 Launch = Callable[[Sequence[Any]], None]
 
 
@@ -80,13 +80,9 @@ def load(binary: Binary, options: Options, device: int) -> Kernel:
     return Kernel(obtain(binary, options), Cache(options.cache_dir), device)
 
 
-def readers(fusion: Fusion) -> list[Callable[[Any], Any]]:
-    """For each operand, input and output, the function that gives its address or its value."""
-    address = torch.Tensor.data_ptr
-    inputs = [(float if read.dtype.is_float else int) if read.by_value else address for read in fusion.inputs]
-    return [*[address] * fusion.product.operands, *inputs, *[address] * len(fusion.outputs)]
-
-
 def data_of(fusion: Fusion, arguments: Sequence[Any]) -> list[Any]:
     """What a Launch takes, from the operands, the inputs and the outputs."""
-    return [read(argument) for read, argument in zip(readers(fusion), arguments, strict=True)]
+    address = torch.Tensor.data_ptr
+    inputs = [(float if read.dtype.is_float else int) if read.by_value else address for read in fusion.inputs]
+    readers: list[Any] = [*[address] * fusion.product.operands, *inputs, *[address] * len(fusion.outputs)]
+    return [read(argument) for read, argument in zip(readers, arguments, strict=True)]

@@ -24,10 +24,8 @@ Runner = Callable[[Sequence[Any], Sequence[Any]], object]
 
 def _is_bare(fusion: Fusion, *ops: str) -> bool:
     """Whether the fusion is one product in a library's own type, and these ops."""
-    product = fusion.product
-    ordinary = product.form is Form.SINGLE and [(o.dtype, o.reduction) for o in fusion.outputs] == [
-        (product.unfused, None)
-    ]
+    outputs = [(output.dtype, output.reduction) for output in fusion.outputs]
+    ordinary = fusion.product.form is Form.SINGLE and outputs == [(fusion.product.unfused, None)]
     return ordinary and sorted(node.op for node in fusion.epilogue.nodes) == sorted(["acc", *ops])
 
 

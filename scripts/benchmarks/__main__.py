@@ -21,12 +21,11 @@ def main():
     parser.add_argument("--json", type=Path, help="where to write the results")
     parser.add_argument("--keep", type=Path, help="startup: a folder in which to leave the caches")
     parser.add_argument("--cold-only", action="store_true", help="startup: skip the warm start")
-    parser.add_argument("--own-caches", action="store_true", help="startup: fill the caches that other suites use")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("the benchmarks need a GPU")
 
-    startup = {"keep": arguments.keep, "warm": not arguments.cold_only, "own_caches": arguments.own_caches}
+    startup = {"keep": arguments.keep, "warm": not arguments.cold_only}
     extra = startup if arguments.suite == "startup" else {}
     results = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "command": sys.argv[1:], "rows": {}}
     for name, row in importlib.import_module(arguments.suite).run(arguments.names, arguments.contenders, **extra):

@@ -36,26 +36,19 @@ def first_call(name, contender):
     return time.perf_counter() - start
 
 
-def in_new_process(name, contender, caches=None):
-    environment = os.environ | (
-        {variable: str(caches / folder) for variable, folder in _CACHES.items()} if caches else {}
-    )
+def in_new_process(name, contender, caches):
+    environment = os.environ | {variable: str(caches / folder) for variable, folder in _CACHES.items()}
     done = subprocess.run([sys.executable, __file__, name, contender], env=environment, stdout=subprocess.PIPE)
     return None if done.returncode else round(float(done.stdout.split()[-1]), 1)
 
 
-def run(names, contenders, keep=None, warm=True, own_caches=False):
-    """With `keep`, the caches are left there, one folder for each workload and contender.
-
-    With `own_caches` it fills the caller's, for a later suite; its time is a cold one only if they were empty.
-    """
+def run(names, contenders, keep=None, warm=True):
+    """With `keep`, the caches are left there, one folder for each workload and contender."""
     for name in names or [*workloads.FUSED, "vit_infer"]:
         row = {"cold": {}, "warm": {}}
         for contender in contenders:
             with tempfile.TemporaryDirectory() as scratch:
-                caches = (
-                    None if own_caches else Path(tempfile.mkdtemp(prefix=f"{name}_{contender}_", dir=keep or scratch))
-                )
+                caches = Path(tempfile.mkdtemp(prefix=f"{name}_{contender}_", dir=keep or scratch))
                 for state in ("cold", "warm") if warm else ("cold",):
                     row[state][contender] = in_new_process(name, contender, caches)
             if row["cold"][contender] is None:

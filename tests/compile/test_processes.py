@@ -14,7 +14,9 @@ from pathlib import Path
 import pytest
 
 from cutlass_backend import config
+from cutlass_backend.autotune import gpu
 from cutlass_backend.jit.cache import Cache, Kind
+from cutlass_backend.process import Keeper
 from tests.support import tuning
 from tests.support.tuning import decide, inject, screened, winner
 
@@ -66,6 +68,15 @@ def test_eight_ranks_build_and_tune_once_and_agree(tmp_path):
     assert list(collections.Counter(re.findall(r"winner (cutlass\S+)", text)).values()) == [8]
     assert len(screened()) == 3
     wait_until(lambda: not descendants())
+
+
+def test_a_worker_that_was_started_early_is_the_one_that_tunes(monkeypatch):
+    monkeypatch.setattr(gpu, "_workers", Keeper(idle_seconds=15))
+    for _ in range(2):
+        tuning.FakeGpu().start_worker()
+    (early,) = descendants()
+    decide(max_candidates=1)
+    assert [str(line["pid"]) for line in screened()] == [early.name]
 
 
 def test_two_processes_never_time_at_once(tmp_path):

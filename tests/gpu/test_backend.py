@@ -251,6 +251,7 @@ def test_a_second_process_and_a_shipped_cache_build_and_time_nothing(tmp_path, m
     monkeypatch.setenv("CUTLASS_BACKEND_CACHE_DIR", str(tmp_path / "mein Zwischenspeicher ü"))
     first = run("-c", SCRIPT)
     assert "building cutlass_backend_lean" in first
+    assert "tuning process early" in first
     second = run("-c", SCRIPT)
     assert "decision" not in second, "Inductor's own cache should have answered"
     run("-m", "cutlass_backend", "cache", "export", str(tmp_path / "kernels.zip"))

@@ -3,14 +3,16 @@
 import pytest
 import torch
 
-from cutlass_backend import config
+from cutlass_backend import config, kernels
 from cutlass_backend.autotune.check import bits
 from cutlass_backend.autotune.tensors import Tensors
 from cutlass_backend.ir import interpreter
 from cutlass_backend.ir.problem import geometry_of
 from cutlass_backend.kernels.spec import Binary
-from cutlass_backend.runtime import kernel
+from cutlass_backend.runtime import kernel, library
+from cutlass_backend.runtime.call import describe_device
 from tests.support import sweep
+from tests.support.numerics import kernels_run_by
 
 GUARD = 512  # bytes
 
@@ -29,6 +31,12 @@ def with_line_ends(output):
         return output
     shape = [-(-size // unit) * unit if dim == inner else size for dim, size in enumerate(output.shape)]
     return output.as_strided(shape, output.stride())
+
+
+def assert_guards_intact(outputs, raws):
+    for output, raw in zip(outputs, raws, strict=True):
+        bits(with_line_ends(output)).fill_(-1)
+        assert raw.ne(0xFF).sum().item() == 0, "bytes outside the output were written"
 
 
 def assert_agrees(output, exact, product):
@@ -60,6 +68,23 @@ def test_kernel_agrees_with_float64(family, seed, launches):
         for _ in range(3):
             launch(data)
         assert all(map(torch.equal, map(bits, outputs), first)), "repeated runs differ"
-        for output, raw in zip(outputs, raws, strict=True):
-            bits(with_line_ends(output)).fill_(-1)
-            assert raw.ne(0xFF).sum().item() == 0, "bytes outside the output were written"
+        assert_guards_intact(outputs, raws)
+
+
+@pytest.mark.any_gpu
+@pytest.mark.parametrize("seed", sweep.POINTWISE)
+def test_the_pointwise_kernel_agrees_with_the_interpreter(seed):
+    """Both start from cuBLAS's product."""
+    workload, _ = sweep.trial("sm80", seed, 1).runs[0]
+    fusion, count, layouts = workload.fusion, len(workload.layouts), (*workload.layouts, *workload.output_layouts)
+    spec = kernels.pointwise(library.pointwise_problem(workload), describe_device(0), config.current())
+    arguments = Tensors(torch.device("cuda", 0)).arguments(workload)
+    library.runner(fusion, layouts, None)(arguments, ())
+
+    outputs, raws = zip(*map(guarded, arguments[count:]), strict=True)
+    ours = [*arguments[:count], *outputs]
+    run = library.runner(fusion, layouts, kernel.load(Binary(spec, "0" * 32, "0" * 32), config.current(), 0))
+    assert spec.name in kernels_run_by(run, ours, kernel.data_of(fusion, ours))
+    for output, expected in zip(outputs, arguments[count:], strict=True):
+        assert_agrees(output, expected.double(), fusion.product)
+    assert_guards_intact(outputs, raws)

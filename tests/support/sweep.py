@@ -155,4 +155,5 @@ def trial(family, seed, launches):
 LEAN = [("lean", seed, 5) for seed in range(184)]
 COLLECTIVE = [("collective", seed, 6) for seed in range(14)]
 SM80 = [("sm80", seed, 5) for seed in range(42)]
+POINTWISE = [seed for _, seed, _ in SM80 if PRODUCTS["sm80"][seed % len(PRODUCTS["sm80"])].a.is_half]
 STANDALONE = [*(("lean", seed) for seed in (6, 7, 10, 20, 34, 48, 62)), ("collective", 6)]

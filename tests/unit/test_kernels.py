@@ -7,6 +7,7 @@ import torch
 
 from cutlass_backend import config, kernels, serial
 from cutlass_backend.autotune import check
+from cutlass_backend.autotune.screening import check_walks
 from cutlass_backend.autotune.tensors import Tensors
 from cutlass_backend.codegen.render import flatten, render
 from cutlass_backend.errors import FormatError, LaunchError, UnsupportedError
@@ -15,7 +16,7 @@ from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.fusion import Layout
 from cutlass_backend.ir.problem import Sizes, classify, covers, geometry_of
 from cutlass_backend.kernels import lean
-from cutlass_backend.kernels.spec import Binary, Device, KernelSpec, Schedule, Tiling
+from cutlass_backend.kernels.spec import STREAM_K, Binary, Device, KernelSpec, Schedule, Tiling, Walk
 from cutlass_backend.runtime.call import FusedGemm
 from cutlass_backend.runtime.program import Choice, Program, decode
 from tests.support import sweep, table
@@ -77,6 +78,25 @@ def test_the_check_finds_one_wrong_row():
     assert check.mismatch(each.fusion, [a, b, out]) is None
     check.poison([out[5]])
     assert "64 of 4096" in check.mismatch(each.fusion, [a, b, out])
+
+
+@pytest.mark.parametrize(
+    ("walk", "error", "failure"),
+    [
+        (Walk(4), 0, None),
+        (Walk(4), 2**-7, "other bits"),
+        (Walk(splits=2), 2**-7, None),
+        (Walk(splits=STREAM_K), 2**-7, None),
+        (Walk(splits=2), 1, "differ from the reference"),
+    ],
+)
+def test_only_a_walk_that_divides_k_may_round_differently(walk, error, failure):
+    each = workload(64, 64, 32)
+    a, b, out = Tensors(torch.device("cpu")).arguments(each)
+    right = (a @ b).relu()
+    runs = {walk: lambda: out.copy_(right * (1 + error)), Walk(): lambda: out.copy_(right)}
+    found = check_walks(each.fusion, [a, b, out], runs)
+    assert failure in found if failure else found is None
 
 
 def test_sizes_are_no_part_of_a_kernel():
