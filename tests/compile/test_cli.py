@@ -130,12 +130,8 @@ def test_explain_a_saved_report_and_build_from_it(run, saved_report, tmp_path):
     ):
         assert text in table
     page = (tmp_path / "page.html").read_text()
-    assert ("<script" in page, "http" in page, "&lt;script&gt;" in page, page.count('class="chart"')) == (
-        False,
-        False,
-        True,
-        4,
-    )
+    assert ("<script" in page, "http" in page, "&lt;script&gt;" in page) == (False, False, True)
+    assert page.count('class="chart"') == 4
     assert json.loads(run("explain", "--json", saved_report))["entries"][2]["place"] == "head"
     assert "1 kernels" in run("precompile", "--report", saved_report, *ONE)
 

@@ -136,10 +136,8 @@ def test_two_streams_and_a_cuda_graph(gemm):
     for target, source in zip(calls[0], calls[1], strict=True):
         target.copy_(source)
     graph.replay()
-    assert [int((got != right).sum()) for got, right in zip(captured, (expected[1], gemm(*new_size)), strict=True)] == [
-        0,
-        0,
-    ]
+    assert torch.equal(captured[0], expected[1])
+    assert torch.equal(captured[1], gemm(*new_size))
 
 
 def test_it_races_under_max_autotune():

@@ -8,10 +8,10 @@ from cutlass_backend.autotune.check import bits
 from cutlass_backend.autotune.tensors import Tensors
 from cutlass_backend.ir import interpreter
 from cutlass_backend.ir.problem import geometry_of
-from cutlass_backend.kernels.spec import Binary
 from cutlass_backend.runtime import kernel, library
 from cutlass_backend.runtime.call import describe_device
 from tests.support import sweep
+from tests.support.gpu import loaded
 from tests.support.numerics import kernels_run_by
 
 GUARD = 512  # bytes
@@ -52,12 +52,11 @@ def assert_agrees(output, exact, product):
 @pytest.mark.parametrize(("family", "seed", "launches"), sweep.LEAN + sweep.COLLECTIVE + sweep.SM80)
 def test_kernel_agrees_with_float64(family, seed, launches):
     trial = sweep.trial(family, seed, launches)
-    loaded = kernel.load(Binary(trial.spec, "0" * 32, "0" * 32), config.current(), 0)
     for workload, walk in trial.runs:
         fusion, count = workload.fusion, len(workload.layouts)
         arguments = Tensors(torch.device("cuda", 0)).arguments(workload)
         outputs, raws = zip(*map(guarded, arguments[count:]), strict=True)
-        launch = loaded.bind(fusion, geometry_of(workload), walk)
+        launch = loaded(trial.spec).bind(fusion, geometry_of(workload), walk)
         data = kernel.data_of(fusion, [*arguments[:count], *outputs])
         launch(data)
 
@@ -83,7 +82,7 @@ def test_the_pointwise_kernel_agrees_with_the_interpreter(seed):
 
     outputs, raws = zip(*map(guarded, arguments[count:]), strict=True)
     ours = [*arguments[:count], *outputs]
-    run = library.runner(fusion, layouts, kernel.load(Binary(spec, "0" * 32, "0" * 32), config.current(), 0))
+    run = library.runner(fusion, layouts, loaded(spec))
     assert spec.name in kernels_run_by(run, ours, kernel.data_of(fusion, ours))
     for output, expected in zip(outputs, arguments[count:], strict=True):
         assert_agrees(output, expected.double(), fusion.product)

@@ -17,15 +17,10 @@ from cutlass_backend.ir.problem import classify, geometry_of
 from cutlass_backend.ir.product import Form
 from cutlass_backend.kernels import candidates
 from cutlass_backend.kernels.spec import Device
-from tests.support import cases, cpu, forms
+from tests.support import cpu, forms
 from tests.support.cases import r
 from tests.support.forms import BF16, BY_NAME, E4M3, F32, K, M, N
 from tests.support.numerics import assert_right
-
-
-@pytest.fixture(autouse=True)
-def on_the_cpu(monkeypatch):
-    monkeypatch.setattr(cases, "DEVICE", "cpu")
 
 
 def fuse(function, *arguments, **options):

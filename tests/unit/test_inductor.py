@@ -19,14 +19,9 @@ from cutlass_backend.inductor.graph_pass import FusionPass
 from cutlass_backend.inductor.trace import trace
 from cutlass_backend.jit.cache import Cache
 from cutlass_backend.kernels.spec import Device
-from tests.support import cases, cpu
+from tests.support import cpu
 from tests.support.cases import r
 from tests.support.numerics import assert_right
-
-
-@pytest.fixture(autouse=True)
-def on_the_cpu(monkeypatch):
-    monkeypatch.setattr(cases, "DEVICE", "cpu")
 
 
 def two_outputs(x, w, bias):

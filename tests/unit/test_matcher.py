@@ -14,11 +14,6 @@ BF16 = torch.bfloat16
 TOO_SLOW_ON_A_CPU = ("write_back_into_operand", "dynamic_long_k", "vector_bias")
 
 
-@pytest.fixture(autouse=True)
-def on_the_cpu(monkeypatch):
-    monkeypatch.setattr(cases, "DEVICE", "cpu")
-
-
 r = cases.r
 
 

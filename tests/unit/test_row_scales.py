@@ -6,14 +6,13 @@ import torch.nn.functional as F
 
 from cutlass_backend.inductor import row_scales
 from cutlass_backend.inductor.trace import trace
-from tests.support import cases, cpu
+from tests.support import cpu
 from tests.support.forms import normed, normed_arguments, spelled_out_norm
 from tests.support.numerics import assert_right
 
 
 @pytest.fixture(autouse=True)
-def small_and_on_the_cpu(monkeypatch):
-    monkeypatch.setattr(cases, "DEVICE", "cpu")
+def at_any_size(monkeypatch):
     monkeypatch.setattr(row_scales, "_FEWEST_ELEMENTS", 0)
 
 
