@@ -14,7 +14,7 @@ from cutlass_backend.autotune import timing
 from cutlass_backend.autotune.rotation import Entrant, Rotation
 from cutlass_backend.autotune.screening import Request, Result, bound
 from cutlass_backend.autotune.task import Surcharge
-from cutlass_backend.errors import ChildError, log
+from cutlass_backend.errors import ChildError
 from cutlass_backend.ir.fusion import Workload
 from cutlass_backend.kernels.spec import Binary, Walk
 from cutlass_backend.options import Options
@@ -48,18 +48,27 @@ class Gpu:
     def entrant(self, binary: Binary, workload: Workload, walk: Walk, options: Options) -> Entrant:
         return lambda tensors: bound(kernel.load(binary, options, self.index), workload, walk, tensors)
 
-    def race(self, entrants: Sequence[Entrant]) -> list[float]:
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[Rotation]:
         with self.exclusive(), torch.cuda.device(self.index), torch.no_grad():
             rotation = Rotation(torch.device("cuda", self.index))
             try:
-                return timing.race(rotation.runs(entrants), rounds=15, round_microseconds=1000)
+                yield rotation
             finally:
-                del rotation
+                rotation.clear()
                 torch.cuda.empty_cache()
+
+    def rehearse(self, entrant: Entrant) -> None:
+        """Runs it once, so that what it loads and tunes on its first call does not hold up the race."""
+        with contextlib.suppress(torch.OutOfMemoryError), self._alone() as rotation:
+            entrant(rotation.first)()
+
+    def race(self, entrants: Sequence[Entrant]) -> list[float]:
+        with self._alone() as rotation:
+            return timing.race(rotation.runs(entrants), rounds=15, round_microseconds=1000)
 
     def start_worker(self) -> None:
         """For a Worker that is soon to come. Until it is asked something, the process only imports torch."""
-        log.debug("starting the tuning process early")
         command = (self.worker_module, self.uuid)
         _workers.give_back(_workers.take(*command), *command)
 

@@ -23,15 +23,20 @@ class Rotation:
     """Stores of tensors, on which runs take turns. Most GEMMs need only the first."""
 
     def __init__(self, device: torch.device) -> None:
-        self.first = Tensors(device)
-        self._stores, self._turn = [self.first], itertools.count()
+        self._device, self._turn = device, itertools.count()
+        self.clear()
+
+    def clear(self) -> None:
+        """Lets go of all tensors."""
+        self.first = Tensors(self._device)
+        self._stores = [self.first]
 
     def runs(self, entrants: Sequence[Entrant]) -> list[Run]:
         versions = [[entrant(self.first)] for entrant in entrants]
         if self.first.streamed_bytes:
-            cache = torch.cuda.get_device_properties(self.first.device).L2_cache_size
+            cache = torch.cuda.get_device_properties(self._device).L2_cache_size
             copies = min(math.ceil(_TIMES_L2 * cache / self.first.streamed_bytes), _MOST_COPIES)
-            self._stores += [Tensors(self.first.device) for _ in range(copies - len(self._stores))]
+            self._stores += [Tensors(self._device) for _ in range(copies - len(self._stores))]
         for runs, entrant in zip(versions, entrants, strict=True):
             runs += map(entrant, self._stores[1:])
         return [functools.partial(self._next, runs) for runs in versions]

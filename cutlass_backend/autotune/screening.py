@@ -95,7 +95,8 @@ class Screener:
         return serial.plain(result)
 
     def _rest(self) -> Result:
-        self._workload, self._rotation = None, Rotation(self._device)
+        self._workload = None
+        self._rotation.clear()
         torch.backends.cuda.matmul.allow_tf32 = True  # which holds 16-bit operands exactly
         # Has torch load cuBLAS and the kernels of the check now, while the first candidates are being built.
         check.mismatch(_WARM_UP.fusion, Tensors(self._device).arguments(_WARM_UP))
@@ -105,7 +106,8 @@ class Screener:
     def _screen(self, request: Request) -> Result:
         workload, fusion = request.workload, request.workload.fusion
         if workload != self._workload:
-            self._workload, self._rotation = workload, Rotation(self._device)
+            self._workload = workload
+            self._rotation.clear()
         arguments = self._rotation.first.arguments(workload)
         kernel = Kernel(request.binary, Cache(request.cache_dir), self._device.index)
         entrants = {walk: functools.partial(bound, kernel, workload, walk) for walk in request.walks}

@@ -130,4 +130,6 @@ def _compile_rival(task: Task, baseline: Baseline | None, gpu: Gpu, options: Opt
     if not task.rival or not baseline:
         return []
     with gpu.exclusive() if options.max_autotune else contextlib.nullcontext():  # it then times its own templates
-        return [baseline(size) for size in range(len(task.rival))]
+        entrants = [baseline(size) for size in range(len(task.rival))]
+    gpu.rehearse(entrants[0])
+    return entrants

@@ -12,8 +12,10 @@ from torch._inductor.compile_fx import compile_fx
 from torch.fx import Graph, GraphModule
 
 from cutlass_backend import config, options
+from cutlass_backend.autotune import head_start
+from cutlass_backend.autotune.gpu import Gpu
 from cutlass_backend.errors import log
-from cutlass_backend.inductor.graph_pass import FusionPass, anticipate, inductor_is_tuning
+from cutlass_backend.inductor.graph_pass import FusionPass, inductor_is_tuning
 
 _HOOK = "post_grad_custom_post_pass"
 
@@ -84,6 +86,12 @@ def split_options(mode: str | None, given: Mapping[str, Any]) -> tuple[options.O
     return parsed, theirs
 
 
+@functools.cache
+def _head_start(ours: options.Options, device: int) -> None:
+    """Once, or a model with no GEMM to tune would start helpers for each of its graphs."""
+    head_start.take(ours, Gpu(device))
+
+
 def backend(
     module: GraphModule,
     example_inputs: Sequence[Any],
@@ -92,7 +100,8 @@ def backend(
     options: Mapping[str, Any] | None = None,
 ) -> Any:
     ours, theirs = split_options(mode, options or {})
-    anticipate(example_inputs, ours)
+    for index in {x.device.index for x in example_inputs if isinstance(x, torch.Tensor) and x.is_cuda}:
+        _head_start(ours, index)
     theirs[_HOOK] = FusionPass(ours, _as_passes(theirs.get(_HOOK, getattr(inductor_config, _HOOK))))
     return compile_fx(module, example_inputs, config_patches=theirs)
 

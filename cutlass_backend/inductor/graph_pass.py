@@ -99,13 +99,6 @@ def _can_tune(options: Options) -> bool:
     return not options.frozen
 
 
-def anticipate(inputs: Sequence[Any], options: Options) -> None:
-    """Called before Inductor traces a graph. With a new cache there is nothing to find, so the worker starts now."""
-    devices = {x.device.index for x in inputs if isinstance(x, torch.Tensor) and x.is_cuda}
-    if devices and not Cache(options.cache_dir).keys(Kind.DECISION) and _can_tune(options):
-        Gpu(min(devices)).start_worker()
-
-
 def _generate_standalone(plans: Sequence[Plan], decisions: Sequence[Decision], options: Options) -> None:
     samples = {
         Sample(choice.binary.spec, workload, choice.walk)

@@ -36,6 +36,11 @@ class Job:
     def kernel(spec: KernelSpec) -> "Job":
         return Job(spec.name, render(spec), Target.LIBRARY if spec.family == "collective" else Target.CUBIN, spec.arch)
 
+    @staticmethod
+    def headers(family: str, arch: int) -> "Job":
+        """What all of a family's kernels begin with."""
+        return Job("headers", f"#include <cutlass_backend/{family}/kernel.cuh>\nint nothing;\n", Target.CUBIN, arch)
+
     @property
     def library(self) -> "Job":
         """The job for the shared library that launches this kernel."""

@@ -40,6 +40,24 @@ def free_gigabytes() -> int:
     return free // 10**9
 
 
+def _threads(options: Options) -> int:
+    return options.compile_threads or len(os.sched_getaffinity(0))
+
+
+def warm_up(job: Job, servers: int, options: Options) -> None:
+    """Has servers precompile the job's header in the background, on half of the build threads at most."""
+    request = job.request(toolchain.find(options), options, precompile_header=True)
+
+    def run(child: Child) -> None:
+        with contextlib.suppress(ChildError):  # a real build will tell the cause
+            child.ask(request, options.compile_timeout)
+            _servers.give_back(child, server.__name__)
+
+    count = min(servers, _threads(options) // 2, free_gigabytes() // job.gigabytes)
+    for child in [_servers.take(server.__name__) for _ in range(count)]:
+        threading.Thread(target=run, args=[child], name="cutlass_backend_warm_up", daemon=True).start()
+
+
 class Pool:
     """A context manager. Leaving it abandons the builds that are still running."""
 
@@ -47,7 +65,7 @@ class Pool:
         self.options = options
         self.cache = Cache(options.cache_dir)
         self.toolchain = toolchain.find(options)
-        self._threads = options.compile_threads or len(os.sched_getaffinity(0))
+        self._threads = _threads(options)
         self._executor = ThreadPoolExecutor(self._threads, thread_name_prefix="cutlass_backend_build")
         self._futures: dict[Job, Future[Build]] = {}
         self._gigabytes = free_gigabytes()
@@ -103,7 +121,7 @@ class Pool:
             with self._server(job.gigabytes) as child:
                 log.debug("building %s as %s", job.name, key)
                 start = time.monotonic()
-                # Precompiling the header makes this build 45% slower, and the server's later ones three times faster.
+                # Precompiling the header costs this build about as much as it saves each of the server's later ones.
                 more_to_come = child.requests > 0 or len(self._futures) > self._threads
                 request = job.request(self.toolchain, self.options, precompile_header=more_to_come)
                 status, messages = child.ask(request, self.options.compile_timeout)

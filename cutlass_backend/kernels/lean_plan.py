@@ -9,7 +9,7 @@ from cutlass_backend.ir.product import Product
 from cutlass_backend.kernels import hopper
 from cutlass_backend.kernels.spec import Tiling
 
-_STOCK_MMA_WIDTHS = (16, 32, 64, 96, 128, 192, 256)  # the others are in a header that takes a second to parse
+_STOCK_MMA_WIDTHS = (16, 32, 64, 96, 128, 192, 256)  # the others are in a header that takes half a second to parse
 _MMA_TYPES = {DType.F32: "TF32", DType.I8: "S8"}
 
 _MIN_STAGES, _MAX_STAGES = 3, 24

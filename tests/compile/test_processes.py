@@ -8,13 +8,15 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
 import pytest
 
 from cutlass_backend import config
-from cutlass_backend.autotune import gpu
+from cutlass_backend.autotune import gpu, head_start
+from cutlass_backend.jit import pool
 from cutlass_backend.jit.cache import Cache, Kind
 from cutlass_backend.process import Keeper
 from tests.support import tuning
@@ -70,13 +72,23 @@ def test_eight_ranks_build_and_tune_once_and_agree(tmp_path):
     wait_until(lambda: not descendants())
 
 
-def test_a_worker_that_was_started_early_is_the_one_that_tunes(monkeypatch):
-    monkeypatch.setattr(gpu, "_workers", Keeper(idle_seconds=15))
-    for _ in range(2):
-        tuning.FakeGpu().start_worker()
-    (early,) = descendants()
+def test_a_head_start_serves_the_first_tuning_and_is_not_taken_on_a_warm_cache(monkeypatch):
+    def start_afresh():
+        monkeypatch.setattr(gpu, "_workers", Keeper(idle_seconds=60))
+        monkeypatch.setattr(pool, "_servers", Keeper(idle_seconds=60))
+        before = set(descendants())
+        head_start.take(config.current(max_candidates=1, compile_threads=8), tuning.FakeGpu())
+        wait_until(lambda: not any(thread.name.endswith("warm_up") for thread in threading.enumerate()))
+        return set(descendants()) - before
+
+    def precompiled_headers():
+        return [header for process in descendants() for header in process.glob("cwd/*/*.pch")]
+
+    early = start_afresh()
+    assert (len(early), len(precompiled_headers())) == (3, 2)
     decide(max_candidates=1)
-    assert [str(line["pid"]) for line in screened()] == [early.name]
+    assert (set(descendants()), len(precompiled_headers())) == (early, 2)
+    assert start_afresh() == set()
 
 
 def test_two_processes_never_time_at_once(tmp_path):

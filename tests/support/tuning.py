@@ -36,6 +36,9 @@ class FakeGpu(Gpu):
     def entrant(self, binary, workload, walk, options):
         return lambda _: fake_gpu.microseconds(serial.plain(binary.spec.tiling))
 
+    def rehearse(self, entrant):
+        entrant(Tensors(torch.device("cpu")))
+
     def race(self, entrants):
         """An entrant gives its time, but for cuBLASLt's, which are run. Its second algorithm is the fastest."""
         tensors = Tensors(torch.device("cpu"))
