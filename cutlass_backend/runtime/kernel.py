@@ -12,6 +12,7 @@ from cutlass_backend.errors import LaunchError, log
 from cutlass_backend.ir.fusion import Fusion
 from cutlass_backend.ir.problem import Geometry
 from cutlass_backend.jit.cache import Cache, Kind
+from cutlass_backend.jit.pool import Pool
 from cutlass_backend.kernels.spec import Binary, Walk
 from cutlass_backend.options import Options
 from cutlass_backend.runtime import abi
@@ -25,8 +26,6 @@ def obtain(binary: Binary, options: Options) -> Binary:
     cache = Cache(options.cache_dir)
     if all(cache.read(Kind.BINARY, key) for key in (binary.key, binary.library)):
         return binary
-    from cutlass_backend.jit.pool import Pool  # a warm start is spared this import
-
     log.debug("%s is not in the cache; rebuilding it", binary.spec.name)
     with Pool(options) as pool:
         return pool.binary(binary.spec)

@@ -1,6 +1,7 @@
 """Seconds from torch.compile to the first result, in a new process: with all caches empty, then with them filled."""
 
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -15,6 +16,7 @@ _CACHES = {
     "CUTLASS_BACKEND_CACHE_DIR": "ours",
     "CUDA_CACHE_PATH": "cuda",
 }
+_WARM_ROUNDS = 5  # a warm start is short, so one reading of it says little
 
 
 def first_call(name, contender):
@@ -39,21 +41,29 @@ def first_call(name, contender):
 def in_new_process(name, contender, caches):
     environment = os.environ | {variable: str(caches / folder) for variable, folder in _CACHES.items()}
     done = subprocess.run([sys.executable, __file__, name, contender], env=environment, stdout=subprocess.PIPE)
-    return None if done.returncode else round(float(done.stdout.split()[-1]), 1)
+    return None if done.returncode else round(float(done.stdout.split()[-1]), 2)
+
+
+def measure(name, contenders, folder, warm):
+    caches = {c: Path(tempfile.mkdtemp(prefix=f"{name}_{c}_", dir=folder)) for c in contenders}
+
+    def lap():
+        return {contender: in_new_process(name, contender, caches[contender]) for contender in contenders}
+
+    laps = [lap() for _ in range(1 + _WARM_ROUNDS * warm)]
+    failures = {c: "its process failed" for each in laps for c, seconds in each.items() if seconds is None}
+    row = {"cold": laps[0]}
+    if warm:
+        row["warm_rounds"] = {c: [each[c] for each in laps[1:]] for c in contenders if c not in failures}
+        row["warm"] = {c: statistics.median(rounds) for c, rounds in row["warm_rounds"].items()}
+    return row | ({"failures": failures} if failures else {})
 
 
 def run(names, contenders, keep=None, warm=True):
     """With `keep`, the caches are left there, one folder for each workload and contender."""
     for name in names or [*workloads.FUSED, "vit_infer"]:
-        row = {"cold": {}, "warm": {}}
-        for contender in contenders:
-            with tempfile.TemporaryDirectory() as scratch:
-                caches = Path(tempfile.mkdtemp(prefix=f"{name}_{contender}_", dir=keep or scratch))
-                for state in ("cold", "warm") if warm else ("cold",):
-                    row[state][contender] = in_new_process(name, contender, caches)
-            if row["cold"][contender] is None:
-                row.setdefault("failures", {})[contender] = "its process failed"
-        yield name, row
+        with tempfile.TemporaryDirectory() as scratch:
+            yield name, measure(name, contenders, keep or scratch, warm)
 
 
 if __name__ == "__main__":
