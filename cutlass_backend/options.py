@@ -19,6 +19,8 @@ ENVIRONMENT_PREFIX = "CUTLASS_BACKEND_"
 CONTENDERS = ("lean", "collective", "sm80", "cublaslt", "inductor")
 RANKERS = ("model", "nvmatmulheuristics")
 ALL_CANDIDATES = 10**6
+THOUSANDS = r"[1-9]\d{0,2}(?:,\d{3})+"  # a number such as 16,384
+_IMPLAUSIBLE_ROWS = 10**7
 
 
 @dataclass(frozen=True)
@@ -38,15 +40,22 @@ def _flag(value: Any) -> bool:
     return word in ("1", "true", "yes", "on")
 
 
+def _ungrouped(text: str) -> str:
+    """The text without the thousands separators of the number that it starts with."""
+    return re.sub(rf"^{THOUSANDS}(?![\d,])", lambda number: number[0].replace(",", ""), text.strip())
+
+
 def _real(value: Any) -> float:
     try:
-        return math.nan if isinstance(value, bool) else float(value)
+        return math.nan if isinstance(value, bool) else float(_ungrouped(value) if isinstance(value, str) else value)
     except (TypeError, ValueError):
         return math.nan
 
 
 def _whole(low: int, high: float = math.inf) -> Callable[[Any], int]:
     def parse(value: Any) -> int:
+        if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", value.strip()):
+            raise ValueError("the point could mark decimals or thousands; write the whole number without it")
         number = _real(value)
         if not (number.is_integer() and low <= number <= high):
             raise ValueError(f"expected a whole number from {low}" + (f" to {high}" if high < math.inf else " up"))
@@ -65,12 +74,13 @@ def _candidate_count(value: Any) -> int:
 def _seconds(value: Any) -> float:
     if not 0 < _real(value) <= 1e6:
         raise ValueError("expected a number of seconds, above 0 and at most 1000000")
-    return float(value)
+    return _real(value)
 
 
 def byte_count(value: Any) -> int:
     """A size such as 1048576, "500 MB" or "2GiB"."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\+?\d+)?)\s*(?:([kmgt])(i?))?b?", str(value).strip().lower())
+    text = _ungrouped(str(value)).lower()
+    match = re.fullmatch(r"(\d+(?:_\d+)*(?:\.\d+)?(?:e\+?\d{1,2})?)\s*(?:([kmgt])(i?))?b?", text)
     if not match:
         raise ValueError("expected a size such as 500MB or 2GiB")
     return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
@@ -79,7 +89,7 @@ def byte_count(value: Any) -> int:
 def _path(value: Any) -> Path:
     if not isinstance(value, str | os.PathLike) or not str(value).strip():
         raise ValueError("expected a path")
-    return Path(value).expanduser().absolute()
+    return Path(os.path.expanduser(value)).absolute()
 
 
 def _items(value: Any) -> list[Any]:
@@ -91,9 +101,9 @@ def _items(value: Any) -> list[Any]:
 
 def _contenders(value: Any) -> tuple[str, ...]:
     names = [str(name).lower() for name in _items(value)]
-    if not names or not set(names) <= set(CONTENDERS):
-        raise ValueError(f"expected one or more of {', '.join(CONTENDERS)}")
-    return tuple(name for name in CONTENDERS if name in names)
+    if not names or not set(names) <= {*CONTENDERS, "all"}:
+        raise ValueError(f'expected one or more of {", ".join(CONTENDERS)}, or "all"')
+    return tuple(name for name in CONTENDERS if name in names or "all" in names)
 
 
 def _ranker(value: Any) -> str:
@@ -103,6 +113,8 @@ def _ranker(value: Any) -> str:
 
 
 def _pattern(value: Any) -> str:
+    if isinstance(value, str) and re.fullmatch(r"\w+([,;\s]+\w+)+", value):
+        raise ValueError(f"expected a regular expression, not a list; write {'|'.join(_items(value))!r}")
     try:
         return str(re.compile(value).pattern)
     except (re.error, TypeError) as error:
@@ -111,6 +123,30 @@ def _pattern(value: Any) -> str:
 
 def _command(value: Any) -> tuple[str, ...]:
     return tuple(shlex.split(value)) if isinstance(value, str) else tuple(map(str, _items(value)))
+
+
+def are_powers_of_two(digits: Iterable[str]) -> bool:
+    return all(int(each).bit_count() == 1 for each in digits)
+
+
+def _typed_sizes(text: str) -> list[str]:
+    """Sizes that are typed as text, where a comma may separate two sizes or the thousands of one."""
+    if "{" in text:
+        return _items(json.loads(text))
+
+    def settle(match: re.Match[str]) -> str:
+        pieces = match[0].split(",")
+        joined, grouped = "".join(pieces), re.fullmatch(THOUSANDS, match[0])
+        if any(re.match(r"0\d", piece) for piece in pieces):  # as in 4,096
+            if grouped:
+                return joined
+            raise ValueError("commas separate both sizes and thousands; separate the sizes with spaces")
+        is_list = text.lstrip().startswith(("[", "(")) or are_powers_of_two(pieces) or int(joined) >= _IMPLAUSIBLE_ROWS
+        if grouped and not is_list:
+            raise ValueError(f"{match[0]} could be one size or several; write {joined}, or {', '.join(pieces)!r}")
+        return match[0]
+
+    return _items(re.sub(r"\d+(?:,\d+)+", settle, text))
 
 
 def _tune_sizes(value: Any) -> tuple[TuneSize, ...]:
@@ -122,15 +158,16 @@ def _tune_sizes(value: Any) -> tuple[TuneSize, ...]:
             raise ValueError("expected values of M, or dicts with the keys batch, m, n and k")
         return TuneSize(**{name: _whole(1)(size) for name, size in sizes.items()})
 
-    return tuple(map(one, _items(json.loads(value) if isinstance(value, str) and "{" in value else value)))
+    return tuple(map(one, _typed_sizes(value) if isinstance(value, str) else _items(value)))
 
 
 def _default_cache_dir() -> Path:
     return _path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "cutlass_backend"
 
 
-def _option(default: Any, parse: Callable[[Any], Any]) -> Any:
-    return field(default=default, metadata={"parse": parse})
+def _option(default: Any, parse: Callable[[Any], Any], unset: str = "none") -> Any:
+    """`unset` is the manual's word for an empty default. It can be typed back in, and so can "none"."""
+    return field(default=default, metadata={"parse": parse, "unset": unset})
 
 
 @dataclass(frozen=True)
@@ -138,14 +175,14 @@ class Options:
     """docs/options.md says what each one does."""
 
     # What is fused
-    min_gemm_size: int | None = _option(None, _whole(0))
+    min_gemm_size: int | None = _option(None, _whole(0), "by size")
     epilogue_fusion: bool = _option(True, _flag)
     aux_inputs: bool = _option(True, _flag)
     fast_math: bool = _option(True, _flag)
     # Tuning
     max_autotune: bool = _option(False, _flag)
     contenders: tuple[str, ...] = _option(CONTENDERS, _contenders)
-    max_candidates: int | None = _option(None, _candidate_count)
+    max_candidates: int | None = _option(None, _candidate_count, "by mode")
     ranker: str = _option(RANKERS[0], _ranker)
     split_k: bool = _option(True, _flag)
     allow_kernels: str | None = _option(None, _pattern)
@@ -154,10 +191,10 @@ class Options:
     autotune_timeout: float = _option(30.0, _seconds)
     frozen: bool = _option(False, _flag)
     # Building
-    compile_threads: int | None = _option(None, _whole(1))
+    compile_threads: int | None = _option(None, _whole(1), "the cores")
     compile_timeout: float = _option(600.0, _seconds)
-    cuda_home: Path | None = _option(None, _path)
-    cutlass_dir: Path | None = _option(None, _path)
+    cuda_home: Path | None = _option(None, _path, "found")
+    cutlass_dir: Path | None = _option(None, _path, "the wheel")
     compiler_launcher: tuple[str, ...] = _option((), _command)
     optimization_level: int = _option(3, _whole(0, 3))
     line_info: bool = _option(False, _flag)
@@ -178,11 +215,12 @@ def unknown(name: str, known: Iterable[str]) -> OptionError:
 
 
 def _parse(name: str, value: Any, spelled: str) -> Any:
-    if value is None and FIELDS[name].default is None:
-        return None
+    option, word = FIELDS[name], value.strip().lower() if isinstance(value, str) else None
+    if option.default in (None, ()) and (value is None or word in ("none", option.metadata["unset"])):
+        return option.default
     try:
-        return FIELDS[name].metadata["parse"](value)
-    except ValueError as error:
+        return option.metadata["parse"](value)
+    except (ValueError, OverflowError) as error:
         raise OptionError(f"{spelled}={value!r}: {error}") from None
 
 

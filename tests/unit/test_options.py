@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,19 @@ from cutlass_backend.options import FIELDS, Options, TuneSize
         ("tune_sizes", '[{"M": 8, "k": 64}]', (TuneSize(m=8, k=64),)),
         ("compiler_launcher", "env 'A=b c' sccache", ("env", "A=b c", "sccache")),
         ("max_candidates", "", None),
+        ("min_gemm_size", "1,000,000", 10**6),
+        ("compile_timeout", "1,200", 1200),
+        ("cache_size_limit", "1_000 MB", 10**9),
+        ("cache_size_limit", "2,000,000,000", 2 * 10**9),
+        ("tune_sizes", "4,096 16_384", (TuneSize(m=4096), TuneSize(m=16384))),
+        ("tune_sizes", "128,256", (TuneSize(m=128), TuneSize(m=256))),
+        ("tune_sizes", "100,2000", (TuneSize(m=100), TuneSize(m=2000))),
+        ("tune_sizes", "100,200,300", (TuneSize(m=100), TuneSize(m=200), TuneSize(m=300))),
+        ("tune_sizes", "16, 384", (TuneSize(m=16), TuneSize(m=384))),
+        ("tune_sizes", "[16,384]", (TuneSize(m=16), TuneSize(m=384))),
+        ("deny_kernels", r"x\d{1,2}_", r"x\d{1,2}_"),
+        ("autotune_log", "None", None),
+        ("cuda_home", "none", None),
     ],
 )
 def test_the_environment_as_people_type_it(name, text, value, monkeypatch):
@@ -48,6 +62,13 @@ def test_the_environment_as_people_type_it(name, text, value, monkeypatch):
         ("deny_kernels", "(", "regular expression"),
         ("tune_sizes", [{"rows": 3}], "batch, m, n and k"),
         ("cache_dir", None, "a path"),
+        ("tune_sizes", "16,384", "write 16384, or '16, 384'"),
+        ("tune_sizes", "512,4,096", "separate the sizes with spaces"),
+        ("tune_sizes", "16.000", "decimals or thousands"),
+        ("min_gemm_size", "1,5", "whole number"),
+        pytest.param("min_gemm_size", 10**400, "too large", id="beyond a float"),
+        ("cache_size_limit", "1e999", "a size such as"),
+        ("deny_kernels", "pingpong, splitk", r"write 'pingpong\|splitk'"),
     ],
 )
 def test_a_bad_option_is_named(name, value, message):
@@ -85,3 +106,15 @@ def test_options_are_ours_or_inductors():
 def test_every_option_is_in_the_manual():
     manual = (Path(__file__).parents[2] / "docs/options.md").read_text()
     assert [name for name in FIELDS if f"`{name}`" not in manual] == []
+
+
+def test_every_default_in_the_manual_can_be_typed_back_in(monkeypatch):
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    manual = (Path(__file__).parents[2] / "docs/options.md").read_text()
+    rows = re.findall(r"^\| (`.*?`) \| `?(.*?)`? \|", manual, re.MULTILINE)
+    typed = {name: default for names, default in rows for name in re.findall(r"\w+", names) if name in FIELDS}
+    assert (typed.keys(), config.current(**typed)) == (FIELDS.keys(), Options())
+
+
+def test_none_empties_a_list():
+    assert config.current(compiler_launcher=None, tune_sizes=None) == config.current()
