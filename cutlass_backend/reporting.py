@@ -93,11 +93,15 @@ class Report(Sequence[Entry]):
 def read(path: Path) -> Report:
     """A report that was saved as JSON."""
     try:
-        saved = serial.loads(Report, path.read_bytes())
-    except FormatError as error:
-        raise FormatError(f"{path} is not the output of `explain --json`: {error}") from None
-    if saved.format != FORMAT:
-        raise FormatError(f"{path} has format {saved.format}, and this version reads format {FORMAT}")
+        data = json.loads(path.read_bytes())
+        if not (isinstance(data, dict) and {"entries", "format"} <= data.keys()):
+            raise ValueError('it has no "entries" and "format"')
+        if data["format"] != FORMAT:
+            raise FormatError(f"{path} has format {data['format']!r}, and this version reads format {FORMAT}")
+        saved: Report = serial.typed(Report, data)
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        cause = f"it has the unknown field {error}" if isinstance(error, KeyError) else error
+        raise FormatError(f"{path} is not the output of `explain --json`: {cause}") from None
     return saved
 
 

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import re
 from pathlib import Path
 
 from cutlass_backend import serial
@@ -10,6 +11,15 @@ from cutlass_backend.errors import warn_once
 from cutlass_backend.kernels.spec import Device
 
 FORMAT = 1
+
+
+def _holds_something_else(path: Path) -> bool:
+    """Whether the file has content that is not an autotuning log. A stream such as /dev/stderr may hold anything."""
+    if not path.is_file() or re.fullmatch(r"/dev/std\w+|/(dev|proc/\w+)/fd/\d+", str(path)):
+        return False
+    with open(path, "rb") as file:
+        start = file.read(64)
+    return bool(start.strip()) and not re.match(rb'\s*\{"format": ?\d+, ?"time":', start)
 
 
 def append(path: Path, task: Task, decision: Decision, device: Device) -> None:
@@ -23,6 +33,8 @@ def append(path: Path, task: Task, decision: Decision, device: Device) -> None:
         line = {"format": FORMAT, "time": now, "gpu": device.name, "arch": f"sm_{device.arch}", "problem": problem}
         lines.append(json.dumps(line | fields) + "\n")
     try:
+        if _holds_something_else(path):
+            return warn_once(f"{path} is not an autotuning log, so nothing is added to it; set autotune_log to another")
         path.parent.mkdir(parents=True, exist_ok=True)
         with open(path, "ab", buffering=0) as file:  # one write, so that ranks that share the log do not interleave
             file.write("".join(lines).encode())

@@ -2,13 +2,12 @@
 
 import argparse
 import logging
-import sys
 from collections.abc import Sequence
 from typing import Any
 
-from cutlass_backend import config
-from cutlass_backend.cli import cache, demo, doctor, explain, precompile, standalone
-from cutlass_backend.errors import CutlassBackendError, log
+from cutlass_backend import config, options
+from cutlass_backend.cli import cache, demo, doctor, explain, parsing, precompile, script, standalone
+from cutlass_backend.errors import CutlassBackendError, OptionError, log
 from cutlass_backend.version import __version__
 
 _COMMANDS = (doctor, demo, explain, precompile, standalone, cache)
@@ -18,50 +17,77 @@ def _setting(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not equals:
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=VALUE")
-    return name.strip().replace("-", "_"), value.strip()
+    return name.strip().lower().replace("-", "_"), value.strip()
 
 
-def _common(settings: str) -> argparse.ArgumentParser:
+def _common(settings: str) -> parsing.Parser:
     """The arguments that are accepted before or after any subcommand.
 
-    A subcommand's values replace those before it, so none has a default, and each side collects `--set` on its own.
+    A subcommand's values replace those before it, so none has a default, and each side collects settings on its own.
     """
-    common = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
-    common.add_argument("--cache-dir", metavar="DIR", help="the cache to use")
+    common = parsing.Parser(add_help=False, argument_default=argparse.SUPPRESS)
+    collect: dict[str, Any] = {"dest": settings, "action": "append"}
     common.add_argument(
-        "--set", dest=settings, type=_setting, action="append", metavar="NAME=VALUE", help="set an option"
+        "--cache-dir", type=lambda text: ("cache_dir", text), metavar="DIR", help="the cache to use", **collect
     )
+    common.add_argument("--set", type=_setting, metavar="NAME=VALUE", help="set an option", **collect)
     common.add_argument("-v", "--verbose", action="store_true", help="log every step")
     return common
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def _parser(script_arguments: bool) -> argparse.ArgumentParser:
+    """With `script_arguments`, all that follows the file given to `explain` is set aside for that file."""
+    parser = parsing.Parser(
         "cutlass-backend", description="Fused CUTLASS GEMMs for torch.compile.", parents=[_common("set_before")]
     )
     parser.add_argument("--version", action="version", version=__version__)
+    parsing.refuse_abbreviations(parser, "--v", "--ve", "--ver", meanings="--verbose or --version")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in _COMMANDS:
         name, summary = module.__name__.rpartition(".")[2], (module.__doc__ or "").splitlines()[0]
-        command = commands.add_parser(name, help=summary, description=module.__doc__, parents=[_common("set_after")])
+        command = commands.add_parser(
+            name,
+            help=summary,
+            description=module.__doc__,
+            parents=[_common("set_after")],
+            intermixed=module is not explain,
+        )
         command.set_defaults(run=module.run)
         module.add_arguments(command)
+        if module is explain and script_arguments:
+            command.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's")
     return parser
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
-    settings: dict[str, Any] = dict(getattr(arguments, "set_before", []) + getattr(arguments, "set_after", []))
-    if "cache_dir" in arguments:
-        settings["cache_dir"] = arguments.cache_dir
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    arguments = _parser(script_arguments=True).parse_args(argv)
+    if getattr(arguments, "arguments", None) and not script.is_script(arguments.source):
+        return _parser(script_arguments=False).parse_args(argv)  # what follows a report is ours
+    return arguments
+
+
+def _settings(arguments: argparse.Namespace) -> dict[str, str]:
+    settings: dict[str, str] = {}
+    for name, text in getattr(arguments, "set_before", []) + getattr(arguments, "set_after", []):
+        first = settings.setdefault(name, text)
+        if options.validate({name: first}) != options.validate({name: text}):
+            raise OptionError(f"{name} is given twice, as {first!r} and as {text!r}, and takes only one value")
+    return settings
+
+
+def _run(arguments: argparse.Namespace) -> int:
     if "verbose" in arguments:
         log.addHandler(logging.StreamHandler())
         log.setLevel(logging.DEBUG)
+    with config.patch(**_settings(arguments)):
+        return int(arguments.run(arguments) or 0)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
     try:
-        with config.patch(**settings):
-            return int(arguments.run(arguments) or 0)
+        return _run(_parse(argv))
     except (CutlassBackendError, OSError) as error:
-        print(f"cutlass-backend: {error}", file=sys.stderr)
+        parsing.note(str(error))
         return 1
     except KeyboardInterrupt:
         return 130

@@ -2,19 +2,21 @@
 
 import argparse
 import datetime
-from pathlib import Path
 
 from cutlass_backend import config
+from cutlass_backend.cli import parsing
 from cutlass_backend.errors import OptionError
 from cutlass_backend.jit import housekeeping
 from cutlass_backend.jit.cache import Cache, Kind
+from cutlass_backend.options import byte_count
 
 _ACTIONS = ("info", "list", "prune", "clear", "export", "import")
+_FEWEST_BYTES_WITHOUT_A_UNIT = 10_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("action", choices=_ACTIONS)
-    parser.add_argument("archive", nargs="?", type=Path, help="export and import: a zip file")
+    parser.add_argument("archive", nargs="?", type=parsing.path, help="export and import: a zip file")
     parser.add_argument("--max-size", metavar="SIZE", help="prune: such as 500MB (default: cache_size_limit)")
 
 
@@ -49,17 +51,34 @@ def _list(cache: Cache) -> None:
     print("\n".join(columns(rows, right=[1])))
 
 
+def _limit(text: str) -> int:
+    try:
+        limit = byte_count(text)
+    except ValueError as error:
+        raise OptionError(f"--max-size {text!r}: {error}") from None
+    if 0 < limit < _FEWEST_BYTES_WITHOUT_A_UNIT and text.strip()[-1].isdigit():
+        raise OptionError(f"--max-size {text} counts bytes, and would empty the cache; add a unit, such as MB or B")
+    return limit
+
+
 def run(arguments: argparse.Namespace) -> None:
-    options = config.current(**({"cache_size_limit": arguments.max_size} if arguments.max_size else {}))
+    options = config.current()
     cache, action = Cache(options.cache_dir), arguments.action
     if (arguments.archive is None) == (action in ("export", "import")):
         raise OptionError(f"`cache {action}` takes {'no' if arguments.archive else 'the path of an'} archive")
+    if arguments.max_size is not None and action != "prune":
+        raise OptionError(f"`cache {action}` takes no --max-size; `cache prune --max-size SIZE` shrinks the cache")
+    limit = options.cache_size_limit if arguments.max_size is None else _limit(arguments.max_size)
+    if arguments.archive is None and not cache.root.is_dir():
+        parsing.note(f"there is no cache in {cache.directory}")
+        if action in ("prune", "clear"):
+            return
     if action == "info":
-        _info(cache, options.cache_size_limit)
+        _info(cache, limit)
     elif action == "list":
         _list(cache)
     elif action == "prune":
-        removed = housekeeping.prune(cache, options.cache_size_limit)
+        removed = housekeeping.prune(cache, limit)
         print(f"Removed {len(removed)} files, {_megabytes(removed)}.")
     elif action == "clear":
         housekeeping.clear(cache)

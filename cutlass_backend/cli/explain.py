@@ -6,52 +6,103 @@ this cache has seen most recently. Put our own options before the script; what f
 
 import argparse
 import contextlib
-import runpy
-import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from cutlass_backend import config
+from cutlass_backend.cli import parsing, script
+from cutlass_backend.errors import FormatError, OptionError
 from cutlass_backend.jit import housekeeping
 from cutlass_backend.jit.cache import Cache, Kind
+
+if TYPE_CHECKING:
+    from cutlass_backend.reporting import Report
+
+_LAST = 10
+_PAGE_TITLE = b"<title>cutlass_backend report</title>"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
-    parser.add_argument("--html", type=Path, metavar="FILE", help="also write a self-contained page with charts")
-    parser.add_argument("--last", type=int, default=10, metavar="N", help="graphs to show from the cache (default: 10)")
-    parser.add_argument("source", nargs="?", type=Path, metavar="SCRIPT | REPORT.json")
-    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's")
+    parser.add_argument(
+        "--html", type=parsing.path, metavar="FILE", help="also write a self-contained page with charts"
+    )
+    parser.add_argument("--last", type=int, metavar="N", help=f"graphs to show from the cache (default: {_LAST})")
+    parser.add_argument("source", nargs="?", type=parsing.path, metavar="SCRIPT | REPORT.json")
+    parsing.refuse_abbreviations(parser, "--h", meanings="--help or --html")
 
 
-def _run_script(path: Path, arguments: list[str]) -> int:
-    """As `python path arguments...` would, and returns its exit status."""
-    sys.argv = [str(path), *arguments]
-    sys.path.insert(0, str(path.resolve().parent))
-    try:
-        runpy.run_path(str(path), run_name="__main__")
-    except SystemExit as stop:
-        if isinstance(stop.code, str):
-            print(stop.code, file=sys.stderr)
-        return stop.code if isinstance(stop.code, int) else int(stop.code is not None)
-    return 0
+def _start_of(path: Path) -> bytes:
+    """Empty for a file that does not exist, and for a stream such as /dev/stdout."""
+    if not path.is_file():
+        return b""
+    with open(path, "rb") as file:
+        return file.read(1024)
+
+
+def _check_page(path: Path) -> None:
+    """Raises unless a page can go there with nothing lost but an earlier page of ours."""
+    usage = "--html takes the page to write, as in `explain --html run.html train.py`"
+    if path.is_dir() or path.suffix.lower() in (".py", ".json"):
+        raise OptionError(f"{path} is not a name for a page; {usage}")
+    if (start := _start_of(path)) and _PAGE_TITLE not in start:
+        raise OptionError(f"{path} exists and is not a page that `explain` wrote; {usage}")
+    if not path.parent.is_dir():
+        raise OptionError(f"cannot write {path}: there is no folder {path.parent}")
+
+
+def _write_page(report: "Report", path: Path) -> None:
+    _check_page(path)  # a script may have written there since the first check
+    earlier = path.read_bytes() if path.is_file() else b""
+    page = report.to_html().encode()
+    if not report and earlier not in (b"", page):
+        raise OptionError(f"the report is empty, so the earlier page {path} is kept")
+    path.write_bytes(page)
+
+
+def _recorded(last: int) -> "Report":
+    from cutlass_backend.reporting import Report
+
+    cache = Cache(config.current().cache_dir)
+    keys = [item.path.name for item in housekeeping.items(cache) if item.path.parent.name == Kind.REPORT.value]
+    if not keys:
+        parsing.note(f"{cache.directory} holds no report")
+    return Report(tuple(entry for key in keys[-last:] for entry in cache.load(Kind.REPORT, key, Report) or ()))
+
+
+def _saved(path: Path) -> "Report":
+    from cutlass_backend import reporting
+
+    if path.is_dir() or (path.is_file() and path.suffix.lower() != ".json" and b"{" not in _start_of(path)[:8]):
+        raise FormatError(
+            f"{path} is neither the output of `explain --json` nor a Python script; "
+            "a script needs the suffix .py, or a #! line that names python"
+        )
+    return reporting.read(path)
 
 
 def run(arguments: argparse.Namespace) -> int:
     from cutlass_backend import reporting
 
-    status = 0
-    if arguments.source is None:
-        cache = Cache(config.current().cache_dir)
-        keys = [item.path.name for item in housekeeping.items(cache) if item.path.parent.name == Kind.REPORT.value]
-        graphs = [cache.load(Kind.REPORT, key, reporting.Report) for key in keys[max(len(keys) - arguments.last, 0) :]]
-        report = reporting.Report(tuple(entry for graph in graphs for entry in graph or ()))
-    elif arguments.source.suffix.lower() == ".json":
-        report = reporting.read(arguments.source)
-    else:
-        with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
-            status = _run_script(arguments.source, arguments.arguments)
+    source, last, status = arguments.source, arguments.last, 0
+    if last is not None and source:
+        raise OptionError(f"--last chooses among the cache's graphs, and does not apply to {source}")
+    if last is not None and last < 1:
+        raise OptionError(f"--last {last}: expected a number from 1 up")
+    if page := arguments.html and arguments.html.absolute():  # a script may change the current folder
+        _check_page(page)
+
+    if source is None:
+        report = _recorded(last or _LAST)
+    elif script.is_script(source):
+        with script.output_to_stderr() if arguments.json else contextlib.nullcontext():
+            status = script.run(source, arguments.arguments)
         report = reporting.report()
+        for flag in {"--json", "--html"} & {word.partition("=")[0] for word in arguments.arguments}:
+            parsing.note(f"{flag} went to {source}; if it was meant for `explain`, put it before the script")
+    else:
+        report = _saved(source)
     print(report.to_json() if arguments.json else report)
-    if arguments.html:
-        arguments.html.write_text(report.to_html(), encoding="utf-8")
+    if page:
+        _write_page(report, page)
     return status

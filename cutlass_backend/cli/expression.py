@@ -1,18 +1,18 @@
-"""A problem as it is typed on the command line: sizes, types, and an epilogue such as `gelu(acc + bias)`."""
+"""A problem as it is typed on the command line: types, layouts, and an epilogue such as `gelu(acc + bias)`."""
 
 import argparse
 import ast
 import operator
-import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from cutlass_backend.errors import OptionError, cause_of
+from cutlass_backend.errors import OptionError, UnsupportedError, cause_of
 
 if TYPE_CHECKING:
     from cutlass_backend.ir.fusion import Workload
     from cutlass_backend.options import Options
 
+_DEFAULTS = {"dtype": "bf16", "layout": "tn", "epilogue": "acc"}
 _MAX_CHARACTERS = 2000
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -37,29 +37,28 @@ _DTYPES = {
 }
 
 
-def parse_sizes(text: str) -> tuple[int, ...]:
-    """MxNxK or BxMxNxK, as (batch, M, N, K) or (M, N, K)."""
-    parts = re.split(r"\s*[x\u00d7*,]\s*|\s+", text.strip().lower())
-    if len(parts) not in (3, 4) or not all(re.fullmatch(r"0*[1-9]\d{0,8}", part, re.ASCII) for part in parts):
-        raise argparse.ArgumentTypeError(f"{text!r} is not MxNxK or BxMxNxK, with sizes from 1 to 999999999")
-    return tuple(map(int, parts))
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--dtype", type=str.lower, choices=_DTYPES, default="bf16", metavar="{bf16,fp16}")
+    parser.add_argument("--dtype", type=str.lower, choices=_DTYPES, metavar="{bf16,fp16}")
     parser.add_argument(
         "--layout",
         type=str.lower,
         choices=("tn", "tt", "nn", "nt"),
-        default="tn",
         help="of A and B: t is row-major and n column-major. The default is a Linear layer's",
     )
     parser.add_argument(
         "--epilogue",
-        default="acc",
         help="such as 'gelu(acc + bias)'. Names say how inputs are indexed: bias* or row* has a value for each "
         "column, col* one for each row, scalar* one in all, and aux* one for each element",
     )
+
+
+def given(arguments: argparse.Namespace) -> dict[str, str]:
+    """Those of this module's options that were typed."""
+    return {name: value for name in _DEFAULTS if (value := getattr(arguments, name)) is not None}
+
+
+def _names(tree: ast.AST) -> list[str]:
+    return [node.id for node in ast.walk(tree) if isinstance(node, ast.Name)]
 
 
 def _evaluate(node: ast.AST, variables: dict[str, Any], functions: dict[str, Callable[..., Any]]) -> Any:
@@ -91,6 +90,7 @@ def workload(sizes: tuple[int, ...], arguments: argparse.Namespace, options: "Op
     from cutlass_backend.inductor.trace import trace
     from cutlass_backend.ir.ops import OPS
 
+    arguments = argparse.Namespace(**_DEFAULTS | given(arguments))
     *batch, m, n, k = sizes
     shapes = {"bias": (n,), "row": (n,), "col": (m, 1), "scalar": (), "aux": (*batch, m, n)}
     functions = {name: op.reference for name, op in OPS.items()} | {"clamp": torch.clamp}
@@ -109,11 +109,16 @@ def workload(sizes: tuple[int, ...], arguments: argparse.Namespace, options: "Op
         if len(arguments.epilogue) > _MAX_CHARACTERS:
             raise ValueError(f"it is longer than the limit of {_MAX_CHARACTERS} characters")
         tree = ast.parse(arguments.epilogue.strip(), mode="eval").body
-        names = [node.id for node in ast.walk(tree) if isinstance(node, ast.Name)]
-        if "acc" not in names:
+        if "acc" not in (names := _names(tree)):
             raise ValueError("it must use `acc`, the product")
+        tuples = [node for node in ast.walk(tree) if isinstance(node, ast.Tuple)]
+        if any("acc" not in _names(output) for each in tuples for output in each.elts):
+            raise ValueError("a comma separates outputs, and each must use `acc`; write numbers as 0.5 or 1000")
         inputs = {name: tensor(*shapes[kind]) for name in names for kind in shapes if name.startswith(kind)}
         module = trace(function, (matrix(m, k, arguments.layout[0]), matrix(k, n, arguments.layout[1]), inputs))
     except (SyntaxError, ValueError, TypeError, RuntimeError, ArithmeticError) as error:
         raise OptionError(f"cannot use the epilogue {arguments.epilogue[:80]!r}: {cause_of(error)}") from None
-    return plan_whole(module, options, any_device=True).arrangements[0].workload({})
+    try:
+        return plan_whole(module, options, any_device=True).arrangements[0].workload({})
+    except UnsupportedError as error:
+        raise UnsupportedError(f"cannot build for {'x'.join(map(str, sizes))}: {error}") from None

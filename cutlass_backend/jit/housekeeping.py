@@ -1,8 +1,10 @@
 """Looks after the cache as a whole: its size, and moving it between machines."""
 
 import contextlib
-import shutil
+import os
+import re
 import time
+import uuid
 import zipfile
 import zlib
 from dataclasses import dataclass
@@ -13,7 +15,12 @@ from cutlass_backend.jit.cache import FORMAT, KEY, Cache, Kind, unseal
 
 MAX_ENTRY_BYTES = 256 * 2**20  # in an archive; a real entry is a few megabytes at most
 _RECENT_SECONDS = 3600
-_LOOSE_FOLDERS = ("standalone", "partial")
+
+# The cache's folders, with the names that we give to files in each. Any other file is the user's, and is left alone.
+_OUR_NAMES = {kind.value: KEY for kind in Kind} | {
+    "partial": KEY,
+    "standalone": re.compile(r"cutlass_backend_\w+-[0-9a-f]{8}(\.cu)?"),
+}
 
 
 @dataclass(frozen=True)
@@ -23,11 +30,21 @@ class Item:
     last_used: float
 
 
+def _our_files(cache: Cache, folder: str) -> list[Path]:
+    path = cache.root / folder
+    try:
+        return [path / name for name in sorted(os.listdir(path)) if _OUR_NAMES[folder].fullmatch(name)]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise CacheError(f"cannot read {path} ({error.strerror}); set cache_dir to another folder") from error
+
+
 def items(cache: Cache) -> list[Item]:
     """All that takes up room, the longest unused first."""
     found = []
-    for folder in [*(kind.value for kind in Kind), *_LOOSE_FOLDERS]:
-        for path in (cache.root / folder).glob("*"):
+    for folder in _OUR_NAMES:
+        for path in _our_files(cache, folder):
             with contextlib.suppress(OSError):  # another process may be pruning too
                 status = path.stat()
                 found.append(Item(path, status.st_size, status.st_mtime))
@@ -55,23 +72,49 @@ def prune(cache: Cache, limit: int, spare_recent: bool = False) -> list[Item]:
 def clear(cache: Cache) -> None:
     """Removes what we put into the cache's folder, and nothing else."""
     with cache.writing():
-        for folder in [*(kind.value for kind in Kind), *_LOOSE_FOLDERS]:
-            with contextlib.suppress(FileNotFoundError):
-                shutil.rmtree(cache.root / folder)
+        for item in items(cache):
+            item.path.unlink(missing_ok=True)
     cache.end_epoch()
 
 
-def export(cache: Cache, archive: Path) -> int:
-    """Writes every whole entry to a zip file, and returns their number."""
-    partial, count = archive.with_name(archive.name + ".partial"), 0
+def _may_replace(path: Path) -> bool:
+    """Whether nothing is there but an empty file or an earlier export."""
+    if not path.is_file():
+        return not path.exists()
     try:
-        with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as file:
+        with zipfile.ZipFile(path) as file:
+            names = [member.filename for member in file.infolist() if not member.is_dir()]
+    except zipfile.BadZipFile:
+        return path.stat().st_size == 0
+    return all(re.fullmatch(rf"v\d+/\w+/{KEY.pattern}", name) for name in names)
+
+
+def _is_whole(entry: Path) -> bool:
+    """Unlike `Cache.read`, this does not count as a use, and does not take an unreadable entry for a missing one."""
+    try:
+        return unseal(entry.name, entry.read_bytes()) is not None
+    except FileNotFoundError:  # another process has just pruned it
+        return False
+    except OSError as error:
+        raise CacheError(f"cannot read {entry} ({error.strerror})") from error
+
+
+def export(cache: Cache, archive: Path) -> int:
+    """Writes every whole entry to a zip file, and returns their number. It replaces only an earlier export."""
+    target = Path(os.path.realpath(archive))
+    partial, count = target.parent / f"{uuid.uuid4().hex}.partial", 0
+    try:
+        if not _may_replace(archive):
+            raise CacheError(f"{archive} exists and is not a cache archive; remove it, or give another name")
+        with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as file:
             for kind in Kind:
-                for key in cache.keys(kind):
-                    if cache.read(kind, key) is not None:
-                        file.write(cache.path(kind, key), f"{FORMAT}/{kind.value}/{key}")
+                for path in _our_files(cache, kind.value):
+                    if _is_whole(path):
+                        file.write(path, f"{FORMAT}/{kind.value}/{path.name}")
                         count += 1
-        partial.replace(archive)
+        if not count:
+            raise CacheError(f"there is nothing to export: {cache.directory} holds no cache entry")
+        partial.replace(target)
     except OSError as error:
         raise CacheError(f"cannot write {archive}: {error.strerror}") from error
     finally:
@@ -98,6 +141,8 @@ def import_(cache: Cache, archive: Path) -> int:
     try:
         with zipfile.ZipFile(archive) as file:
             members = [member for member in file.infolist() if not member.is_dir()]
+            if not members:
+                raise ValueError("it holds no entry")
             for member in members:
                 _read_member(file, member)
             for member in members:

@@ -54,6 +54,10 @@ def test_precompile_list_standalone_and_ship(run, tmp_path):
     run("standalone", key, "-o", tmp_path / "out put")
     source, program = sorted((tmp_path / "out put").iterdir(), reverse=True)
     assert ("Work defaults{2, 512, 256, 128," in source.read_text(), os.access(program, os.X_OK)) == (True, True)
+    run("standalone", key, "-o", tmp_path / "out put")
+    source.write_text("// edited")
+    assert "may be your edits" in run("standalone", key, "-o", tmp_path / "out put", status=1)
+    assert source.read_text() == "// edited"
 
     run("cache", "export", tmp_path / "a.zip")
     run("cache", "prune", "--max-size", "0")
@@ -145,7 +149,7 @@ def test_explain_a_saved_report_and_build_from_it(run, saved_report, tmp_path):
 def test_explain_runs_a_script(tmp_path):
     script = tmp_path / "model.py"
     script.write_text(
-        "import sys, torch\nprint('chatter')\n"
+        "import os, sys, torch\nprint('chatter')\nos.system('echo chatter')\n"
         "torch.compile(torch.nn.Linear(int(sys.argv[2]), 8), backend='cutlass')(torch.ones(4, 24))\nsys.exit(3)"
     )
     command = [sys.executable, "-m", "cutlass_backend", "explain", "--json", script, "--width", "24"]
