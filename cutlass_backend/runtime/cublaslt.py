@@ -26,12 +26,13 @@ _ALGORITHMS = 8
 _MAX_WORKSPACE = 32 * 2**20  # what NVIDIA recommends from Hopper on
 _SOME_ADDRESS = 2**32 + ALIGNMENT  # while planning, only its alignment is looked at
 
-# cudaDataType_t, and cublasComputeType_t by the operands' type.
+# Names in nvmath's CudaDataType, and in its ComputeType by the operands' type.
 _TYPES = {
-    **{DType.F32: 0, DType.F64: 1, DType.F16: 2, DType.I8: 3, DType.C64: 4, DType.C128: 5, DType.I32: 10},
-    **{DType.BF16: 14, DType.E4M3: 28, DType.E5M2: 29},
+    **{DType.F16: "R_16F", DType.BF16: "R_16BF", DType.F32: "R_32F", DType.F64: "R_64F"},
+    **{DType.C64: "C_32F", DType.C128: "C_64F", DType.I8: "R_8I", DType.I32: "R_32I"},
+    **{DType.E4M3: "R_8F_E4M3", DType.E5M2: "R_8F_E5M2"},
 }
-_COMPUTE_32F, _COMPUTE_TYPES = 68, {DType.F64: 70, DType.C128: 70, DType.I8: 72, DType.F32: 77}
+_COMPUTE_TYPES = {DType.F64: "64F", DType.C128: "64F", DType.I8: "32I", DType.F32: "32F_FAST_TF32"}
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,18 @@ def bindings() -> Any:
 def _handle(device: torch.device) -> Any:
     with torch.cuda.device(device):
         return bindings().create()
+
+
+def _data_type(dtype: DType) -> Any:
+    from nvmath import CudaDataType
+
+    return CudaDataType[f"CUDA_{_TYPES[dtype]}"]
+
+
+def _compute_type(operands: DType) -> Any:
+    from nvmath.bindings.cublas import ComputeType
+
+    return ComputeType[f"COMPUTE_{_COMPUTE_TYPES.get(operands, '32F')}"]
 
 
 def _set(setter: Any, target: int, attribute: int, value: Any) -> None:
@@ -116,8 +129,7 @@ class Matmul:
         self._matrices = [*map(self._matrix, (a, b, c, d), dtypes)]
         self._alignments = [ALIGNMENT if v.aligned else t.size for v, t in zip((a, b, c, d), dtypes, strict=True)]
 
-        compute = _COMPUTE_TYPES.get(product.a, _COMPUTE_32F)
-        self._operation = lt.matmul_desc_create(compute, _TYPES[product.accumulator])
+        self._operation = lt.matmul_desc_create(_compute_type(product.a), _data_type(product.accumulator))
         weakref.finalize(self, lt.matmul_desc_destroy, self._operation)
         epilogue = "_".join(filter(None, [recipe.activation, "BIAS" * (names.BIAS_POINTER in pointers)]))
         attributes = {
@@ -132,7 +144,7 @@ class Matmul:
 
     def _matrix(self, view: View, dtype: DType) -> Any:
         lt, pitch = self._lt, view.column.stride if view.columns > 1 else view.rows
-        matrix = lt.matrix_layout_create(_TYPES[dtype], view.rows, view.columns, pitch)
+        matrix = lt.matrix_layout_create(_data_type(dtype), view.rows, view.columns, pitch)
         weakref.finalize(self, lt.matrix_layout_destroy, matrix)
         names = lt.MatrixLayoutAttribute
         _set(lt.matrix_layout_set_attribute, matrix, names.BATCH_COUNT, ctypes.c_int32(self._batch))
