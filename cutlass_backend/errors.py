@@ -19,15 +19,19 @@ class UnsupportedError(CutlassBackendError):
 
 
 class ToolchainError(CutlassBackendError):
-    """The CUDA compiler or CUTLASS's headers are missing."""
+    """A compiler, a library or headers are missing or do not work."""
 
 
 class BuildError(CutlassBackendError):
-    """The compiler rejected a kernel's source."""
+    """A compiler that can build an empty kernel rejected this one's source."""
 
 
 class CacheError(CutlassBackendError):
-    """The cache cannot be written, or an archive of it cannot be read."""
+    """The cache cannot be read or written, or an archive of it cannot be read."""
+
+
+class TemporaryFolderError(CutlassBackendError):
+    """The temporary folder is full, or cannot be written."""
 
 
 class FormatError(CutlassBackendError):
@@ -35,7 +39,7 @@ class FormatError(CutlassBackendError):
 
 
 class ChildError(CutlassBackendError):
-    """A helper process crashed or ran out of time."""
+    """A helper process crashed, ran out of time, or failed for a reason that may pass."""
 
 
 class LaunchError(CutlassBackendError):

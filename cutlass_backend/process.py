@@ -5,6 +5,7 @@ process group, which is killed as a whole: by us on a timeout, and by the helper
 """
 
 import contextlib
+import errno
 import json
 import os
 import select
@@ -16,12 +17,25 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
-from cutlass_backend.errors import ChildError
+from cutlass_backend.errors import ChildError, TemporaryFolderError, cause_of
 from cutlass_backend.version import PACKAGE
+
+
+def temporary_folder_error(cause: str) -> TemporaryFolderError:
+    folder = " ".join(filter(None, ["the temporary folder", tempfile.tempdir]))  # None if Python has found none
+    return TemporaryFolderError(f"cannot write to {folder} ({cause}); make room there, or set TMPDIR to another folder")
+
+
+@contextlib.contextmanager
+def writing_temporary_files() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise temporary_folder_error(error.strerror or cause_of(error)) from error
 
 
 def _destroy(process: "subprocess.Popen[bytes]", scratch: Path, owner: int) -> None:
@@ -38,19 +52,27 @@ class Child:
     """Runs `python -m module`, which must call `serve`. The module's working directory is `scratch`."""
 
     def __init__(self, module: str, *arguments: str) -> None:
-        self.scratch = Path(tempfile.mkdtemp(prefix="cutlass_backend_"))
         self.requests = 0
         path = os.pathsep.join([*map(os.path.abspath, sys.path), str(PACKAGE.parent)])
-        with open(self.scratch / "stderr", "wb") as stderr:
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", module, *arguments, str(os.getpid())],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=stderr,
-                cwd=self.scratch,
-                env={**os.environ, "PYTHONPATH": path, "TMPDIR": str(self.scratch)},
-                start_new_session=True,
-            )
+        with contextlib.ExitStack() as on_failure:
+            with writing_temporary_files():
+                self.scratch = Path(tempfile.mkdtemp(prefix="cutlass_backend_"))
+                on_failure.callback(shutil.rmtree, self.scratch, ignore_errors=True)
+                stderr = (self.scratch / "stderr").open("wb")
+            try:
+                with stderr:
+                    self._process = subprocess.Popen(
+                        [sys.executable, "-m", module, *arguments, str(os.getpid())],
+                        stdin=subprocess.PIPE,
+                        stdout=subprocess.PIPE,
+                        stderr=stderr,
+                        cwd=self.scratch,
+                        env={**os.environ, "PYTHONPATH": path, "TMPDIR": str(self.scratch)},
+                        start_new_session=True,
+                    )
+            except OSError as error:
+                raise ChildError(f"a helper process could not be started: {error}") from error
+            on_failure.pop_all()
         self.close = weakref.finalize(self, _destroy, self._process, self.scratch, os.getpid())
 
     @property
@@ -85,15 +107,19 @@ class Child:
             if not poller.poll(max(deadline - time.monotonic(), 0) * 1000):
                 raise ChildError(f"timed out after {timeout:g} s")
             if not (piece := os.read(self._process.stdout.fileno(), 1 << 16)):
-                raise ChildError(self._cause_of_death())
+                raise self._cause_of_death()
             answer += piece
         return answer
 
-    def _cause_of_death(self) -> str:
-        status = self._process.wait()
+    def _cause_of_death(self) -> ChildError | TemporaryFolderError:
+        status, last_words = self._process.wait(), []
         how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-        last_words = (self.scratch / "stderr").read_text(errors="replace").strip().splitlines()[-1:]
-        return ": ".join([f"the process {how}", *last_words])
+        with contextlib.suppress(OSError):  # a helper that leaves in order removes its folder
+            disk = shutil.disk_usage(self.scratch)
+            if disk.total and not disk.free:  # then it could not even write its last words
+                return temporary_folder_error(os.strerror(errno.ENOSPC))
+            last_words = (self.scratch / "stderr").read_text(errors="replace").strip().splitlines()[-1:]
+        return ChildError(": ".join([f"the process {how}", *last_words]))
 
 
 def serve(make_handler: Callable[[], Callable[[Any], Any]]) -> NoReturn:

@@ -18,12 +18,18 @@ from cutlass_backend.errors import ChildError
 from cutlass_backend.ir.fusion import Workload
 from cutlass_backend.kernels.spec import Binary, Walk
 from cutlass_backend.options import Options
-from cutlass_backend.process import Child, Keeper
+from cutlass_backend.process import Child, Keeper, writing_temporary_files
 from cutlass_backend.runtime import kernel
 from cutlass_backend.runtime.call import describe_device
 
 _START_SECONDS = 300  # importing torch from a network drive can take minutes
 _LAUNCH_MICROSECONDS = 3
+
+_UNAVAILABLE = "busy or unavailable"  # CUDA's words for cudaErrorDevicesUnavailable
+_EXCLUSIVE_ADVICE = (
+    "Tuning needs a second process on the GPU, which the exclusive-process compute mode forbids. Allow it with "
+    "`nvidia-smi -c DEFAULT` or with MPS, or tune on another GPU of this kind and import that cache"
+)
 
 _workers = Keeper(idle_seconds=15)  # not for long: a worker holds a CUDA context
 
@@ -38,9 +44,16 @@ class Gpu:
         self.uuid = str(properties.uuid)
         self.bytes_per_microsecond = properties.memory_clock_rate * properties.memory_bus_width / 4000
 
-    def exclusive(self) -> filelock.FileLock:
+    @contextlib.contextmanager
+    def exclusive(self) -> Iterator[None]:
         """Held while timing. It goes by the card's UUID, as its index differs under CUDA_VISIBLE_DEVICES."""
-        return filelock.FileLock(Path(tempfile.gettempdir(), f"cutlass_backend_{os.getuid()}_{self.uuid}.lock"))
+        with writing_temporary_files():
+            lock = filelock.FileLock(Path(tempfile.gettempdir(), f"cutlass_backend_{os.getuid()}_{self.uuid}.lock"))
+            lock.acquire()
+        try:
+            yield
+        finally:
+            lock.release()
 
     def microseconds(self, surcharge: Surcharge) -> float:
         return float(surcharge.bytes / self.bytes_per_microsecond + surcharge.launches * _LAUNCH_MICROSECONDS)
@@ -91,17 +104,17 @@ class Worker:
             self._child.close()
         return result
 
-    def prepare(self) -> Result:
+    def prepare(self) -> None:
+        """Raises ChildError if no worker can be started."""
         if not self._child.alive and not self._stopped:
             self._child, self._ready = _workers.take(*self._command), False
-        result = Result() if self._ready else self._ask(None, _START_SECONDS)
-        self._ready = not result.failure
-        return result
+        if not self._ready and (failure := self._ask(None, _START_SECONDS).failure):
+            advice = f". {_EXCLUSIVE_ADVICE}" if _UNAVAILABLE in failure else ""
+            raise ChildError(f"the tuning process could not start: {failure}{advice}")
+        self._ready = True
 
     def screen(self, request: Request) -> Result:
-        """Raises ChildError if no worker can be started."""
-        if failure := self.prepare().failure:
-            raise ChildError(f"the tuning process could not start: {failure}")
+        self.prepare()
         with self._gpu.exclusive():
             return self._ask(request, self._timeout)
 

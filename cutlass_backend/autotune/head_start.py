@@ -4,7 +4,7 @@ import contextlib
 
 from cutlass_backend import kernels
 from cutlass_backend.autotune.gpu import Gpu
-from cutlass_backend.errors import ToolchainError, log
+from cutlass_backend.errors import CutlassBackendError, log
 from cutlass_backend.jit import pool
 from cutlass_backend.jit.cache import Cache, Kind
 from cutlass_backend.jit.job import Job
@@ -16,7 +16,7 @@ def take(options: Options, gpu: Gpu) -> None:
     family = "lean" if gpu.device.arch == 90 else "sm80"
     if options.frozen or family not in options.contenders or Cache(options.cache_dir).keys(Kind.DECISION):
         return
-    with contextlib.suppress(ToolchainError):  # the tuner says so, if there is a GEMM to tune
+    with contextlib.suppress(CutlassBackendError):  # the tuner says so, if there is a GEMM to tune
         servers = kernels.shortlist_length(family, options) + 1  # and one for the launcher
         pool.warm_up(Job.headers(family, gpu.device.arch), servers, options)
         gpu.start_worker()

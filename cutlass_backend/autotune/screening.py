@@ -13,7 +13,7 @@ from cutlass_backend import serial
 from cutlass_backend.autotune import check, timing
 from cutlass_backend.autotune.rotation import Rotation
 from cutlass_backend.autotune.tensors import Tensors
-from cutlass_backend.errors import cause_of
+from cutlass_backend.errors import LaunchError, cause_of
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.epilogue import Epilogue, Node
 from cutlass_backend.ir.fusion import Fusion, Layout, Output, Workload
@@ -28,7 +28,7 @@ _FAULTS = ("illegal", "misaligned", "launch failure", "invalid argument")  # CUD
 _PLAIN = Fusion(
     Product(DType.F16, DType.F16), (), (Output(DType.F16),), Epilogue((Node("acc", DType.F32, (), "0"),), (0,))
 )
-_WARM_UP = Workload(_PLAIN, (Layout((256, 256), (256, 1)), Layout((256, 256), (1, 256))))
+WARM_UP = Workload(_PLAIN, (Layout((256, 256), (256, 1)), Layout((256, 256), (1, 256))))
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ class Result:
     failure: str | None = None
     lasting: bool = True  # whether the failure is the kernel's own
     out_of_memory: bool = False
+    unloadable: bool = False  # the driver or the system refuses what this toolchain builds
 
 
 def bound(kernel: Kernel, workload: Workload, walk: Walk, tensors: Tensors) -> timing.Run:
@@ -91,7 +92,10 @@ class Screener:
         except Exception as error:
             cause = cause_of(error)
             kernels_fault = any(word in cause for word in _FAULTS)
-            result = Result(failure=cause, lasting=kernels_fault, out_of_memory="out of memory" in cause)
+            out_of_memory = "out of memory" in cause
+            not_loaded = isinstance(error, LaunchError) and "could not be loaded" in cause
+            unloadable = not_loaded and not (kernels_fault or out_of_memory)
+            result = Result(failure=cause, lasting=kernels_fault, out_of_memory=out_of_memory, unloadable=unloadable)
         return serial.plain(result)
 
     def _rest(self) -> Result:
@@ -99,7 +103,7 @@ class Screener:
         self._rotation.clear()
         torch.backends.cuda.matmul.allow_tf32 = True  # which holds 16-bit operands exactly
         # Has torch load cuBLAS and the kernels of the check now, while the first candidates are being built.
-        check.mismatch(_WARM_UP.fusion, Tensors(self._device).arguments(_WARM_UP))
+        check.mismatch(WARM_UP.fusion, Tensors(self._device).arguments(WARM_UP))
         torch.cuda.empty_cache()
         return Result()
 

@@ -13,10 +13,11 @@ from cutlass_backend.autotune.gpu import Worker
 from cutlass_backend.autotune.screening import Request
 from cutlass_backend.autotune.standalone import leave_reproducer
 from cutlass_backend.autotune.task import Sample
-from cutlass_backend.errors import BuildError, ChildError, UnsupportedError, log
+from cutlass_backend.errors import BuildError, ChildError, ToolchainError, UnsupportedError, log
 from cutlass_backend.ir.fusion import Workload
 from cutlass_backend.ir.problem import classify, geometry_of
 from cutlass_backend.jit.cache import Kind
+from cutlass_backend.jit.job import Job
 from cutlass_backend.jit.pool import Build, Pool
 from cutlass_backend.kernels.spec import Binary, Device, KernelSpec, Walk
 from cutlass_backend.options import Options
@@ -70,6 +71,12 @@ class Heat:
         """Whether a candidate has survived, or a family is still to be tried."""
         return self.survived or bool(self._ranked)
 
+    def end_round(self) -> None:
+        """If none of a family's kernels built, the toolchain may be the cause, so their failures are not stored."""
+        built = {candidate.spec.family for candidate in self.candidates if candidate.binary}
+        for candidate in self.candidates:
+            candidate.lasting &= candidate.spec.family in built
+
     def next_round(self) -> list[Candidate]:
         """The next family's candidates, if the search is to go on. Tilings that have done well come first."""
         if not self._ranked or self.out_of_memory:
@@ -82,6 +89,15 @@ class Heat:
         added = [Candidate(spec) for spec in specs[: kernels.shortlist_length(family, self._options)]]
         self.candidates += added
         return added
+
+
+def _refuse(candidate: Candidate, error: ToolchainError) -> None:
+    """Tuning goes on without nvcc, which is optional. Any other fault of the toolchain ends it, with nothing stored."""
+    if not Job.kernel(candidate.spec).needs_nvcc:
+        raise error
+    family = candidate.spec.family
+    candidate.failure, candidate.lasting = f"{family} needs nvcc, or to be left out of contenders: {error}", False
+    log.info("dropped %s: %s", candidate.spec.name, candidate.failure)
 
 
 class Search:
@@ -98,9 +114,13 @@ class Search:
         while any(self._outstanding.values()):
             heat, candidate, build = self._built.get()
             if not heat.out_of_memory:
-                self._screen(heat, candidate, build)
+                try:
+                    self._screen(heat, candidate, build)
+                except ToolchainError as error:
+                    _refuse(candidate, error)
             self._outstanding[heat] -= 1
             if not self._outstanding[heat]:
+                heat.end_round()
                 self._start_round(heat)
 
     def _start_round(self, heat: Heat) -> None:
@@ -125,6 +145,9 @@ class Search:
             orders = tuple(kernels.FAMILIES[spec.family].walks(spec.problem, heat.sizes, spec.tiling, self._device))
             cache.store(Kind.KERNEL, build.key, sample)
             result = self._worker.screen(Request(candidate.binary, heat.workload, orders, cache.directory))
+            if result.unloadable:
+                cause = str(result.failure).removeprefix(spec.name)  # so that all kernels give the same warning
+                raise ToolchainError(f"a kernel{cause}; `cutlass-backend doctor` compares the driver with the toolkit")
             candidate.times = dict(zip(orders, result.microseconds, strict=False))
             candidate.failure, candidate.lasting = result.failure, result.lasting
             heat.out_of_memory = result.out_of_memory

@@ -7,7 +7,7 @@ from pathlib import Path
 from cutlass_backend import serial
 from cutlass_backend.autotune.task import Sample
 from cutlass_backend.codegen.render import flatten, render_template
-from cutlass_backend.errors import CacheError
+from cutlass_backend.errors import CacheError, ToolchainError
 from cutlass_backend.ir.problem import geometry_of
 from cutlass_backend.jit.cache import Cache, Kind
 from cutlass_backend.jit.job import Job, Target
@@ -57,5 +57,9 @@ def leave_reproducer(sample: Sample, pool: Pool) -> str:
     """Writes the source of a failed candidate, and returns the shell command that builds and runs it."""
     path = _write_source(sample, pool.cache)
     program = str(path.with_suffix(""))
-    command = _job(sample).request(pool.toolchain, pool.options)["command"]
-    return f"{shlex.join([*command, str(path), '-o', program])} && {shlex.quote(program)}"
+    try:
+        request = _job(sample).request(pool.toolchain, pool.options)
+    except ToolchainError as error:
+        return f"build {shlex.quote(str(path))} with nvcc ({error})"
+    command = [*request["command"], *request["link"], str(path), "-o", program]
+    return f"{shlex.join(command)} && {shlex.quote(program)}"

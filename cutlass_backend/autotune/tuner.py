@@ -38,6 +38,7 @@ def decide(tasks: Mapping[Task, Baseline | None], options: Options, gpu: Gpu) ->
 
     reason = "frozen=True, and no decision is stored for it"
     try:
+        cache.check_readable()
         if (open_tasks := recall()) and not options.frozen:
             with Pool(options) as pool, contextlib.ExitStack() as locks:
                 for key in sorted(keys[task] for task in open_tasks):  # one order, so that ranks cannot deadlock
@@ -46,7 +47,7 @@ def decide(tasks: Mapping[Task, Baseline | None], options: Options, gpu: Gpu) ->
                     if decision.lasting:
                         cache.store(Kind.DECISION, keys[task], decision)
                     elif decision.reason:
-                        warn_once(f"a GEMM runs on Inductor, and will be tuned again next time: {decision.reason}")
+                        warn_once(f"a GEMM runs on Inductor, and will be tuned again next time: {_cause(decision)}")
                     if options.autotune_log:
                         journal.append(options.autotune_log, task, decision, gpu.device)
                     decisions[task] = decision
@@ -55,6 +56,14 @@ def decide(tasks: Mapping[Task, Baseline | None], options: Options, gpu: Gpu) ->
         reason = str(error)
         warn_once(f"GEMMs that have no stored kernel run on Inductor: {reason}")
     return {task: decisions.get(task) or Decision(reason=reason, lasting=False) for task in tasks}
+
+
+def _cause(decision: Decision) -> str | None:
+    """A lost race is run again only if a candidate failed before it, so that failure is named too."""
+    failure = next((trial.failure for trial in decision.trials if trial.failure), None)
+    if decision.speedup and failure:
+        return f"{decision.reason}, but a candidate was dropped: {failure}"
+    return decision.reason
 
 
 def _with_binaries(decision: Decision, options: Options) -> Decision:

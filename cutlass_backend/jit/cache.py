@@ -68,7 +68,21 @@ class Cache:
         return payload
 
     def keys(self, kind: Kind) -> list[str]:
-        return sorted(path.name for path in (self.root / kind.value).glob("*") if KEY.fullmatch(path.name))
+        """Empty if the folder cannot be read. `check_readable` says why."""
+        try:
+            return sorted(filter(KEY.fullmatch, os.listdir(self.root / kind.value)))
+        except OSError:
+            return []
+
+    def check_readable(self) -> None:
+        """Raises CacheError if we may not enter the folders of the decisions and their binaries."""
+        try:
+            for kind in (Kind.DECISION, Kind.BINARY):
+                with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                    os.stat(f"{self.root / kind.value}/.")
+        except OSError as error:
+            advice = "give this user access to it, or set cache_dir to another folder"
+            raise CacheError(f"cannot read the cache at {self.directory} ({error.strerror}); {advice}") from error
 
     def write(self, kind: Kind, key: str, payload: bytes) -> None:
         self.write_file(self.path(kind, key), payload + _seal(key, payload))

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from cutlass_backend.errors import BuildError, ChildError, log
-from cutlass_backend.jit import server, toolchain
+from cutlass_backend.errors import ChildError, CutlassBackendError, log
+from cutlass_backend.jit import diagnosis, server, toolchain
 from cutlass_backend.jit.cache import Cache, Kind
 from cutlass_backend.jit.job import Job
 from cutlass_backend.kernels.spec import Binary, KernelSpec
@@ -44,17 +44,23 @@ def _threads(options: Options) -> int:
     return options.compile_threads or len(os.sched_getaffinity(0))
 
 
+def _server_command(tools: toolchain.Toolchain) -> tuple[str, str]:
+    """A server can load only one NVRTC, so toolchains do not share servers."""
+    return server.__name__, str(tools.nvrtc.library)
+
+
 def warm_up(job: Job, servers: int, options: Options) -> None:
     """Has servers precompile the job's header in the background, on half of the build threads at most."""
-    request = job.request(toolchain.find(options), options, precompile_header=True)
+    tools = toolchain.find(options)
+    request, command = job.request(tools, options, precompile_header=True), _server_command(tools)
 
     def run(child: Child) -> None:
-        with contextlib.suppress(ChildError):  # a real build will tell the cause
+        with contextlib.suppress(CutlassBackendError):  # a real build will tell the cause
             child.ask(request, options.compile_timeout)
-            _servers.give_back(child, server.__name__)
+            _servers.give_back(child, *command)
 
     count = min(servers, _threads(options) // 2, free_gigabytes() // job.gigabytes)
-    for child in [_servers.take(server.__name__) for _ in range(count)]:
+    for child in [_servers.take(*command) for _ in range(count)]:
         threading.Thread(target=run, args=[child], name="cutlass_backend_warm_up", daemon=True).start()
 
 
@@ -123,14 +129,22 @@ class Pool:
                 start = time.monotonic()
                 # Precompiling the header costs this build about as much as it saves each of the server's later ones.
                 more_to_come = child.requests > 0 or len(self._futures) > self._threads
-                request = job.request(self.toolchain, self.options, precompile_header=more_to_come)
-                status, messages = child.ask(request, self.options.compile_timeout)
-                _check(status, messages)
+                self._compile(job, child, precompile_header=more_to_come)
                 build = Build(key, job.name, round(time.monotonic() - start, 2))
                 self.cache.store(Kind.BUILD, key, build)
                 self.cache.write(Kind.BINARY, key, (child.scratch / server.OUTPUT).read_bytes())
             log.debug("built %s in %.1f s", job.name, build.seconds)
             return build
+
+    def _compile(self, job: Job, child: Child, precompile_header: bool) -> None:
+        def ask(each: Job) -> diagnosis.Outcome:
+            request = each.request(self.toolchain, self.options, precompile_header)
+            status, messages = child.ask(request, self.options.compile_timeout)
+            return status, messages
+
+        outcome = ask(job)
+        if outcome[0]:
+            raise diagnosis.explain(job.compiler(self.toolchain), job.arch, outcome, lambda: ask(job.probe))
 
     @contextlib.contextmanager
     def _server(self, gigabytes: int) -> Iterator[Child]:
@@ -139,7 +153,7 @@ class Pool:
             self._changed.wait_for(lambda: not self._busy or sum(self._busy.values()) + gigabytes <= self._gigabytes)
             if self._closed:
                 raise ChildError("the build was abandoned")
-            child = _servers.take(server.__name__)
+            child = _servers.take(*_server_command(self.toolchain))
             self._busy[child] = gigabytes
         try:
             yield child
@@ -149,16 +163,4 @@ class Pool:
                 self._changed.notify_all()
                 if self._closed:
                     child.close()
-            _servers.give_back(child, server.__name__)
-
-
-def _check(status: int, messages: str) -> None:
-    """Tells a compiler that rejected the source from one that was cut short, and may succeed next time."""
-    if status == 0:
-        return
-    log.debug("the compiler said:\n%s", messages)
-    lines = messages.strip().splitlines()
-    errors = [line for line in lines if re.search(r"[(:]\d+\)?: (catastrophic |fatal )?error|ptxas.*error", line)]
-    if errors and not re.search(r"No space left|out of memory|died due to signal|Killed", messages):
-        raise BuildError(errors[0])
-    raise ChildError(f"the compiler stopped with status {status}" + "".join(f": {line}" for line in lines[-1:]))
+            _servers.give_back(child, *_server_command(self.toolchain))

@@ -45,7 +45,7 @@ def _package(name):
 @functools.cache
 def set_up_torch_cutlass():
     """Lays the nvidia-cutlass wheel out as the checkout that torch expects, beside what its builds need of CUDA."""
-    from cutlass_backend.jit import toolchain
+    from cutlass_backend.jit import toolkit
 
     torch.zeros(1, device="cuda")
     loaded = re.findall(r"(/\S*/(libcuda|libcudart)\.so\S*)", Path("/proc/self/maps").read_text())
@@ -61,7 +61,7 @@ def set_up_torch_cutlass():
             (root / name).symlink_to(target)
     for variable in ("CPATH", "LIBRARY_PATH"):
         os.environ[variable] = os.pathsep.join(filter(None, [os.environ.get(variable), str(root / "cuda")]))
-    os.environ.setdefault("CUDA_HOME", str(toolchain.find_nvcc(None).resolve().parents[1]))
+    os.environ.setdefault("CUDA_HOME", str(toolkit.find_nvcc(None).program.resolve().parents[1]))
     os.environ["TORCHINDUCTOR_CUTLASS_DIR"] = str(root)
     from torch._inductor import config
 

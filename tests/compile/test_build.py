@@ -78,10 +78,13 @@ def test_a_standalone_program_needs_no_python():
 def test_the_key_covers_flags_and_headers_but_not_places(tmp_path):
     options, job = config.current(), Job.kernel(sweep.trial("lean", 0, 1).spec)
     tools = toolchain.find(options)
-    assert job.key(tools, options) == job.key(replace(tools, nvcc=tmp_path), replace(options, cache_dir=tmp_path))
-    others = [(replace(tools, cutlass_hash=""), options), (replace(tools, cuda_version=""), options)]
+    nvrtc = tools.nvrtc
+    moved = replace(tools, nvrtc=replace(nvrtc, library=tmp_path), cutlass=tmp_path)
+    assert job.key(tools, options) == job.key(moved, replace(options, cache_dir=tmp_path))
+    older = [replace(nvrtc, version=(12, 0)), replace(nvrtc, headers=replace(nvrtc.headers, version=(12, 0)))]
+    others = [(replace(tools, cutlass_hash=""), options), *((replace(tools, nvrtc=each), options) for each in older)]
     others += [(tools, replace(options, **change)) for change in ({"line_info": True}, {"optimization_level": 1})]
-    assert len({job.key(tools, options), *(job.key(*other) for other in others)}) == 5
+    assert len({job.key(tools, options), *(job.key(*other) for other in others)}) == 6
 
 
 def test_a_users_own_cutlass_checkout(tmp_path):

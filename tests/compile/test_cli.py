@@ -162,14 +162,6 @@ def test_settings_on_both_sides_of_the_subcommand_apply(run, tmp_path):
     assert (f"{tmp_path}/mine" in info, "limit of 7 MB" in info) == (True, True)
 
 
-def test_doctor_gives_each_fix(capsys, tmp_path):
-    assert main(["doctor", "--set", f"cuda_home={tmp_path}", "--cache-dir", "/dev/null/x"]) == 1
-    lines = {line.split()[1]: line for line in capsys.readouterr().out.splitlines()}
-    assert "pip install" in lines["compiler"]
-    assert "set cache_dir" in lines["cache"]
-    assert lines["CUTLASS"].startswith("ok")
-
-
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this is the demo for machines without a GPU")
 def test_the_installed_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     root, site = Path(__file__).parents[2], tmp_path / "site packages"

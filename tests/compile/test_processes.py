@@ -176,6 +176,51 @@ def test_a_full_cache_costs_one_warning():
     assert ("winner None" in text, text.count("No space left")) == (True, 1), text
 
 
+COMPILE = """
+import torch, cutlass_backend
+from cutlass_backend.autotune import head_start
+from cutlass_backend.inductor.graph_pass import FusionPass
+options = cutlass_backend.config.current()
+assert FusionPass(options).uuid()
+head_start.take(options, tuning.FakeGpu())
+decision = tuning.decide()
+print("decided", decision.variant, decision.lasting, decision.reason)
+"""
+
+
+@pytest.mark.parametrize("closed", ["..", "v1/decisions", "v1/binaries"])
+def test_a_cache_that_cannot_be_read_leaves_the_gemm_to_inductor(closed, fake_gpu, monkeypatch):
+    cache_dir = fake_gpu / "another user" / "cache"
+    monkeypatch.setenv("CUTLASS_BACKEND_CACHE_DIR", str(cache_dir))
+    for kind in Kind:
+        (cache_dir / "v1" / kind.value).mkdir(parents=True)
+    folder = (cache_dir / closed).resolve()
+    folder.chmod(0)
+    unprivileged = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] if os.getuid() == 0 else []
+    try:
+        text = output(start("-c", LOGGED + COMPILE, prefix=unprivileged))
+    finally:
+        folder.chmod(0o700)
+    assert f"decided None False cannot read the cache at {cache_dir} (Permission denied)" in text
+
+
+@pytest.mark.parametrize("room", ["size=4k", "size=1m,nr_inodes=3"])
+def test_a_full_temporary_folder_leaves_the_gemm_to_inductor(room, fake_gpu, monkeypatch):
+    (fake_gpu / "tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(fake_gpu / "tmp"))
+    text = output(start("-c", LOGGED + COMPILE, prefix=in_mount_namespace(f'mount -t tmpfs -o {room} none "$TMPDIR"')))
+    assert re.search("decided None False cannot write to the temporary folder .*set TMPDIR", text), text
+    assert Cache(config.cache_dir).keys(Kind.DECISION) == []
+
+
+def test_an_exclusive_process_gpu_is_named_as_the_cause(monkeypatch, caplog):
+    monkeypatch.setenv("FAKE_GPU_START_FAILURE", "CUDA error: CUDA-capable device(s) is/are busy or unavailable")
+    decision = decide(max_candidates=1)
+    assert (decision.variant, decision.lasting) == (None, False)
+    assert "exclusive-process compute mode" in decision.reason
+    assert "nvidia-smi -c DEFAULT" in caplog.text
+
+
 def test_a_cache_that_is_deleted_while_tuning():
     parent = start("-m", tuning.__name__)
     wait_until(lambda: Cache(config.cache_dir).keys(Kind.BINARY))

@@ -2,6 +2,7 @@
 
 As a module it is the worker. A kernel's "time" is its tile's area. In the folder that $FAKE_GPU names, the worker
 appends what it screens to `screened`, and reads from `faults` what to do to kernels whose names contain a key.
+With $FAKE_GPU_START_FAILURE set, it answers with that failure when it is asked to get ready.
 """
 
 import json
@@ -19,7 +20,7 @@ def microseconds(tiling):
 
 def handle(request):
     if request is None:
-        return {}
+        return {"failure": os.environ.get("FAKE_GPU_START_FAILURE")}
     folder, spec = Path(os.environ["FAKE_GPU"]), request["binary"]["spec"]
     name = "{family} {tile_m}x{tile_n}_{cluster_m}x{cluster_n}".format(family=spec["family"], **spec["tiling"])
     name += "".join(f" {node['op']}" for node in spec["problem"]["epilogue"]["nodes"])
@@ -31,7 +32,7 @@ def handle(request):
             os.kill(os.getpid(), signal.SIGSEGV)
         if fault == "hang":
             time.sleep(1000)
-        return {"failure": fault, "out_of_memory": fault == "out of memory"}
+        return {"failure": fault, "out_of_memory": fault == "out of memory", "unloadable": "loaded" in fault}
     busy = os.open(folder / "busy", os.O_CREAT | os.O_EXCL)  # fails if another worker is timing
     time.sleep(0.05)
     os.close(busy)
