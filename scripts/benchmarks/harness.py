@@ -26,6 +26,8 @@ def compile_with(contender, function):
     torch._dynamo.config.fail_on_recompile_limit_hit = True
     if contender == "torch_cutlass":
         peers.set_up_torch_cutlass()
+    if contender == "aot_eager":  # it generates no code, which makes it quick for a rehearsal
+        return torch.compile(function, dynamic=False, backend=contender)
     return function if contender == "eager" else torch.compile(function, dynamic=False, **COMPILERS[contender])
 
 
@@ -60,8 +62,8 @@ def step(model, example, training):
 
 def relative_error(got, exact):
     """In the L2 norm, over lists of tensors."""
-    pairs = [(a.double(), b.double()) for a, b in zip(got, exact, strict=True)]
-    return float((sum((a - b).square().sum() for a, b in pairs) / sum(b.square().sum() for _, b in pairs)).sqrt())
+    error = sum((a.double() - b.double()).square_().sum() for a, b in zip(got, exact, strict=True))
+    return float((error / sum(b.double().square().sum() for b in exact)).sqrt())
 
 
 def graphed(run, repeats):
@@ -105,3 +107,12 @@ def outcomes():
 
 def describe(outcome):
     return f"{outcome['winner'].removeprefix('cutlass_backend_')} ({outcome['reason'] or outcome['variant']})"
+
+
+def table(lines):
+    """Dicts with the same keys, as aligned text under a heading."""
+    if not lines:
+        return ""
+    cells = [list(lines[0]), *(["-" if cell is None else str(cell) for cell in line.values()] for line in lines)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)

@@ -8,14 +8,9 @@ import tempfile
 import time
 from pathlib import Path
 
+import children
 import workloads
 
-_CACHES = {
-    "TORCHINDUCTOR_CACHE_DIR": "inductor",
-    "TRITON_CACHE_DIR": "triton",
-    "CUTLASS_BACKEND_CACHE_DIR": "ours",
-    "CUDA_CACHE_PATH": "cuda",
-}
 _WARM_ROUNDS = 5  # a warm start is short, so one reading of it says little
 
 
@@ -39,7 +34,7 @@ def first_call(name, contender):
 
 
 def in_new_process(name, contender, caches):
-    environment = os.environ | {variable: str(caches / folder) for variable, folder in _CACHES.items()}
+    environment = os.environ | children.cache_variables(caches)
     done = subprocess.run([sys.executable, __file__, name, contender], env=environment, stdout=subprocess.PIPE)
     return None if done.returncode else round(float(done.stdout.split()[-1]), 2)
 

@@ -1,0 +1,115 @@
+"""Lets models compile side by side, while only one of them at a time runs anything on the GPU.
+
+This is the only file of the `real` suite that knows the backend's internals: see `around_our_tuner` and
+`_tuning_processes`.
+"""
+
+import contextlib
+import faulthandler
+import fcntl
+import math
+import os
+import threading
+import time
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+_LONGEST_HOLD_SECONDS = 60  # a process that holds the lock for longer has hung, and is ended so that the others go on
+
+
+class GpuLock:
+    """A lock between processes, and between threads. The thread that holds it may take it again.
+
+    The holder runs on `quiet_cores`, which the compilers stay off. Otherwise the GPU would wait for a busy host.
+    """
+
+    def __init__(self, path, quiet_cores=()):
+        self.seconds_waited = 0.0  # for other processes
+        self.seconds_held = 0.0
+        self.least_free_bytes = math.inf  # of the GPU's memory, which all processes share
+        self._path, self._quiet_cores = Path(path), quiet_cores
+        self._among_threads = threading.RLock()
+        self._holder = None  # the thread of this process that holds it
+
+    @contextlib.contextmanager
+    def held(self):
+        with self._among_threads, contextlib.nullcontext() if self._holder else self._among_processes():
+            yield
+
+    @contextlib.contextmanager
+    def _among_processes(self):
+        with self._path.open("a") as file:  # closing it releases the lock
+            asked = time.perf_counter()
+            fcntl.flock(file, fcntl.LOCK_EX)
+            granted = time.perf_counter()
+            self._holder = threading.get_ident()
+            faulthandler.dump_traceback_later(_LONGEST_HOLD_SECONDS, exit=True, file=2)
+            try:
+                with _running_on(self._quiet_cores):
+                    yield
+                if torch.cuda.is_initialized():
+                    torch.cuda.synchronize()
+                    self.least_free_bytes = min(self.least_free_bytes, torch.cuda.mem_get_info()[0])
+            finally:
+                faulthandler.cancel_dump_traceback_later()
+                self._holder = None
+                self.seconds_waited += granted - asked
+                self.seconds_held += time.perf_counter() - granted
+
+    @contextlib.contextmanager
+    def around_inductor(self):
+        """Within this block, Inductor takes the lock to run a compiled graph, and to time its own kernels."""
+        from torch._inductor.output_code import CompiledFxGraph
+        from torch._inductor.runtime.benchmarking import benchmarker
+
+        def locked(owner, name):
+            function = getattr(owner, name)
+
+            def call(*arguments, **keywords):
+                if self._holder == threading.get_ident():  # our tuner is racing Inductor's code
+                    return function(*arguments, **keywords)
+                with self.held():
+                    result = function(*arguments, **keywords)
+                    torch.cuda.empty_cache()  # the other processes need the memory
+                return result
+
+            return mock.patch.object(owner, name, call)
+
+        with locked(CompiledFxGraph, "__call__"), locked(type(benchmarker), "benchmark_gpu"):
+            yield
+
+    def around_our_tuner(self):
+        """Within this block, our tuner takes this lock in place of its own."""
+        from cutlass_backend.autotune.gpu import Gpu
+
+        return mock.patch.object(Gpu, "exclusive", lambda _: self.held())
+
+
+@contextlib.contextmanager
+def _running_on(cores):
+    """Moves this thread and our tuner's processes to `cores` for a while. With no cores, it moves nothing."""
+    usual = {}
+    for task in (0, *_tuning_processes()) if cores else ():
+        with contextlib.suppress(OSError):  # the process has just ended
+            usual[task] = os.sched_getaffinity(task)
+            os.sched_setaffinity(task, cores)
+    try:
+        yield
+    finally:
+        for task, its_cores in usual.items():
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(task, its_cores)
+
+
+def _tuning_processes():
+    """The children that screen kernels for our tuner. Their command lines name the GPU's UUID."""
+    found = []
+    if torch.cuda.is_initialized():
+        uuid = str(torch.cuda.get_device_properties().uuid)
+        with contextlib.suppress(OSError):  # a thread or a child has just ended
+            for listing in Path("/proc/self/task").glob("*/children"):
+                pids = listing.read_text().split()
+                found += [int(pid) for pid in pids if uuid.encode() in Path(f"/proc/{pid}/cmdline").read_bytes()]
+    return found
