@@ -5,8 +5,8 @@ using namespace cutlass_backend;
 
 CB_EXPORT const char* cutlass_backend_open(const void* cubin, const char* name, int device, void** handle) {
   Launcher launcher{};
-  CB_TRY(primary_context(device, &launcher.context));
-  const ContextScope scope(launcher.context);
+  CB_TRY(open_context(device, &launcher.context));
+  const auto scope = ContextScope::primary(launcher.context);
   CUmodule module;
   CUdeviceptr manifest;
   CB_TRY(CB_DRIVER(cuModuleLoadData)(&module, cubin));

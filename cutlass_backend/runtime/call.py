@@ -23,10 +23,10 @@ _REMEMBERED_SHAPES = 4096
 _shape = operator.attrgetter("shape")
 
 
-@functools.cache
 def describe_device(index: int) -> Device:
     properties = torch.cuda.get_device_properties(index)
-    return Device(properties.name, properties.major * 10 + properties.minor, properties.multi_processor_count)
+    sm_count = kernel.usable_sms(properties.multi_processor_count, kernel.sm_carveout())
+    return Device(properties.name, properties.major * 10 + properties.minor, sm_count)
 
 
 def layout_of(argument: Any) -> Layout:

@@ -20,6 +20,15 @@ from cutlass_backend.runtime import abi
 # Launches a kernel on the current stream, given an address or a value for each operand, input and output.
 Launch = Callable[[Sequence[Any]], None]
 
+# How many SMs torch has been told to leave free, for communication say, or None. It can change between two calls.
+sm_carveout: Callable[[], int | None] = torch._C._get_sm_carveout_experimental
+
+_LARGEST_CLUSTER = 2
+
+
+def usable_sms(sm_count: int, carveout: int | None) -> int:
+    return max(sm_count - (carveout or 0), _LARGEST_CLUSTER)
+
 
 def obtain(binary: Binary, options: Options) -> Binary:
     """`binary`, rebuilt if the cache has lost it. Only then is a compiler looked for."""
@@ -50,7 +59,7 @@ class Kernel:
 
     def bind(self, fusion: Fusion, geometry: Geometry, walk: Walk) -> Launch:
         """Does once all the work that does not depend on addresses."""
-        call = abi.pack_call(geometry, walk, self._sm_count)
+        call = functools.cache(lambda carveout: abi.pack_call(geometry, walk, usable_sms(self._sm_count, carveout)))
         pack, native, handle, device = abi.data_struct(fusion).pack, self._launch, self._handle, self.device
         current_stream = torch._C._cuda_getCurrentRawStream
         order = [i ^ (i < fusion.product.operands) for i in range(len(geometry.views))]
@@ -58,17 +67,18 @@ class Kernel:
 
         def launch(data: Sequence[Any], workspace: int = 0) -> None:
             packed = pack(current_stream(device), workspace, *(exchange(data) if exchange else data))
-            if problem := native(handle, call, packed):
+            if problem := native(handle, call(sm_carveout()), packed):
                 raise LaunchError(f"{self.spec.name} could not be launched: {problem.decode()}")
 
         if walk.splits == 1:
             return launch
         self._library.cutlass_backend_workspace_bytes.restype = ctypes.c_longlong
-        size, place = self._library.cutlass_backend_workspace_bytes(handle, call), torch.device("cuda", device)
+        size = functools.cache(lambda carveout: self._library.cutlass_backend_workspace_bytes(handle, call(carveout)))
+        place = torch.device("cuda", device)
 
         def launch_with_workspace(data: Sequence[Any]) -> None:
             # torch's allocator keeps it from other streams, and from other graphs, until the kernel has run.
-            workspace = torch.empty(size, dtype=torch.uint8, device=place)
+            workspace = torch.empty(size(sm_carveout()), dtype=torch.uint8, device=place)
             launch(data, workspace.data_ptr())
 
         return launch_with_workspace

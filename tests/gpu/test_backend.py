@@ -1,6 +1,7 @@
 """The ways in, and the settings of torch's that must keep working."""
 
 import copy
+import json
 import subprocess
 import sys
 import threading
@@ -263,3 +264,44 @@ def test_a_second_process_and_a_shipped_cache_build_and_time_nothing(tmp_path, m
         assert "tuning" not in later
         assert f"runs {first.split()[-1]}" in later
         assert later.split()[-2:] == first.split()[-2:]
+
+
+def test_kernels_keep_to_the_sm_carveout(tmp_path):
+    def blocks():
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            assert_right(ffn, compiled, arguments)
+        profile.export_chrome_trace(str(tmp_path / "trace.json"))
+        events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+        return next(event["args"]["grid"][0] for event in events if event["name"].startswith("cutlass_backend_lean"))
+
+    compiled, arguments = forced(ffn), ffn_arguments(8192, 2048)
+    compiled(*arguments)
+    everything = blocks()
+    torch._C._set_sm_carveout_experimental(32)
+    try:
+        assert blocks() == everything - 32
+    finally:
+        torch._C._set_sm_carveout_experimental(None)
+
+
+def test_a_kernel_stays_in_a_green_context():
+    script = """
+import torch
+from tests.support.gpu import ffn, ffn_arguments, forced
+from tests.support.numerics import assert_ours, kernels_run_by
+
+def milliseconds():
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    compiled(*arguments), start.record(), compiled(*arguments), end.record(), end.synchronize()
+    return start.elapsed_time(end)
+
+compiled, arguments = forced(ffn), ffn_arguments(8192, 4096, 4096)
+expected, whole_card = compiled(*arguments), milliseconds()
+assert_ours(kernels_run_by(compiled, *arguments))
+green = torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=0)
+green.set_context()
+assert torch.equal(compiled(*arguments), expected)
+assert milliseconds() > 3 * whole_card  # an eighth of the SMs: nothing else shows where a kernel ran
+green.pop_context()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=300)

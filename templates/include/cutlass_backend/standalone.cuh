@@ -72,7 +72,7 @@ void bind(const Application<Functor> (&all)[Copies], Call& call, Data& data) {
 // A kernel that has a Manifest, as the shared launcher would open it.
 inline Launcher open_with_manifest(const void* symbol, const void* manifest) {
   Launcher launcher{};
-  require(primary_context(0, &launcher.context));
+  require(open_context(0, &launcher.context));
   require(cudaMemcpyFromSymbol(&launcher.manifest, manifest, sizeof(Manifest)));
   require(cudaGetFuncBySymbol(&launcher.function, symbol));
   require(allow_shared_memory(launcher.function, launcher.manifest.shared_bytes));

@@ -55,14 +55,14 @@ class Kernel {
   }
 
   const char* open(const void* symbol, int device) {
-    CB_TRY(primary_context(device, &context_));
-    const ContextScope scope(context_);
+    CB_TRY(open_context(device, &context_));
+    const auto scope = ContextScope::primary(context_);
     if (const cudaError_t error = cudaGetFuncBySymbol(&function_, symbol)) return cudaGetErrorString(error);
     return allow_shared_memory(function_, Gemm::SharedStorageSize);
   }
 
   const char* launch(const Call& call, const Data& data) const {
-    const ContextScope scope(context_);
+    const auto scope = ContextScope::on_device(context_);
     Arguments* arguments;
     CB_TRY(Memo<Arguments>::find(this, call, data, arguments, [&](Arguments& out) -> const char* {
       out = Gemm::to_underlying_arguments(describe(call, data), nullptr);
@@ -111,7 +111,7 @@ class Kernel {
     return result;
   }
 
-  CUcontext context_;
+  Context context_;
   CUfunction function_;
 };
 

@@ -32,22 +32,34 @@ inline const char* message(CUresult result) {
   return text;
 }
 
-inline const char* primary_context(int ordinal, CUcontext* context) {
-  if (!CB_DRIVER(cuInit)) return "no CUDA driver was found";
+// A device and its primary context, which is the one that torch uses.
+struct Context {
   CUdevice device;
+  CUcontext primary;
+};
+
+inline const char* open_context(int ordinal, Context* context) {
+  if (!CB_DRIVER(cuInit)) return "no CUDA driver was found";
   CB_TRY(CB_DRIVER(cuInit)(0));
-  CB_TRY(CB_DRIVER(cuDeviceGet)(&device, ordinal));
-  return message(CB_DRIVER(cuDevicePrimaryCtxRetain)(context, device));
+  CB_TRY(CB_DRIVER(cuDeviceGet)(&context->device, ordinal));
+  return message(CB_DRIVER(cuDevicePrimaryCtxRetain)(&context->primary, context->device));
 }
 
-// Makes a context current for a scope. The caller's thread may be on another device, or on none yet.
+// Makes a device's primary context current for a scope. The caller's thread may be on another device, or on none yet.
 class ContextScope {
  public:
-  explicit ContextScope(CUcontext context) {
+  // For loading a kernel, which must outlive any other context.
+  static ContextScope primary(const Context& context) { return ContextScope(context.primary); }
+
+  // For a launch. A green context of the same device stays current, so that the kernel keeps to that context's SMs.
+  static ContextScope on_device(const Context& context) {
     CUcontext current = nullptr;
+    CUdevice device = -1;
     CB_DRIVER(cuCtxGetCurrent)(&current);
-    pushed_ = current != context && CB_DRIVER(cuCtxPushCurrent)(context) == CUDA_SUCCESS;
+    if (current && current != context.primary) CB_DRIVER(cuCtxGetDevice)(&device);
+    return ContextScope(current == context.primary || device == context.device ? nullptr : context.primary);
   }
+
   ~ContextScope() {
     CUcontext popped;
     if (pushed_) CB_DRIVER(cuCtxPopCurrent)(&popped);
@@ -55,7 +67,9 @@ class ContextScope {
   ContextScope(const ContextScope&) = delete;
 
  private:
-  bool pushed_;
+  explicit ContextScope(CUcontext pushed) : pushed_(pushed && CB_DRIVER(cuCtxPushCurrent)(pushed) == CUDA_SUCCESS) {}
+
+  const bool pushed_;
 };
 
 // With `overlap`, which is programmatic dependent launch, `function` must itself wait for the kernel before it.

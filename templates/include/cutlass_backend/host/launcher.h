@@ -9,7 +9,7 @@
 namespace cutlass_backend {
 
 struct Launcher {
-  CUcontext context;
+  Context context;
   CUfunction function;
   Manifest manifest;
 
@@ -21,7 +21,7 @@ struct Launcher {
   long long workspace_bytes(const Call& call) const { return Divider(manifest, call).workspace_bytes(); }
 
   const char* launch(const Call& call, const Data& data) const {
-    const ContextScope scope(context);
+    const auto scope = ContextScope::on_device(context);
     Prepared* prepared;
     CB_TRY(Memo<Prepared>::find(this, call, data, prepared, [&](Prepared& out) { return prepare(call, data, out); }));
     prepared->arguments.workspace = data.workspace;
