@@ -7,7 +7,6 @@ from typing import Any
 
 import torch._inductor
 from torch._inductor import config as inductor_config
-from torch._inductor import custom_graph_pass
 from torch._inductor.compile_fx import compile_fx
 from torch.fx import Graph, GraphModule
 
@@ -15,7 +14,8 @@ from cutlass_backend import config, options
 from cutlass_backend.autotune import head_start
 from cutlass_backend.autotune.gpu import Gpu
 from cutlass_backend.errors import log
-from cutlass_backend.inductor.graph_pass import FusionPass, inductor_is_tuning
+from cutlass_backend.inductor.graph_pass import FusionPass, GraphPass, run_passes, uuid_of
+from cutlass_backend.inductor.settings import inductor_is_tuning
 
 _HOOK = "post_grad_custom_post_pass"
 
@@ -31,7 +31,7 @@ def _as_passes(hook: Any) -> tuple[Callable[[Graph], None], ...]:
 
 
 @dataclass(frozen=True)
-class _Joined(custom_graph_pass.CustomGraphPass):
+class _Joined(GraphPass):
     """What `enable` puts on the hook. It reads the process-wide options each time that a graph is compiled."""
 
     overrides: dict[str, Any]
@@ -40,16 +40,16 @@ class _Joined(custom_graph_pass.CustomGraphPass):
     def _pass(self) -> FusionPass:
         return FusionPass(config.current(**self.overrides), _as_passes(self.displaced))
 
-    def __call__(self, graph: Graph) -> None:
+    def __call__(self, graph: Graph, is_inference: bool = False) -> None:
         if inductor_is_tuning():
-            return self._pass()(graph)
-        log.debug('enable() joins mode="max-autotune" only, so this graph is left to Inductor')
-        for earlier in _as_passes(self.displaced):
-            earlier(graph)
-        return None
+            self._pass()(graph, is_inference)
+        else:
+            log.debug('enable() joins mode="max-autotune" only, so this graph is left to Inductor')
+            run_passes(_as_passes(self.displaced), graph, is_inference)
 
     def uuid(self) -> Any:
-        return self._pass().uuid()
+        """While it is idle, it must not share a key with the pass that does fuse."""
+        return self._pass().uuid() if inductor_is_tuning() else uuid_of(_as_passes(self.displaced))
 
 
 def enable(**overrides: Any) -> None:

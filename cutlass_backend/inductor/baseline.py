@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from cutlass_backend.autotune.tensors import Request, Tensors
 from cutlass_backend.errors import UnsupportedError, cause_of
-from cutlass_backend.inductor import pointwise
+from cutlass_backend.inductor import ordering, pointwise
 from cutlass_backend.inductor.gemm import operand_slots, operands
 from cutlass_backend.inductor.region import Rival, results_of
 from cutlass_backend.inductor.symbolic import SYMBOLIC, Values, concrete, layout_at, value_of
@@ -40,6 +40,8 @@ class _Extraction:
             shared = list(self._operands.values())[:1] if rival.core.product.form is not Form.SUMMED else []
             terms = layout_at(value_of(a), values).shape[-1]
             self._operands[gemm] = [shared[0][0] if shared else self._operand(a), self._operand(b, terms)]
+        for node in ordering.inputs_first(rival.members, follow=rival.absorbed.__contains__):  # so that none recurses
+            self._copy(node)
         self._graph.output(tuple(map(self._copy, results_of(rival.members))))
         self.module = GraphModule(torch.nn.Module(), self._graph)
 

@@ -7,7 +7,8 @@ from torch.fx import Node
 from cutlass_backend.inductor import pointwise
 from cutlass_backend.inductor.derived import Argument, Derived
 from cutlass_backend.inductor.gemm import MATMULS, operands, product_of
-from cutlass_backend.inductor.survey import Survey, is_view, readers
+from cutlass_backend.inductor.strides import is_indexing_view
+from cutlass_backend.inductor.survey import Survey, readers
 from cutlass_backend.inductor.symbolic import value_of
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.product import Form, Product
@@ -44,10 +45,11 @@ def with_cast(gemm: Node, survey: Survey) -> Core | None:
         return None
     for operand in (b, a):
         chain = [operand]
-        while is_view(chain[0]) and not chain[0].kwargs:
-            chain.insert(0, chain[0].all_input_nodes[0])
+        while is_indexing_view(chain[-1]) and not chain[-1].kwargs:
+            chain.append(chain[-1].all_input_nodes[0])
+        chain.reverse()
         cast, *views = chain
-        if not pointwise.is_cast(cast) or list(readers(cast)) != [gemm] or survey.epoch[cast] != survey.epoch[gemm]:
+        if not pointwise.is_cast(cast) or list(readers(cast)) != [gemm] or survey.segment[cast] != survey.segment[gemm]:
             continue
         source = cast.all_input_nodes[0]
         narrow = _NARROW.get(value_of(source).dtype)

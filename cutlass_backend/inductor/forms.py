@@ -22,16 +22,24 @@ aten = torch.ops.aten
 _REACH = 32  # nodes
 
 
-def identity(argument: Any, survey: Survey) -> Hashable:
-    """Equal for nodes that are the same views and casts of one tensor."""
-    if isinstance(argument, list | tuple):
-        return tuple(identity(item, survey) for item in argument)
-    if isinstance(value_of(argument), SYMBOLIC):
-        return (expression(value_of(argument)),)
-    if isinstance(argument, Node) and (is_view(argument) or pointwise.is_cast(argument)):
-        arguments = (argument.args, tuple(argument.kwargs.items()))
-        return (argument.target, survey.epoch[argument], identity(arguments, survey))
-    return (argument,)
+def value_numbers(survey: Survey) -> dict[Node, Node]:
+    """Maps each node to the first one that is the same views and casts of the same tensor."""
+    first: dict[Hashable, Node] = {}
+    numbers: dict[Node, Node] = {}
+
+    def key(argument: Any) -> Hashable:
+        if isinstance(argument, list | tuple):
+            return tuple(map(key, argument))
+        if isinstance(value_of(argument), SYMBOLIC):
+            return (expression(value_of(argument)),)
+        return (numbers[argument] if isinstance(argument, Node) else argument,)
+
+    for node in survey.nodes:
+        numbers[node] = node
+        if is_view(node) or pointwise.is_cast(node):
+            arguments = key((node.args, tuple(node.kwargs.items())))
+            numbers[node] = first.setdefault((node.target, survey.segment[node], arguments), node)
+    return numbers
 
 
 def _kind(gemm: Node) -> Hashable:
@@ -59,11 +67,11 @@ def _sums_above(gemm: Node) -> list[Node]:
 
 class Forms:
     def __init__(self, gemms: Iterable[Node], survey: Survey) -> None:
-        self._survey = survey
+        self._survey, self.numbers = survey, value_numbers(survey)
         self._neighbours: dict[Node, list[Node]] = {}  # the last few GEMMs before each that have its `a`
         by_operand = defaultdict[Hashable, list[Node]](list)
         for gemm in (node for node in gemms if node.target in GEMMS):
-            earlier = by_operand[identity(operands(gemm)[0], survey)]
+            earlier = by_operand[self.numbers[operands(gemm)[0]]]
             self._neighbours[gemm] = earlier[: -MAX_PARTS - 1 : -1]
             earlier.append(gemm)
 
@@ -78,7 +86,7 @@ class Forms:
         return (
             other not in survey.claimed
             and survey.position[other] < survey.position[gemm]
-            and survey.epoch[other] == survey.epoch[gemm]
+            and survey.segment[other] == survey.segment[gemm]
             and same_shape(shape_of(value_of(other)), shape_of(value_of(gemm)))
             and _kind(other) == _kind(gemm)
         )

@@ -4,27 +4,29 @@ import contextlib
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch._guards import tracing
 from torch._inductor import config as inductor_config
+from torch._inductor import custom_graph_pass
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.fx import Graph, Node
+from torch.fx import Graph
 
 from cutlass_backend import reporting, serial
 from cutlass_backend.autotune import standalone, tuner
 from cutlass_backend.autotune.gpu import Gpu
 from cutlass_backend.autotune.task import Decision, Sample
 from cutlass_backend.errors import CacheError, CutlassBackendError, ToolchainError, log, warn_once
-from cutlass_backend.inductor import composites, row_scales, siblings
+from cutlass_backend.inductor import composites, siblings
 from cutlass_backend.inductor.entries import describe
 from cutlass_backend.inductor.plan import Plan
 from cutlass_backend.inductor.planner import plan_graph
 from cutlass_backend.inductor.region import Rules
-from cutlass_backend.inductor.rewrite import Rewriter
+from cutlass_backend.inductor.rewrite import Rewriter, restore_saved
+from cutlass_backend.inductor.settings import TorchSettings, options_in_effect
 from cutlass_backend.inductor.symbolic import value_of
 from cutlass_backend.jit import toolchain
 from cutlass_backend.jit.cache import Cache, Kind
@@ -34,19 +36,24 @@ from cutlass_backend.options import Options
 from cutlass_backend.runtime.program import Program
 from cutlass_backend.version import fingerprint
 
+# From torch 2.14 on, a pass of this class is told whether its graph is for inference.
+_InferenceAwarePass: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", None)
+GraphPass: Any = _InferenceAwarePass or CustomGraphPass
 
-def inductor_is_tuning() -> bool:
-    return bool(inductor_config.max_autotune or inductor_config.max_autotune_gemm)
+
+def run_passes(passes: Sequence[Callable[..., None]], graph: Graph, is_inference: bool) -> None:
+    """Calls the user's own passes as Inductor would."""
+    for each in passes:
+        if _InferenceAwarePass and isinstance(each, _InferenceAwarePass):
+            each(graph, is_inference=is_inference)
+        else:
+            each(graph)
 
 
-def _in_effect(options: Options) -> Options:
-    """The options, as Inductor's and torch's own settings change them."""
-    options = replace(options, max_autotune=options.max_autotune or inductor_is_tuning())
-    if not torch.are_deterministic_algorithms_enabled():
-        return options
-    # A split sum's bits depend on the split, and cuBLASLt's on its algorithm, and both are chosen by timing.
-    others = tuple(name for name in options.contenders if name != "cublaslt")
-    return replace(options, split_k=False, contenders=others or options.contenders)
+def uuid_of(passes: Sequence[Callable[..., None]]) -> str | None:
+    """A cache key for the user's own passes, or None if one of them has none."""
+    keys = [isinstance(each, CustomGraphPass) and each.uuid() for each in passes]
+    return repr(keys) if all(keys) else None
 
 
 def rules_for(options: Options) -> Rules:
@@ -56,7 +63,8 @@ def rules_for(options: Options) -> Rules:
         round_every_op=inductor_config.emulate_precision_casts,
         host_tensors=not inductor_config.triton.cudagraphs,
         several_products="lean" in options.contenders,
-        reductions=not {"lean", "collective"}.isdisjoint(options.contenders),
+        reductions=not {"lean", "collective"}.isdisjoint(options.contenders)
+        and not TorchSettings.current().batch_invariant,
     )
 
 
@@ -71,9 +79,10 @@ def decide(plans: Sequence[Plan], options: Options) -> list[Decision]:
     by_device = defaultdict(list)
     for plan in plans:
         if plan.task:
-            by_device[value_of(plan.gemm).device.index].append(plan)
+            operands = plan.arrangements[0].fusion.product.multiplied.native
+            by_device[value_of(plan.gemm).device.index, options_in_effect(options, operands)].append(plan)
     decisions = {}
-    for index, group in by_device.items():
+    for (index, allowed), group in by_device.items():
         gpu = Gpu(index)
         if gpu.device.arch < OLDEST_ARCH:
             reason = f"{gpu.device.name} is sm_{gpu.device.arch}, and our kernels need sm_{OLDEST_ARCH} or later"
@@ -81,14 +90,9 @@ def decide(plans: Sequence[Plan], options: Options) -> list[Decision]:
             decisions.update({plan: Decision(reason=reason) for plan in group})
             continue
         with _real_tensors():
-            decided = tuner.decide({plan.task: plan.baseline for plan in group if plan.task}, options, gpu)
+            decided = tuner.decide({plan.task: plan.baseline for plan in group if plan.task}, allowed, gpu)
         decisions.update({plan: decided[plan.task] for plan in group if plan.task})
     return [decisions.get(plan) or Decision(reason=plan.reason) for plan in plans]
-
-
-def _fused_nodes(decided: dict[Plan, Decision]) -> set[Node]:
-    regions = [plan.arrangements[each.variant].region for plan, each in decided.items() if each.variant is not None]
-    return {node for region in regions for node in (*region.members, *(each.node for each in region.reductions))}
 
 
 def _can_tune(options: Options) -> bool:
@@ -116,18 +120,19 @@ def _generate_standalone(plans: Sequence[Plan], decisions: Sequence[Decision], o
 
 
 @dataclass(frozen=True)
-class FusionPass(CustomGraphPass):
+class FusionPass(GraphPass):
     """It holds its options, because a backward graph is compiled long after the call that they were given to."""
 
     options: Options
     previous: tuple[Callable[[Graph], None], ...] = ()  # the user's own passes, which run first
 
-    def __call__(self, graph: Graph) -> None:
-        for earlier in self.previous:
-            earlier(graph)
-        options = _in_effect(self.options)
+    def __call__(self, graph: Graph, is_inference: bool = False) -> None:
+        run_passes(self.previous, graph, is_inference)
+        options = options_in_effect(self.options)
+        restore_saved(graph)
         with composites.taken_apart(graph):
-            decided = self._decide_all(graph, options)
+            plans = self.plan(graph, options)
+            decided = dict(zip(plans, self.decide(plans, options), strict=True))
             settled = siblings.settle(decided)
             plans, decisions = list(settled), list(settled.values())
             entries = [describe(plan, decision) for plan, decision in zip(plans, decisions, strict=True)]
@@ -149,21 +154,6 @@ class FusionPass(CustomGraphPass):
         if options.generate_standalone and any(entry.taken for entry in entries):
             _generate_standalone(plans, decisions, options)
 
-    def _decide_all(self, graph: Graph, options: Options) -> dict[Plan, Decision]:
-        """A row scale that was moved to no purpose goes back, and the graph is planned again."""
-        rules = rules_for(options)
-        may_move = rules.epilogues and rules.aux_inputs and rules.reductions and not rules.round_every_op
-        moves = row_scales.move_all(graph) if may_move else []
-        while True:
-            plans = self.plan(graph, options)
-            decided = dict(zip(plans, self.decide(plans, options), strict=True))
-            fused = _fused_nodes(siblings.settle(decided)) if moves else set()
-            if not (useless := [move for move in moves if not move.paid_off(fused)]):
-                return decided
-            for move in useless:
-                move.undo()
-                moves.remove(move)
-
     def plan(self, graph: Graph, options: Options) -> list[Plan]:
         return plan_graph(graph, options, rules_for(options))
 
@@ -172,11 +162,10 @@ class FusionPass(CustomGraphPass):
 
     def uuid(self) -> Any:
         """Part of the key under which Inductor caches a graph. None stops it from caching."""
-        earlier = [isinstance(each, CustomGraphPass) and each.uuid() for each in self.previous]
-        if not all(earlier):
+        if (earlier := uuid_of(self.previous)) is None:
             return None
         cache = Cache(self.options.cache_dir)
         # Without tuning, a graph is as good as the decisions that were there when it was compiled.
         epoch = cache.epoch()
         stored = None if _can_tune(self.options) and os.access(cache.root, os.W_OK) else cache.keys(Kind.DECISION)
-        return serial.digest(fingerprint(), self.options, epoch, stored, repr(earlier))
+        return serial.digest(fingerprint(), self.options, TorchSettings.current(), epoch, stored, earlier)

@@ -1,7 +1,9 @@
 """Decides which nodes are fused into a GEMM: grow forwards, trim what does not pay, absorb producers, reduce."""
 
+import bisect
 import contextlib
 import heapq
+import itertools
 from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 
@@ -13,12 +15,18 @@ from cutlass_backend.inductor.core import Core
 from cutlass_backend.inductor.frame import Frame
 from cutlass_backend.inductor.producers import Producers, tensors_read
 from cutlass_backend.inductor.reductions import COMBINES, Reduced
-from cutlass_backend.inductor.region import Members, Region, Rival, Rules, outside_users
+from cutlass_backend.inductor.region import Members, Region, Rival, Rules, results_of
 from cutlass_backend.inductor.survey import Survey, base, is_view, readers
 from cutlass_backend.inductor.symbolic import bytes_of, value_of
 from cutlass_backend.inductor.translator import Translator, translate
 from cutlass_backend.ir.epilogue import MAX_INPUTS, MAX_OPS, Epilogue
 from cutlass_backend.ir.product import Form
+
+# A region that is too large loses its last nodes one at a time, and after this many it is cut by bisection.
+_DROPPED_ONE_BY_ONE = 12
+
+# Whether a node should leave a region, given the region's members and those of them that are stored.
+_Verdict = Callable[[Node, Members, Container[Node]], bool]
 
 
 @dataclass(frozen=True)
@@ -66,8 +74,9 @@ class Matcher:
         return match
 
     def _longest(self, grown: Members) -> Region:
-        members = grown
-        while True:
+        """The region with as many of the first nodes as one kernel can take."""
+        members = dict(grown)
+        for _ in range(_DROPPED_ONE_BY_ONE):
             members = self._trim(members, self._is_wasteful, self._core.nodes)
             try:
                 return self._complete(members)
@@ -77,8 +86,21 @@ class Matcher:
                     raise
                 log.debug("the epilogue of %s stops before %s: %s", self._gemm, last, error)
 
+        def first(count: int) -> Region:
+            head = dict(itertools.islice(members.items(), count))
+            return self._complete(self._trim(head, self._is_wasteful, self._core.nodes))
+
+        def fails(count: int) -> bool:
+            try:
+                return not first(count)
+            except UnsupportedError:
+                return True
+
+        fewest = 1 + max(index for index, node in enumerate(members) if node in self._core.nodes)
+        return first(bisect.bisect_left(range(len(members) + 1), True, lo=fewest + 1, key=fails) - 1)
+
     def _is_free(self, node: Node) -> bool:
-        return node not in self._survey.claimed and self._survey.epoch[node] == self._survey.epoch[self._gemm]
+        return node not in self._survey.claimed and self._survey.segment[node] == self._survey.segment[self._gemm]
 
     def _grow(self) -> dict[Node, Frame]:
         """Follows users in the graph's order, so that all of a node's inputs are settled before it is."""
@@ -109,7 +131,7 @@ class Matcher:
 
     def _frame_of(self, node: Node, members: Members) -> Frame:
         if not self._is_free(node):
-            raise UnsupportedError("it belongs to another GEMM, or lies beyond a mutation")
+            raise UnsupportedError("it belongs to another GEMM, or lies beyond a mutation or on another stream")
         is_gemm = node in self._core.gemms
         frames = [Frame.of(value_of(node), self._core.is_chunked)] if is_gemm else []
         first, *others = frames + [members[source] for source in node.all_input_nodes if source in members]
@@ -128,23 +150,23 @@ class Matcher:
             raise UnsupportedError("it reads other elements of the product than its own")
         return first
 
-    def _trim(
-        self, members: Members, should_go: Callable[[Node, Members], bool], keep: Container[Node]
-    ) -> dict[Node, Frame]:
+    def _trim(self, members: Members, should_go: _Verdict, keep: Container[Node]) -> dict[Node, Frame]:
         """Drops nodes from the region's ends while `should_go` says so. Views at an end always go."""
-        kept = dict(members)
-        for node in reversed(list(members)):
-            is_end = node not in keep and not any(user in kept for user in node.users)
-            if is_end and (is_view(node) or should_go(node, kept)):
-                del kept[node]
-        # Dropping one branch makes its source an output, which may make another branch wasteful.
-        return kept if len(kept) == len(members) else self._trim(kept, should_go, keep)
+        kept, stored, count = dict(members), set(results_of(members)), None
+        while count != len(kept):  # dropping one branch has its source stored, which may make another branch wasteful
+            count = len(kept)
+            for node in reversed(list(kept)):
+                is_end = node not in keep and not any(user in kept for user in node.users)
+                if is_end and (is_view(node) or should_go(node, kept, stored)):
+                    del kept[node]
+                    stored.update(base(source) for source in node.all_input_nodes if source in kept)
+        return kept
 
-    def _could_ride(self, node: Node, members: Members) -> bool:
+    def _could_ride(self, node: Node, members: Members, stored: Container[Node]) -> bool:
         """Whether one of Inductor's kernels reads the node anyway, and could compute it in passing."""
         return any(map(self._survey.takes_riders, readers(node)))
 
-    def _is_wasteful(self, node: Node, members: Members) -> bool:
+    def _is_wasteful(self, node: Node, members: Members, stored: Container[Node]) -> bool:
         """Whether storing the node moves no fewer bytes than letting its readers compute it."""
         if self._survey.is_stored(node):
             return False
@@ -152,7 +174,7 @@ class Matcher:
         for source in tensors_read(node):
             if source not in members:
                 instead += bytes_of(value_of(source)) if self._producers.is_full(source) else 0
-            elif not outside_users(base(source), members):
+            elif base(source) not in stored:
                 instead += 2 * bytes_of(value_of(source))  # written, then read
         return instead <= 2 * bytes_of(value_of(node))
 

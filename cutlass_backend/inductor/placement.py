@@ -5,11 +5,11 @@ from collections.abc import Container, Iterable
 from torch.fx import Node
 
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.inductor import pointwise
 from cutlass_backend.inductor.gemm import operands
+from cutlass_backend.inductor.ordering import is_movable
 from cutlass_backend.inductor.region import Region, outside_users
 from cutlass_backend.inductor.survey import Survey, base, is_generated, is_view
-from cutlass_backend.inductor.symbolic import SYMBOLIC, bytes_of, value_of
+from cutlass_backend.inductor.symbolic import bytes_of, value_of
 from cutlass_backend.ir.epilogue import MAX_OPS
 from cutlass_backend.ir.product import Form
 
@@ -31,11 +31,9 @@ def readiness(sources: Iterable[Node], first: Node, inside: Container[Node], sur
     stack, moved = list(sources), set[Node]()
     while stack:
         node = stack.pop()
-        is_number = isinstance(value_of(node), SYMBOLIC) or pointwise.constant_of(node) is not None
-        movable = is_number or is_view(node) or pointwise.is_pointwise(node)
         if node in inside:
             return len(survey.position), moved
-        if not movable or node in survey.claimed or survey.position[node] < start or len(moved) > 4 * MAX_OPS:
+        if not is_movable(node) or node in survey.claimed or survey.position[node] < start or len(moved) > 4 * MAX_OPS:
             place = max(place, survey.latest[node], survey.latest[base(node)])
         elif node not in moved:
             moved.add(node)

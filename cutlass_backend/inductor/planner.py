@@ -3,7 +3,6 @@
 import importlib.util
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 from torch._inductor import config as inductor_config
 from torch.fx import Graph, Node
@@ -17,7 +16,8 @@ from cutlass_backend.inductor.gemm import GEMMS, operands
 from cutlass_backend.inductor.matcher import Match, Matcher
 from cutlass_backend.inductor.plan import Plan
 from cutlass_backend.inductor.region import Rules
-from cutlass_backend.inductor.survey import Survey
+from cutlass_backend.inductor.settings import TorchSettings
+from cutlass_backend.inductor.survey import Survey, wants_eager
 from cutlass_backend.inductor.symbolic import Values, concrete, is_static, value_of
 from cutlass_backend.inductor.variants import Field, Variants
 from cutlass_backend.ir.problem import Sizes, joined, sizes_of
@@ -70,13 +70,13 @@ class _Planner:
     def __init__(self, graph: Graph, gemms: list[Node], options: Options, rules: Rules, any_device: bool) -> None:
         self._options, self._rules, self._any_device = options, rules, any_device
         self.survey = Survey(graph)
-        self._forms = Forms(gemms, self.survey)
+        self.forms, self._settings = Forms(gemms, self.survey), TorchSettings.current()
 
     def field(self, gemm: Node) -> Field:
         options = self._options
         arch = _HOPPER if self._any_device else describe_device(value_of(gemm).device.index).arch
         # Our kernels all give the same bits, but not cuBLAS's, so a race between the two must not decide.
-        raced = INDUCTOR in options.contenders and not torch.are_deterministic_algorithms_enabled()
+        raced = INDUCTOR in options.contenders and not self._settings.deterministic
         return Field(tuple(name for name in options.contenders if name in FAMILIES), arch, raced, options.max_autotune)
 
     def fill(self, plan: Plan) -> None:
@@ -90,6 +90,10 @@ class _Planner:
         core = Core.of(gemm)
         if options.contenders == (INDUCTOR,):
             raise UnsupportedError("Inductor is the only contender")
+        if wants_eager(gemm):
+            raise UnsupportedError("it is marked to run as ATen's own kernel")
+        if self._settings.batch_invariant and INDUCTOR in options.contenders:
+            raise UnsupportedError("batch_invariant is on, and which kernel is faster depends on the number of rows")
         if plan.sizes.volume == 0:
             raise UnsupportedError("the GEMM is empty")
         plan.tuned_at = _sizes_to_tune(a, b, options)
@@ -102,7 +106,7 @@ class _Planner:
             return self._take(plan, core, replace(rules, epilogues=False))
         if mixed := with_cast(gemm, self.survey):
             return self._take(plan, mixed, rules)
-        for joint in self._forms.ending_in(gemm) if rules.several_products and rules.epilogues else ():
+        for joint in self.forms.ending_in(gemm) if rules.several_products and rules.epilogues else ():
             if joint.product.form is not Form.SUMMED or not rules.round_every_op:
                 try:
                     return self._take(plan, joint, rules)
@@ -144,4 +148,6 @@ def plan_graph(graph: Graph, options: Options, rules: Rules, any_device: bool = 
                 log.debug("%s is left to Inductor: %s", gemm, error)
                 plan.reason = str(error)
     plans.reverse()
-    return siblings.join(plans, planner.survey, planner.field) if rules.several_products else plans
+    return (
+        siblings.join(plans, planner.survey, planner.forms.numbers, planner.field) if rules.several_products else plans
+    )

@@ -13,6 +13,8 @@ from cutlass_backend.inductor.survey import Survey, base, is_view
 from cutlass_backend.inductor.symbolic import bytes_of, value_of
 from cutlass_backend.ir.epilogue import MAX_OPS
 
+_MAX_DEPTH = 32  # of a chain of producers, which the translator follows by recursion
+
 
 def tensors_read(node: Node) -> list[Node]:
     """By the epilogue: a GEMM's operands are not among them."""
@@ -34,12 +36,12 @@ class Producers:
 
     def of(self, members: Members) -> frozenset[Node]:
         found: set[Node] = set()
-        stack = [source for node in members if not is_view(node) for source in tensors_read(node)]
+        stack = [(source, 1) for node in members if not is_view(node) for source in tensors_read(node)]
         while stack and len(found) < MAX_OPS:
-            node = stack.pop()
+            node, depth = stack.pop()
             if node not in members and node not in found and self._may_absorb(node, members):
                 found.add(node)
-                stack += tensors_read(node)
+                stack += [(source, depth + 1) for source in tensors_read(node) if depth < _MAX_DEPTH]
 
         ordered = sorted(found, key=self._survey.position.__getitem__)
         while True:
@@ -50,7 +52,7 @@ class Producers:
 
     def _may_absorb(self, node: Node, members: Members) -> bool:
         survey, gemm = self._survey, self._gemm
-        if survey.epoch[node] != survey.epoch[gemm] or value_of(node).device != value_of(gemm).device:
+        if survey.segment[node] != survey.segment[gemm] or value_of(node).device != value_of(gemm).device:
             return False
         if node.target in RESHAPES or (node.target is torch.ops.aten.slice.Tensor and halves.side_of(node) is not None):
             return self.is_full(node) and self.is_full(node.all_input_nodes[0])

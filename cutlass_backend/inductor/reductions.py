@@ -7,16 +7,18 @@ from dataclasses import dataclass
 
 import torch
 from torch.fx import Node
+from torch.utils._pytree import tree_leaves
 
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor.frame import Frame
 from cutlass_backend.inductor.symbolic import is_static, named_arguments, shape_of, value_of
+from cutlass_backend.ir import rounding
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.epilogue import Builder
 from cutlass_backend.ir.fusion import Output
-from cutlass_backend.ir.reduction import Combine, Reduction
+from cutlass_backend.ir.reduction import GROUP_COLUMNS, GROUP_ROWS, Combine, Reduction
 
-aten = torch.ops.aten
+aten, prims = torch.ops.aten, torch.ops.prims
 
 _MEANS = (aten.mean.default, aten.mean.dim)
 _MOMENTS = aten.var_mean.correction
@@ -46,6 +48,8 @@ class Reduced:
             raise UnsupportedError("only floats with static shapes are reduced")
         if node.target in _WITH_INDICES and any(user.args[1:] != (0,) for user in node.users):
             raise UnsupportedError("its indices are used")
+        if not all(value.is_contiguous() for value in tree_leaves(value_of(node))):
+            raise UnsupportedError("its result is not contiguous")
         named = named_arguments(node).get("dim")
         dims = {
             dim % max(source.dim(), 1) for dim in ([named] if isinstance(named, int) else named or range(source.dim()))
@@ -73,23 +77,26 @@ class Reduced:
         return [user for user in self.node.users if user.target is operator.getitem]
 
     @property
-    def output(self) -> Output:
-        """Each of its tensors of partial results. A warp's stores are adjacent in this layout."""
-        reduction = Reduction(COMBINES[self.node.target], over_rows=not self.columns)
-        return Output(DType.F32, column_major=self.columns and not self.frame.doubled, reduction=reduction)
+    def outputs(self) -> list[Output]:
+        """Its tensors of partial results. A warp's stores are adjacent in this layout."""
+        combines = [COMBINES[self.node.target], *[Combine.M2] * self.has_variance]
+        column_major = self.columns and not self.frame.doubled
+        return [Output(DType.F32, column_major, reduction=Reduction(each, not self.columns)) for each in combines]
 
-    def terms(self, builder: Builder, value: int) -> list[int]:
-        """What is reduced, for each tensor of partial results."""
+    @property
+    def observer(self) -> rounding.Observer:
+        """A variance at a large mean consists of its values' last bits."""
+        return rounding.EXACT if self.has_variance else DType.of(value_of(self.results[0]).dtype)
+
+    def term(self, builder: Builder, value: int) -> int:
+        """What is reduced, given the value of its source."""
+        if self.has_variance and self._count <= self._correction:
+            raise UnsupportedError("it has too few values for a variance")
         if dtype := named_arguments(self.node).get("dtype"):
             if not DType.of(dtype).is_float:
                 raise UnsupportedError("only floats are reduced")
-            value = builder.cast(value, DType.of(dtype))
-        if not self.has_variance:
-            return [value]
-        # The two moments cancel to within about 2^-23 of the mean's square. Rounding to bf16 has already added more.
-        if builder.nodes[value].dtype is not DType.BF16 or self._count <= self._correction:
-            raise UnsupportedError("a variance is taken from sums only for values that were rounded to bfloat16")
-        return [value, builder.apply("mul", value, value)]
+            return builder.cast(value, DType.of(dtype))
+        return value
 
     @property
     def _count(self) -> int:
@@ -103,27 +110,47 @@ class Reduced:
 
     def finish(self, partials: Sequence[Node], call: Callable[..., Node]) -> dict[Node, Node]:
         """A replacement for each of its results. `call` adds a node to the graph."""
-        totals = [self._total(partial, call) for partial in partials]
+        totals = [self._total(partials[0], call)]
         if self.node.target in _MEANS or self.has_variance:
-            totals = [call(aten.div.Tensor, total, self._count) for total in totals]
+            totals = [call(aten.div.Tensor, totals[0], self._count)]
         if self.has_variance:
-            mean, squares = totals
-            spread = call(aten.sub.Tensor, squares, call(aten.mul.Tensor, mean, mean))
-            variance = call(aten.relu.default, spread)
-            totals = [call(aten.mul.Tensor, variance, self._count / (self._count - self._correction)), mean]
+            totals.insert(0, self._variance(partials[0], partials[1], totals[0], call))
         replacements = {}
         for result in self.results:
             total, wanted = totals[0 if result is self.node else value_of(result.args[1])], value_of(result)
             if wanted.dtype is not torch.float32:
-                total = call(torch.ops.prims.convert_element_type.default, total, wanted.dtype)
+                total = call(prims.convert_element_type.default, total, wanted.dtype)
             replacements[result] = call(aten.reshape.default, total, list(shape_of(wanted)))
         return replacements
 
+    def _variance(self, sums: Node, m2: Node, mean: Node, call: Callable[..., Node]) -> Node:
+        """Chan's formula: each group adds its own M2, and its size times its mean's squared distance from the mean."""
+        sizes = self._group_sizes(sums, call)
+        distance = call(aten.sub.Tensor, call(aten.div.Tensor, sums, sizes), mean)
+        between = call(aten.mul.Tensor, call(aten.mul.Tensor, distance, distance), sizes)
+        return call(
+            aten.div.Tensor, self._total(call(aten.add.Tensor, m2, between), call), self._count - self._correction
+        )
+
+    def _group_sizes(self, partial: Node, call: Callable[..., Node]) -> Node | int:
+        """How many values each partial result stands for. The last group of a matrix, or of a half, may be short."""
+        group, extent = (GROUP_COLUMNS, self.frame.extents[2]) if self.columns else (GROUP_ROWS, self.frame.extents[1])
+        if extent % group == 0:
+            return group
+        count, device = shape_of(value_of(partial))[-1 if self.columns else -2], value_of(partial).device
+        starts = call(
+            prims.iota.default, count, start=0, step=group, dtype=torch.int64, device=device, requires_grad=False
+        )
+        starts = call(aten.remainder.Scalar, starts, math.ceil(extent / group) * group)
+        sizes = call(aten.clamp_max.default, call(aten.add.Tensor, call(aten.neg.default, starts), extent), group)
+        return sizes if self.columns else call(aten.unsqueeze.default, sizes, 1)
+
     def _total(self, partial: Node, call: Callable[..., Node]) -> Node:
+        """It keeps the reduced dimensions, so that it broadcasts against the partial results."""
         last, combine = value_of(partial).dim() - 1, COMBINES[self.node.target]
         dims = [*range(last)] * self.rows + [last] * self.columns
         if combine in _FINISHERS:
-            return call(_FINISHERS[combine], partial, dims)
-        for dim in reversed(dims):
-            partial = call(aten.prod.dim_int, partial, dim)
+            return call(_FINISHERS[combine], partial, dims, True)
+        for dim in dims:
+            partial = call(aten.prod.dim_int, partial, dim, True)
         return partial

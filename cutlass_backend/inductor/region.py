@@ -62,12 +62,13 @@ class Rival:
 
 def outside_users(node: Node, inside: Container[Node]) -> list[Node]:
     """The nodes outside the region that use a member, directly or through views inside it."""
-    users = []
-    for user in node.users:
-        if user not in inside:
-            users.append(user)
-        elif is_view(user):
-            users += outside_users(user, inside)
+    users, stack = [], [node]
+    while stack:
+        for user in stack.pop().users:
+            if user not in inside:
+                users.append(user)
+            elif is_view(user):
+                stack.append(user)
     return users
 
 

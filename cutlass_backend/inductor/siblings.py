@@ -4,8 +4,9 @@ import contextlib
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from torch.fx import Node
 
@@ -13,7 +14,6 @@ from cutlass_backend.autotune.task import INDUCTOR, MARGIN, Decision, Surcharge,
 from cutlass_backend.errors import UnsupportedError, log
 from cutlass_backend.inductor import placement
 from cutlass_backend.inductor.core import Core
-from cutlass_backend.inductor.forms import identity
 from cutlass_backend.inductor.layouts import Arrangement
 from cutlass_backend.inductor.plan import Plan
 from cutlass_backend.inductor.region import Region, Rival
@@ -69,13 +69,15 @@ def _joint(plans: Sequence[Plan], survey: Survey, field: Field) -> Plan:
     return Plan(first.gemm, sizes, None, task, [arrangement], rival, first.tuned_at, plans)
 
 
-def join(plans: Sequence[Plan], survey: Survey, field_of: Callable[[Node], Field]) -> list[Plan]:
+def join(
+    plans: Sequence[Plan], survey: Survey, numbers: Mapping[Any, Node], field_of: Callable[[Node], Field]
+) -> list[Plan]:
     """`plans`, with a joint one before each group of siblings. Where nothing is raced, it takes the group's place."""
     groups = defaultdict[Hashable, list[Plan]](list)
     for plan in plans:
         if plan.task and _can_join(first := plan.arrangements[0]):
-            a = identity(first.region.core.operands[0], survey)
-            groups[a, survey.epoch[plan.gemm], first.fusion, str(plan.tuned_at)].append(plan)
+            a = numbers[first.region.core.operands[0]]
+            groups[a, survey.segment[plan.gemm], first.fusion, str(plan.tuned_at)].append(plan)
     joints = {}
     for group in groups.values():
         while len(group) > 1:

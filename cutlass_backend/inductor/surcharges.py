@@ -8,7 +8,7 @@ from torch.fx import Node
 from cutlass_backend.autotune.task import Surcharge
 from cutlass_backend.inductor.core import Core
 from cutlass_backend.inductor.derived import Argument
-from cutlass_backend.inductor.layouts import Arrangement, has_free_layout, has_free_readers, is_column_major
+from cutlass_backend.inductor.layouts import Arrangement, is_column_major
 from cutlass_backend.inductor.region import Members, Region, results_of
 from cutlass_backend.inductor.survey import Survey, base, is_view, readers
 from cutlass_backend.inductor.symbolic import Values, bytes_of, layout_at, value_of
@@ -60,12 +60,12 @@ def layouts(arrangement: Arrangement, values: Values) -> Surcharge:
 
     for operand, relayout in zip(region.core.operands, arrangement.operands, strict=False):
         if relayout:
-            total += charge(operand, has_free_layout(operand), relayout.column_major != is_column_major(operand))
+            total += charge(operand, not relayout.by_copy, relayout.column_major != is_column_major(operand))
     pairs = zip(region.fusion.outputs, arrangement.fusion.outputs, strict=True)
     wholes = [(natural, output) for natural, output in pairs if output.half is not Half.RIGHT]
     for node, (natural, output) in zip(region.results, wholes, strict=False):
         if output != natural:
-            total += charge(node, has_free_readers(node, region), output.column_major != natural.column_major)
+            total += charge(node, node not in arrangement.restored, output.column_major != natural.column_major)
     return total
 
 

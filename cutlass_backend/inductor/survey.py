@@ -9,11 +9,18 @@ from torch._inductor import lowering
 from torch.fx import Graph, Node
 
 from cutlass_backend.inductor.gemm import GEMMS
+from cutlass_backend.inductor.strides import StrideFreedom
 from cutlass_backend.inductor.symbolic import bytes_of, value_of
 
 aten = torch.ops.aten
 
 _LIBRARY_CALLS = (*GEMMS, aten.convolution.default, aten.convolution_backward.default)
+_PURE_CALLS = {
+    *("auto_functionalized", "auto_functionalized_v2", "triton_kernel_wrapper_functional", "invoke_subgraph"),
+    *("flex_attention", "flex_attention_backward", "cond", "while_loop", "scan", "associative_scan"),
+    *("run_and_save_rng_state", "run_with_rng_state", "graphsafe_run_with_rng_state"),
+}
+_PLACEMENT_KEYS = ("stream", "mempool", "mempool_device")
 
 
 def is_view(node: Node) -> bool:
@@ -31,9 +38,12 @@ def base(node: Node) -> Node:
 
 def readers(node: Node) -> Iterator[Node]:
     """The nodes that read `node`, directly or through views."""
-    for user in node.users:
-        if is_view(user):
-            yield from readers(user)
+    stack = [iter(node.users)]
+    while stack:
+        if (user := next(stack[-1], None)) is None:
+            stack.pop()
+        elif is_view(user):
+            stack.append(iter(user.users))
         else:
             yield user
 
@@ -52,19 +62,37 @@ def is_generated(node: Node) -> bool:
     )
 
 
-def _mutates(node: Node) -> bool:
-    if isinstance(node.target, torch._ops.OpOverload):
-        return node.target._schema.is_mutable or node.target.namespace == "streams"
-    return node.op == "call_function" and node.is_impure() and isinstance(node.target, torch._ops.HigherOrderOperator)
+def _is_barrier(node: Node) -> bool:
+    """Whether the node may write to existing memory, synchronise streams, or change how memory is allocated."""
+    target = node.target
+    if isinstance(target, torch._ops.OpOverload):
+        return target._schema.is_mutable or target.namespace in ("streams", "mempool")
+    return isinstance(target, torch._ops.HigherOrderOperator) and (node.is_impure() or target.name() not in _PURE_CALLS)
+
+
+def _placement(node: Node) -> tuple[object, ...]:
+    """The stream and the memory pool that the user's code chose for the node, and whether it must run eagerly."""
+    custom = node.meta.get("custom") or {}
+    return (*map(custom.get, _PLACEMENT_KEYS), wants_eager(node))
+
+
+def wants_eager(node: Node) -> bool:
+    """Whether the node has been marked to run as ATen's own kernel."""
+    return bool(node.meta.get("should_fallback") or (node.meta.get("custom") or {}).get("fallback_to_eager"))
 
 
 class Survey:
-    """`claimed` grows as regions are matched. Work can move neither across a mutation nor out of a claimed node."""
+    """`claimed` grows as regions are matched. Work can move neither to another segment nor out of a claimed node.
+
+    Two nodes are in the same segment if no barrier lies between them, and they use the same stream and memory pool.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self.nodes = nodes = list(graph.nodes)
         self.position = {node: index for index, node in enumerate(nodes)}
-        self.epoch = dict(zip(nodes, itertools.accumulate(map(_mutates, nodes)), strict=True))
+        barriers = itertools.accumulate(map(_is_barrier, nodes))
+        self.segment = {node: (count, _placement(node)) for node, count in zip(nodes, barriers, strict=True)}
+        self.strides = StrideFreedom(nodes)
         self.claimed: set[Node] = set()
         # A fused call may run sooner or later than the nodes that it replaces. These bound both cases.
         self.earliest, self.latest = dict(self.position), dict(self.position)

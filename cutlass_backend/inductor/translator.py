@@ -17,6 +17,7 @@ from cutlass_backend.inductor.reductions import Reduced
 from cutlass_backend.inductor.region import Members, Region, Rules, results_of
 from cutlass_backend.inductor.survey import is_view
 from cutlass_backend.inductor.symbolic import SYMBOLIC, concrete, shape_of, value_of
+from cutlass_backend.ir import rounding
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.epilogue import MAX_INPUTS, MAX_OPS, MAX_OUTPUTS, Builder
 from cutlass_backend.ir.fusion import Fusion, Half, Input, Output
@@ -64,7 +65,7 @@ class Translator:
             result = pointwise.emit(node, builder, read)
         if stored or self._rules.round_every_op or self.dtype_of(node).is_fp8:
             return builder.cast(result, self.dtype_of(node))
-        return result
+        return builder.rounding(result, self.dtype_of(node))
 
     def _product(self, node: Node, side: Side) -> int:
         """Summed products reach their sum by addition alone, so the first stands for all, and the others add -0."""
@@ -133,19 +134,20 @@ def translate(
     # The last floating-point result comes first, as the first output decides which way round the kernel works.
     results.sort(key=lambda node: (not value_of(node).is_floating_point(), -list(members).index(node)))
 
-    stores: list[tuple[Output, list[int]]] = []  # with a value for each side
+    stores: list[tuple[Output, rounding.Observer, Sequence[int]]] = []  # with a value for each side
     for node in results:
         output = Output(translator.dtype_of(node), members[node].is_column_major(value_of(node)))
         if members[node].doubled and not halves.width_of_half(value_of(node)):
             raise UnsupportedError("the halves of a result are not aligned")
-        stores.append((output, [translator.values[node, side] for side in members[node].sides]))
+        stores.append((output, output.dtype, [translator.values[node, side] for side in members[node].sides]))
     for reduced in reductions:
-        terms = [reduced.terms(builder, translator.values[reduced.source, side]) for side in reduced.frame.sides]
-        stores += [(reduced.output, list(sides)) for sides in zip(*terms, strict=True)]
-    outputs = tuple(replace(out, half=half) for out, sides in stores for half in (Half if sides[1:] else [None]))
-    values = [builder.for_output(value, output.dtype) for output, sides in stores for value in sides]
+        terms = [reduced.term(builder, translator.values[reduced.source, side]) for side in reduced.frame.sides]
+        stores += [(output, reduced.observer, terms) for output in reduced.outputs]
+    outputs = tuple(replace(out, half=half) for out, _, sides in stores for half in (Half if sides[1:] else [None]))
+    observers = [observer for _, observer, sides in stores for _ in sides]
+    values = [builder.cast(value, output.dtype) for output, _, sides in stores for value in sides]
 
-    epilogue = simplify(builder.finish(values))
+    epilogue = simplify(rounding.keep_visible(builder.finish(values), observers, [out.dtype for out in outputs]))
     if not 1 <= len(outputs) <= MAX_OUTPUTS or len(translator.inputs) > MAX_INPUTS or len(epilogue.ops) > MAX_OPS:
         raise UnsupportedError(f"the limits are {MAX_OPS} ops, {MAX_INPUTS} inputs and {MAX_OUTPUTS} outputs")
     if results and outputs[0].column_major and (reductions or core.product.form is Form.GATED):

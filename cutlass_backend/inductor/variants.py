@@ -91,7 +91,7 @@ class Variants:
         form, found = region.core.product.form, {}
         label = label if form is Form.SINGLE else f"{form.name.lower()}, {label}"
         thorough = self._field.thorough and self._field.raced and region is self._match.whole
-        for arrangement in arrangements(region, label, self._sizes, thorough):
+        for arrangement in arrangements(region, label, self._sizes, thorough, self._survey.strides):
             with contextlib.suppress(UnsupportedError):
                 workloads = tuple(map(arrangement.workload, self._sizes))
                 for workload in workloads:

@@ -22,7 +22,8 @@ Number = bool | int | float
 class Node:
     """A row of the op table, or one of `acc`, `input`, `constant` and `cast`.
 
-    A node whose type is a narrow float holds an fp32 that is exactly representable in that type.
+    A node whose type is a narrow float holds an fp32 that is exactly representable in that type. While an
+    epilogue is being built it may also have `rounding` nodes, which rounding.py then resolves.
     """
 
     op: str
@@ -108,6 +109,13 @@ class Builder:
         if node.op == "constant":
             return self.constant(node.number, dtype)
         return self.add(Node("cast", dtype, (value,)))
+
+    def rounding(self, value: int, dtype: DType) -> int:
+        """Marks a place where eager rounds `value` to `dtype`, and where we need to only if it would show."""
+        node = self.nodes[value]
+        if not dtype.is_narrow or node.dtype is dtype or node.op == "constant":
+            return value
+        return self.add(Node("rounding", DType.F32, (value,), dtype.value))
 
     def apply(self, name: str, *args: int, dtype: DType = DType.F32) -> int:
         """Applies a table op to operands that eager would promote to `dtype`."""

@@ -6,29 +6,32 @@ fusion writes the same shape.
 """
 
 import enum
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 GROUP_ROWS, GROUP_COLUMNS = 16, 64  # as in reduction.cuh
 
 
 class Combine(enum.Enum):
-    """The value is the reduction's name in torch. NaN survives all four."""
+    """NaN survives all of them. But for M2, the value is the reduction's name in torch."""
 
     SUM = "sum"
     PRODUCT = "prod"
     MAX = "amax"
     MIN = "amin"
+    M2 = "m2"  # as in Welford's algorithm: the sum of squared distances from the group's own mean
 
-    @property
-    def identity(self) -> float:
-        return {"sum": 0.0, "prod": 1.0, "amax": -math.inf, "amin": math.inf}[self.value]
+    def apply(self, groups: Tensor) -> Tensor:
+        """Reduces the last dimension."""
+        if self is Combine.M2:
+            shifted = groups - groups[..., :1]
+            return (shifted - shifted.mean(-1, keepdim=True)).square().sum(-1)
+        result: Tensor = getattr(torch, self.value)(groups, -1)
+        return result
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class Reduction:
 
     def apply(self, values: Tensor) -> Tensor:
         lines, group = (values.mT, GROUP_ROWS) if self.over_rows else (values, GROUP_COLUMNS)
-        padded = F.pad(lines, (0, -lines.shape[-1] % group), value=self.combine.identity)
-        partials: Tensor = getattr(torch, self.combine.value)(padded.unflatten(-1, (-1, group)), -1)
+        whole = lines.shape[-1] // group
+        pieces = [lines[..., : whole * group].unflatten(-1, (whole, group)), lines[..., None, whole * group :]]
+        partials = torch.cat([self.combine.apply(piece) for piece in pieces if piece.shape[-1]], -1)
         return partials.mT if self.over_rows else partials

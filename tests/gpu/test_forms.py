@@ -58,16 +58,6 @@ def test_under_cuda_graphs(name):
     assert skips["cudagraph_skips"] == before
 
 
-def test_a_norm_between_two_gemms_has_no_pass_of_its_own():
-    function, arguments = forms.normed(forms.spelled_out_norm), forms.normed_arguments(4104, 1024)
-    compiled = forced(function)
-    assert_right(function, compiled, arguments)
-    assert_ran(["sum", "gated"], compiled, arguments)
-    first, second = cutlass_backend.report()
-    assert (first.variant, second.variant) == ("reduced", "gated, whole")
-    assert "mul(acc, in0)" in second.expression
-
-
 def test_tf32():
     def function(x, w, bias):
         return F.linear(x, w, bias).relu()

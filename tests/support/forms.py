@@ -88,26 +88,6 @@ def rms_norm(x, w, residual):
     return y, (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(y.dtype)
 
 
-def spelled_out_norm(x, gain):
-    wide = to(x, F32)
-    return gain * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
-
-
-def normed(norm):
-    """The end of a Llama's attention, and the start of its MLP."""
-
-    def function(x, w, residual, gain, gate, up):
-        stream = F.linear(x, w) + residual
-        y = norm(stream, gain)
-        return stream, F.silu(F.linear(y, gate)) * F.linear(y, up)
-
-    return function
-
-
-def normed_arguments(m, n=N):
-    return r(2, m // 2, K), r(n, K), r(2, m // 2, n), r(n), r(2 * n, n), r(2 * n, n)
-
-
 def linear(m):
     return r(2, m // 2, K), r(N, K)
 

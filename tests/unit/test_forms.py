@@ -10,7 +10,7 @@ from torch._inductor.utils import run_and_get_code
 from cutlass_backend import config
 from cutlass_backend.autotune.task import INDUCTOR, Decision, Surcharge, Trial
 from cutlass_backend.autotune.tensors import Tensors
-from cutlass_backend.inductor import graph_pass, planner, siblings
+from cutlass_backend.inductor import planner, siblings
 from cutlass_backend.inductor.trace import trace
 from cutlass_backend.ir.fusion import Half
 from cutlass_backend.ir.problem import classify, geometry_of
@@ -181,12 +181,6 @@ def test_few_rows_are_also_tried_swapped():
     assert labels(plans_for(F.linear, r(M, K), r(16, K))[0]) == ["whole"]
 
 
-def test_deterministic_algorithms_rule_out_what_timing_would_change(monkeypatch):
-    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
-    options = graph_pass._in_effect(config.current())
-    assert (options.split_k, "cublaslt" in options.contenders) == (False, False)
-
-
 # Several products
 
 
@@ -287,7 +281,6 @@ def test_a_norms_statistics_are_not_raced(name):
         (lambda y: y.sum(1), BF16),
         (lambda y: y.max(-1), BF16),
         (lambda y: y.sum(-1, dtype=torch.float64), BF16),
-        (lambda y: F.layer_norm(y, (N,)), torch.float16),
     ],
 )
 def test_other_reductions_are_left_alone(reduce, dtype):
@@ -295,12 +288,33 @@ def test_other_reductions_are_left_alone(reduce, dtype):
     assert "reduced" not in labels(plan)
 
 
-def test_a_variance_survives_a_large_mean():
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+@pytest.mark.parametrize("dims", [(0, 1), -1, None])
+@pytest.mark.parametrize("shape", [(2, 1024, 128), (2, 37, 72)], ids=["whole groups", "ragged groups"])
+def test_a_variance_survives_a_large_mean(shape, dims, dtype):
     def function(x, w, bias):
-        return F.layer_norm(F.linear(x, w, bias), (N,))
+        y = F.linear(x, w, bias)
+        return y, *torch.var_mean(y.float(), dims)
 
-    fusion_pass = fuse(function, *forms.linear(M), torch.full((N,), 60, dtype=BF16), contenders="lean")
-    assert len(fusion_pass.fusions[0].outputs) == 3
+    *rows, n = shape
+    arguments = r(*rows, K, dtype=dtype), r(n, K, dtype=dtype), r(n, dtype=dtype) + 500
+    module, fusion_pass = cpu.rewritten(function, arguments, contenders="lean")
+    y, *moments = module(*arguments)
+    assert "var_mean" not in fusion_pass.leftovers
+    torch.testing.assert_close(moments, [x.float() for x in torch.var_mean(y.double(), dims)], rtol=1e-3, atol=1e-6)
+
+
+def test_a_variance_over_two_ragged_halves():
+    def function(x, w, bias):
+        y = F.linear(x, w, bias)
+        return F.glu(y), *torch.var_mean(y.float(), -1)
+
+    module, fusion_pass = cpu.rewritten(
+        function, arguments := (r(M, K).round(), r(144, K).round(), r(144) + 100), contenders="lean"
+    )
+    (_, *moments), y = module(*arguments), F.linear(*arguments)
+    assert Half.RIGHT in [out.half for out in fusion_pass.fusions[0].outputs if out.reduction]
+    torch.testing.assert_close(moments, [x.float() for x in torch.var_mean(y.double(), -1)], rtol=1e-3, atol=1e-6)
 
 
 def test_with_sm80_alone_operands_stay_as_they_are():

@@ -12,6 +12,7 @@ from tests.support.numerics import assert_right
 
 BF16 = torch.bfloat16
 TOO_SLOW_ON_A_CPU = ("write_back_into_operand", "dynamic_long_k", "vector_bias")
+BREAK_THE_GRAPH = ("strides_reach_the_caller", "variance_at_a_large_mean")
 
 
 r = cases.r
@@ -30,7 +31,11 @@ def epilogues(fusion_pass):
 @pytest.mark.parametrize("case", [c for c in cases.CASES if c.name not in TOO_SLOW_ON_A_CPU], ids=lambda c: c.name)
 def test_case(case):
     for index, arguments in enumerate(case.calls()):
-        fusion_pass = fuse(case.fn, *arguments, dynamic=case.dynamic)
+        if case.name in BREAK_THE_GRAPH:
+            compiled, fusion_pass = cpu.compiled(case.fn, contenders="lean")
+            assert_right(case.fn, compiled, arguments)
+        else:
+            fusion_pass = fuse(case.fn, *arguments, dynamic=case.dynamic)
         if index == 0 and case.ours:
             assert fusion_pass.fusions
         if index == 0 and case.fused:

@@ -121,3 +121,4 @@ def test_rewriting_keeps_the_meaning(seed, length, variant, raced):
     module, fusion_pass = cpu.rewritten(function, arguments, variant=variant, max_autotune=True, contenders=contenders)
     torch.testing.assert_close(module(*arguments), function(*arguments), rtol=0, atol=0)
     assert all(plan.task for plan in fusion_pass.plans)
+    assert {"mm", "addmm", "bmm"}.isdisjoint(fusion_pass.leftovers)

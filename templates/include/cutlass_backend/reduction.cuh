@@ -9,12 +9,13 @@ namespace cutlass_backend {
 
 constexpr int kGroupRows = 16, kGroupColumns = 64;
 
-enum class Combine { kSum, kProduct, kMax, kMin };
+enum class Combine { kSum, kProduct, kMax, kMin, kM2 };
 enum class Over { kRows, kColumns };
 
 // An output that holds partial results.
 template <Combine How, Over What>
 struct Partials : InMemory<f32, Step::kStrided, Step::kStrided, Step::kStrided, Align::kElement> {
+  static constexpr Combine kCombine = How;
   static constexpr bool kOverRows = What == Over::kRows;
 
   CB_DEVICE static float identity() {
@@ -119,6 +120,77 @@ class Reducer {
   }
 
   float running_[2] = {Access::identity(), Access::identity()};
+};
+
+// Gives Welford's M2 for a group of values. It sums their distances from the group's first value, and not the values
+// themselves, so that a large mean costs no digits.
+struct Moments {
+  float shift, sum = 0.f, squares = 0.f;
+
+  CB_DEVICE void add(float value) {
+    const float distance = value - shift;
+    sum += distance, squares += distance * distance;
+  }
+  // Adds the sums of the lane that is `distance` away, which must have the same shift. Called by a whole warp.
+  CB_DEVICE void merge(int distance) {
+    sum += __shfl_xor_sync(~0u, sum, distance), squares += __shfl_xor_sync(~0u, squares, distance);
+  }
+  CB_DEVICE float m2(int count) const { return math::maximum(squares - sum / count * sum, 0.f); }
+};
+
+template <>
+class Reducer<Partials<Combine::kM2, Over::kRows>> {
+  using Access = Partials<Combine::kM2, Over::kRows>;
+
+ public:
+  // Eight lanes share a column, and each has two of its rows. Lanes 0 to 3 have the first row.
+  template <int N>
+  CB_DEVICE void take(const Bound& partials, const Patch& patch, const Values<float, N>& values, bool) {
+    const int rows = min(kGroupRows, patch.m - patch.row);
+#pragma unroll
+    for (int j = 0; j < N / 2; ++j) {
+      const int upper = j / 2 * 4 + j % 2, column = patch.column + pair_column(upper / 2, patch.lane) + j % 2;
+      Moments moments{__shfl_sync(~0u, values[upper], patch.lane % 4)};
+      if (pair_row(0, patch.lane) < rows) moments.add(values[upper]);
+      if (pair_row(1, patch.lane) < rows) moments.add(values[upper + 2]);
+      moments.merge(4), moments.merge(8), moments.merge(16);
+      if (patch.lane < 4 && rows > 0 && column < patch.n) {
+        *Access::address(partials, patch.batch, patch.row / kGroupRows, column) = moments.m2(rows);
+      }
+    }
+  }
+};
+
+template <>
+class Reducer<Partials<Combine::kM2, Over::kColumns>> {
+  using Access = Partials<Combine::kM2, Over::kColumns>;
+
+ public:
+  // Four lanes share two rows. The first of them has the first column.
+  template <int N>
+  CB_DEVICE void take(const Bound& partials, const Patch& patch, const Values<float, N>& values, bool ends_group) {
+    const int group = patch.column / kGroupColumns, columns = min(kGroupColumns, patch.n - group * kGroupColumns);
+    if (patch.column % kGroupColumns == 0) {
+#pragma unroll
+      for (int pair = 0; pair < 2; ++pair) rows_[pair] = Moments{__shfl_sync(~0u, values[2 * pair], 0, 4)};
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (patch.column + pair_column(i / 2, patch.lane) + i % 2 < patch.n) rows_[i / 2 % 2].add(values[i]);
+    }
+    if (!ends_group) return;
+#pragma unroll
+    for (int pair = 0; pair < 2; ++pair) {
+      const int row = patch.row + pair_row(pair, patch.lane);
+      rows_[pair].merge(1), rows_[pair].merge(2);
+      if (patch.lane % 4 == 0 && row < patch.m && columns > 0) {
+        *Access::address(partials, patch.batch, row, group) = rows_[pair].m2(columns);
+      }
+    }
+  }
+
+ private:
+  Moments rows_[2] = {};
 };
 
 }  // namespace cutlass_backend

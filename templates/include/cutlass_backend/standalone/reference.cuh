@@ -67,11 +67,14 @@ __global__ void compare(Bound output, const Expected<Access>* expected, int batc
     float slack = 1e-3f;
     if constexpr (kReduces<Access>) {
       const int count = Access::kOverRows ? min(kGroupRows, m - top) : min(kGroupColumns, n - left);
+      Moments moments{value};
       for (i64 i = 1; i < count; ++i) {
         const float next = first[Access::kOverRows ? i * n : i];
         value = Access::combine(value, next);
+        moments.add(next);
         slack += 1e-5f * fabsf(next);  // a sum in another order rounds differently
       }
+      if constexpr (Access::kCombine == Combine::kM2) value = moments.m2(count);
     }
     if (differs(*Access::address(output, batch, row, column), value, slack)) atomicAdd(wrong, 1);
   });
