@@ -142,6 +142,7 @@ def _typed_sizes(text: str) -> list[str]:
                 return joined
             raise ValueError("commas separate both sizes and thousands; separate the sizes with spaces")
         is_list = text.lstrip().startswith(("[", "(")) or are_powers_of_two(pieces) or int(joined) >= _IMPLAUSIBLE_ROWS
+        is_list = is_list or 100 <= int(pieces[0]) < int(pieces[1])  # as in 256,384
         if grouped and not is_list:
             raise ValueError(f"{match[0]} could be one size or several; write {joined}, or {', '.join(pieces)!r}")
         return match[0]

@@ -34,6 +34,7 @@ from cutlass_backend.options import FIELDS, Options, TuneSize
         ("tune_sizes", "128,256", (TuneSize(m=128), TuneSize(m=256))),
         ("tune_sizes", "100,2000", (TuneSize(m=100), TuneSize(m=2000))),
         ("tune_sizes", "100,200,300", (TuneSize(m=100), TuneSize(m=200), TuneSize(m=300))),
+        ("tune_sizes", "256,384", (TuneSize(m=256), TuneSize(m=384))),
         ("tune_sizes", "16, 384", (TuneSize(m=16), TuneSize(m=384))),
         ("tune_sizes", "[16,384]", (TuneSize(m=16), TuneSize(m=384))),
         ("deny_kernels", r"x\d{1,2}_", r"x\d{1,2}_"),
