@@ -17,10 +17,22 @@ T = TypeVar("T")
 _hints = functools.cache(typing.get_type_hints)
 
 
+def stored_as(name: str) -> dict[str, str]:
+    """Metadata for a dataclass field whose name in JSON differs from its name in Python."""
+    return {"stored_as": name}
+
+
+@functools.cache
+def _field_names(kind: type) -> dict[str, str]:
+    """Maps each field's name in JSON to its name in Python."""
+    return {field.metadata.get("stored_as", field.name): field.name for field in dataclasses.fields(kind)}
+
+
 def plain(value: Any) -> Any:
     """`value` as dicts, lists and scalars."""
     if dataclasses.is_dataclass(value):
-        return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        kind: type = type(value)
+        return {stored: plain(getattr(value, name)) for stored, name in _field_names(kind).items()}
     if isinstance(value, enum.Enum):
         return value.value
     if isinstance(value, tuple | list):
@@ -36,8 +48,8 @@ def typed(kind: Any, data: Any) -> Any:
     if origin is tuple and isinstance(data, list):
         return tuple(typed(arguments[0], item) for item in data)
     if dataclasses.is_dataclass(kind) and isinstance(kind, type) and isinstance(data, dict):
-        hints = _hints(kind)
-        return kind(**{name: typed(hints[name], item) for name, item in data.items()})
+        hints, names = _hints(kind), _field_names(kind)
+        return kind(**{names[stored]: typed(hints[names[stored]], item) for stored, item in data.items()})
     if type(data) is kind:
         return data
     if origin is None and (issubclass(kind, enum.Enum | Path) or (kind is float and type(data) is int)):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from cutlass_backend.autotune.search import LAST_RESORT, Heat
+from cutlass_backend.autotune.search import LAST_RESORT, WorkloadSearch
 from cutlass_backend.autotune.task import Sample
 from cutlass_backend.errors import UnsupportedError, log
 from cutlass_backend.ir.fusion import Workload
@@ -21,18 +21,18 @@ def device_for(arch: int, sm_count: int = SM_COUNT) -> Device:
 
 def build(workloads: Iterable[Workload], options: Options, device: Device) -> Iterator[Build]:
     """Yields each kernel once. With no timings to go by, `collective` gets the tilings that the model ranks first."""
-    heats = [Heat(workload, True, options, device) for workload in workloads]
-    refusals = [f"no kernel can run {heat.sizes}: {heat.refusal}" for heat in heats if heat.refusal]
-    if heats and len(refusals) == len(heats):
+    searches = [WorkloadSearch(workload, True, options, device) for workload in workloads]
+    refusals = [f"no kernel can run {search.sizes}: {search.refusal}" for search in searches if search.refusal]
+    if searches and len(refusals) == len(searches):
         raise UnsupportedError(refusals[0])
-    for refusal in refusals:  # a report also has variants that only cuBLASLt, or another card, can run
+    for refusal in refusals:  # no error: a report also has variants that only cuBLASLt or another card can run
         log.info("%s", refusal)
     samples = {}
-    for heat in heats:
-        candidates = heat.next_round()
+    for search in searches:
+        candidates = search.next_round()
         if options.max_autotune:
-            candidates += [candidate for candidate in heat.next_round() if candidate.spec.family != LAST_RESORT]
-        samples.update({candidate.spec: Sample(candidate.spec, heat.workload) for candidate in candidates})
+            candidates += [candidate for candidate in search.next_round() if candidate.spec.family != LAST_RESORT]
+        samples.update({candidate.spec: Sample(candidate.spec, search.workload) for candidate in candidates})
     with Pool(options) as pool:
         slowest_first = sorted(samples, key=lambda spec: -Job.kernel(spec).gigabytes)
         for spec, kernel in [(spec, pool.start(spec)) for spec in slowest_first]:

@@ -1,4 +1,4 @@
-"""cuBLASLt as a contender. It needs no build and no worker: its algorithms are checked here, then enter the final."""
+"""cuBLASLt as a contender. It needs no build or screening: its algorithms are checked here, and then raced."""
 
 import functools
 import statistics
@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 
-from cutlass_backend.autotune import check
-from cutlass_backend.autotune.gpu import Gpu
-from cutlass_backend.autotune.rotation import Entrant
-from cutlass_backend.autotune.tensors import Tensors
-from cutlass_backend.autotune.timing import Run
+from cutlass_backend.autotune.measure import check
+from cutlass_backend.autotune.measure.gpu import Gpu
+from cutlass_backend.autotune.measure.tensors import Tensors
+from cutlass_backend.autotune.task import Run, RunFactory
 from cutlass_backend.errors import LaunchError, UnsupportedError
 from cutlass_backend.ir import interpreter
 from cutlass_backend.ir.fusion import Fusion, Workload
@@ -27,11 +26,11 @@ _HOST_SAMPLES = 7
 
 @dataclass(frozen=True)
 class Offer:
-    """What the library can do for one workload."""
+    """cuBLASLt's algorithms for one workload."""
 
     algorithms: tuple[Algorithm, ...] = ()  # those that gave the right result
-    host_microseconds: float = 0
-    failure: str | None = None  # if there are none
+    host_microseconds: float = 0  # the host's time for one call
+    failure: str | None = None  # why there is no algorithm
 
 
 def admit(fusion: Fusion, options: Options) -> None:
@@ -45,7 +44,7 @@ def _plan(workload: Workload, tensors: Tensors) -> Matmul:
     return Matmul(workload.fusion, (*workload.layouts, *workload.output_layouts), tensors.device)
 
 
-def entrant(workload: Workload, algorithm: Algorithm) -> Entrant:
+def factory(workload: Workload, algorithm: Algorithm) -> RunFactory:
     def set_up(tensors: Tensors) -> Run:
         data = data_of(workload.fusion, tensors.arguments(workload))
         return functools.partial(_plan(workload, tensors).bind(algorithm), data)
@@ -63,6 +62,7 @@ def _mismatch(fusion: Fusion, arguments: Sequence[Any]) -> str | None:
 
 
 def _failure(run: Run, fusion: Fusion, arguments: Sequence[Any]) -> str | None:
+    """What is wrong with an algorithm, if anything. A fused activation must also propagate NaN, as eager's does."""
     a, output = arguments[0], arguments[-1]
     try:
         output.fill_(torch.nan if fusion.outputs[0].dtype.is_float else -1)

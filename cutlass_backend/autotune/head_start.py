@@ -3,7 +3,7 @@
 import contextlib
 
 from cutlass_backend import kernels
-from cutlass_backend.autotune.gpu import Gpu
+from cutlass_backend.autotune.measure.gpu import Gpu
 from cutlass_backend.errors import CutlassBackendError, log
 from cutlass_backend.jit import pool
 from cutlass_backend.jit.cache import Cache, Kind
@@ -12,11 +12,11 @@ from cutlass_backend.options import Options
 
 
 def take(options: Options, gpu: Gpu) -> None:
-    """Only with a new cache: any other may hold the answer, and a warm start is to start nothing."""
+    """Does nothing unless the cache is empty: a stored decision may make the processes unnecessary."""
     family = "lean" if gpu.device.arch == 90 else "sm80"
     if options.frozen or family not in options.contenders or Cache(options.cache_dir).keys(Kind.DECISION):
         return
-    with contextlib.suppress(CutlassBackendError):  # the tuner says so, if there is a GEMM to tune
+    with contextlib.suppress(CutlassBackendError):  # the tuner reports the error later, if it has a GEMM to tune
         servers = kernels.shortlist_length(family, options) + 1  # and one for the launcher
         pool.warm_up(Job.headers(family, gpu.device.arch), servers, options)
         gpu.start_worker()

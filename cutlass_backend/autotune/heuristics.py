@@ -21,7 +21,7 @@ _workers = Keeper(idle_seconds=15)
 
 
 def _configurations(tiling: Tiling, depth: int) -> list[Any]:
-    """What the tiling may be in the library's terms. It accepts only some ways to divide a tile among warps."""
+    """The library's configurations that match a tiling. It rates only some warp tiles, so several are offered."""
     m, n, cluster = tiling.tile_m, tiling.tile_n, (tiling.cluster_m, tiling.cluster_n)
     heights = (m // 2, m) if tiling.schedule is Schedule.MULTISTAGE else (64,)
     ways = itertools.product(heights, (n, n // 2, n // 4), _SPLITS if tiling.splits_k else (1,))
@@ -60,5 +60,5 @@ def revise(problem: Problem, sizes: Sizes, times: Mapping[Tiling, float], device
     except ChildError as error:
         warn_once(f"our own model ranks the kernels, as nvMatmulHeuristics failed: {error}")
         return times
-    # Ours count cycles, so they are far above any of these.
+    # Our estimates are in cycles and the library's in seconds, so a tiling that keeps ours sorts last.
     return {tiling: theirs or ours for (tiling, ours), theirs in zip(times.items(), seconds, strict=True)}

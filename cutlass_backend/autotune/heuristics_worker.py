@@ -1,7 +1,7 @@
 """The process in which nvMatmulHeuristics runs.
 
-Version 0.1 crashes as it releases a used handle, or at exit, on a machine without a driver. So it has a process of its
-own, free of torch, with which its one handle goes.
+Version 0.1 crashes as it releases a used handle, or at exit, on a machine without a driver. So it runs in a process of
+its own, which never imports torch and never releases its handle.
 """
 
 import ctypes

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 from cutlass_backend import kernels
 from cutlass_backend.autotune import heuristics
-from cutlass_backend.autotune.gpu import Worker
-from cutlass_backend.autotune.screening import Request
+from cutlass_backend.autotune.measure.gpu import Worker
+from cutlass_backend.autotune.measure.screening import Request
 from cutlass_backend.autotune.standalone import leave_reproducer
 from cutlass_backend.autotune.task import Sample
 from cutlass_backend.errors import BuildError, ChildError, ToolchainError, UnsupportedError, log
@@ -27,20 +27,26 @@ LAST_RESORT = "sm80"  # it uses none of a newer card's own instructions
 
 @dataclass
 class Candidate:
+    """A kernel on a workload's shortlist, and what building and screening it showed."""
+
     spec: KernelSpec
     binary: Binary | None = None
     compile_seconds: float | None = None
-    times: dict[Walk, float] = field(default_factory=dict)
+    times: dict[Walk, float] = field(default_factory=dict)  # in microseconds; empty unless it passed the check
     failure: str | None = None
-    lasting: bool = True
+    cacheable: bool = True  # False if the failure may not recur
 
     @property
     def best_time(self) -> float:
         return min(self.times.values(), default=math.inf)
 
 
-class Heat:
-    """The candidates for one workload. A preferred one, which leads some task's variants, gets a wider search."""
+class WorkloadSearch:
+    """The candidates for one workload, tried in rounds of one family each.
+
+    The search ends with the first family that has a working kernel. Under max-autotune it goes on to the next family
+    if the workload is `preferred`, which means that it belongs to the first variant of some task.
+    """
 
     def __init__(self, workload: Workload, preferred: bool, options: Options, device: Device) -> None:
         self.workload, self.preferred = workload, preferred
@@ -57,7 +63,7 @@ class Heat:
             except UnsupportedError as error:
                 reasons.append(f"{family}: {error}")
         self.refusal = None if self._ranked else "; ".join(reasons) or "no kernel family is among the contenders"
-        # Where lean declines, only max-autotune waits for collective's builds if another family can do the work.
+        # collective is slow to build. When it would stand in for lean, try the other families first.
         lean_declined = "lean" in options.contenders and "lean" not in self._ranked
         if lean_declined and "collective" in self._ranked and not options.max_autotune:
             self._ranked["collective"] = self._ranked.pop("collective")
@@ -67,15 +73,15 @@ class Heat:
         return any(candidate.times for candidate in self.candidates)
 
     @property
-    def hopeful(self) -> bool:
-        """Whether a candidate has survived, or a family is still to be tried."""
+    def viable(self) -> bool:
+        """Whether a candidate has passed screening, or a family is still to be tried."""
         return self.survived or bool(self._ranked)
 
     def end_round(self) -> None:
         """If none of a family's kernels built, the toolchain may be the cause, so their failures are not stored."""
         built = {candidate.spec.family for candidate in self.candidates if candidate.binary}
         for candidate in self.candidates:
-            candidate.lasting &= candidate.spec.family in built
+            candidate.cacheable &= candidate.spec.family in built
 
     def next_round(self) -> list[Candidate]:
         """The next family's candidates, if the search is to go on. Tilings that have done well come first."""
@@ -92,67 +98,69 @@ class Heat:
 
 
 def _refuse(candidate: Candidate, error: ToolchainError) -> None:
-    """Tuning goes on without nvcc, which is optional. Any other fault of the toolchain ends it, with nothing stored."""
+    """Drops a candidate that needs nvcc, which is optional. Any other toolchain error is raised, and ends tuning."""
     if not Job.kernel(candidate.spec).needs_nvcc:
         raise error
     family = candidate.spec.family
-    candidate.failure, candidate.lasting = f"{family} needs nvcc, or to be left out of contenders: {error}", False
+    candidate.failure, candidate.cacheable = f"{family} needs nvcc, or to be left out of contenders: {error}", False
     log.info("dropped %s: %s", candidate.spec.name, candidate.failure)
 
 
-class Search:
+class Searcher:
+    """Runs many searches at once: the pool builds their candidates, and the worker screens each as it is ready."""
+
     def __init__(self, pool: Pool, worker: Worker, device: Device) -> None:
         self._pool, self._worker, self._device = pool, worker, device
-        self._built: queue.SimpleQueue[tuple[Heat, Candidate, Future[Build]]] = queue.SimpleQueue()
-        self._outstanding: dict[Heat, int] = {}
+        self._built: queue.SimpleQueue[tuple[WorkloadSearch, Candidate, Future[Build]]] = queue.SimpleQueue()
+        self._outstanding: dict[WorkloadSearch, int] = {}
 
-    def run(self, heats: Iterable[Heat]) -> None:
-        for heat in dict.fromkeys(heats):
-            self._start_round(heat)
+    def run(self, searches: Iterable[WorkloadSearch]) -> None:
+        for search in dict.fromkeys(searches):
+            self._start_round(search)
         if any(self._outstanding.values()):
             self._worker.prepare()
         while any(self._outstanding.values()):
-            heat, candidate, build = self._built.get()
-            if not heat.out_of_memory:
+            search, candidate, build = self._built.get()
+            if not search.out_of_memory:
                 try:
-                    self._screen(heat, candidate, build)
+                    self._screen(search, candidate, build)
                 except ToolchainError as error:
                     _refuse(candidate, error)
-            self._outstanding[heat] -= 1
-            if not self._outstanding[heat]:
-                heat.end_round()
-                self._start_round(heat)
+            self._outstanding[search] -= 1
+            if not self._outstanding[search]:
+                search.end_round()
+                self._start_round(search)
 
-    def _start_round(self, heat: Heat) -> None:
-        candidates = heat.next_round()
-        self._outstanding[heat] = len(candidates)
+    def _start_round(self, search: WorkloadSearch) -> None:
+        candidates = search.next_round()
+        self._outstanding[search] = len(candidates)
         for candidate in candidates:
-            self._pool.start(candidate.spec).add_done_callback(functools.partial(self._finished, heat, candidate))
+            self._pool.start(candidate.spec).add_done_callback(functools.partial(self._finished, search, candidate))
 
-    def _finished(self, heat: Heat, candidate: Candidate, build: Future[Build]) -> None:
-        self._built.put((heat, candidate, build))
+    def _finished(self, search: WorkloadSearch, candidate: Candidate, build: Future[Build]) -> None:
+        self._built.put((search, candidate, build))
 
-    def _screen(self, heat: Heat, candidate: Candidate, future: Future[Build]) -> None:
+    def _screen(self, search: WorkloadSearch, candidate: Candidate, future: Future[Build]) -> None:
         spec, cache = candidate.spec, self._pool.cache
         assert spec.tiling
-        sample = Sample(spec, heat.workload)
+        sample = Sample(spec, search.workload)
         try:
             build, binary = future.result(), self._pool.binary(spec)
         except (BuildError, ChildError) as error:
-            candidate.failure, candidate.lasting = f"build failed: {error}", isinstance(error, BuildError)
+            candidate.failure, candidate.cacheable = f"build failed: {error}", isinstance(error, BuildError)
         else:
             candidate.binary, candidate.compile_seconds = binary, build.seconds
-            orders = tuple(kernels.FAMILIES[spec.family].walks(spec.problem, heat.sizes, spec.tiling, self._device))
+            orders = tuple(kernels.FAMILIES[spec.family].walks(spec.problem, search.sizes, spec.tiling, self._device))
             cache.store(Kind.KERNEL, build.key, sample)
-            result = self._worker.screen(Request(candidate.binary, heat.workload, orders, cache.directory))
+            result = self._worker.screen(Request(candidate.binary, search.workload, orders, cache.directory))
             if result.unloadable:
                 cause = str(result.failure).removeprefix(spec.name)  # so that all kernels give the same warning
                 raise ToolchainError(f"a kernel{cause}; `cutlass-backend doctor` compares the driver with the toolkit")
             candidate.times = dict(zip(orders, result.microseconds, strict=False))
-            candidate.failure, candidate.lasting = result.failure, result.lasting
-            heat.out_of_memory = result.out_of_memory
+            candidate.failure, candidate.cacheable = result.failure, result.cacheable
+            search.out_of_memory = result.out_of_memory
         if not candidate.failure:
-            log.debug("%s at %s: %.1f us", spec.name, heat.sizes, candidate.best_time)
-        elif not heat.out_of_memory:
+            log.debug("%s at %s: %.1f us", spec.name, search.sizes, candidate.best_time)
+        elif not search.out_of_memory:
             how = leave_reproducer(sample, self._pool)
-            log.info("dropped %s at %s: %s. To reproduce it: %s", spec.name, heat.sizes, candidate.failure, how)
+            log.info("dropped %s at %s: %s. To reproduce it: %s", spec.name, search.sizes, candidate.failure, how)

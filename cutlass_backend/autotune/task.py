@@ -1,7 +1,7 @@
-"""What the tuner is asked, and what it answers."""
+"""The tuner's input, a `Task`, and its output, a `Decision`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass, field
 from typing import TYPE_CHECKING
 
 import torch
@@ -15,50 +15,67 @@ from cutlass_backend.runtime.program import Choice
 from cutlass_backend.version import fingerprint
 
 if TYPE_CHECKING:
-    from cutlass_backend.autotune.tensors import Tensors
+    from cutlass_backend.autotune.measure.tensors import Tensors
 
 INDUCTOR = "inductor"
-MARGIN = 1.01  # a smaller lead is within the noise of a race
+MARGIN = 1.01  # the least speedup for which we replace Inductor's code
 
 
 @dataclass(frozen=True)
-class Surcharge:
-    """What a contender costs outside its own kernels: traffic that it leaves to its neighbours, and copies."""
+class Overhead:
+    """Memory traffic and launches that a contender adds to the rest of the graph. They are estimated, not timed."""
 
     bytes: int = 0
     launches: int = 0
 
-    def __add__(self, other: "Surcharge") -> "Surcharge":
-        return Surcharge(self.bytes + other.bytes, self.launches + other.launches)
+    def __add__(self, other: "Overhead") -> "Overhead":
+        return Overhead(self.bytes + other.bytes, self.launches + other.launches)
+
+
+Surcharge = Overhead  # alias
 
 
 @dataclass(frozen=True)
 class Variant:
-    """One way for us to take a GEMM: how much is fused, and in which layouts."""
+    """One way to run a GEMM on our kernels: which ops are fused into it, and which layouts its tensors have."""
 
     label: str
     workloads: tuple[Workload, ...]  # one for each size that is tuned for
-    surcharges: tuple[Surcharge, ...]
-    reserve: bool = False  # tuned only if no kernel can run any other variant
+    overheads: tuple[Overhead, ...]  # likewise
+    backup: bool = False  # if so, it is tuned only when no kernel can run any other variant
+    reserve: InitVar[bool] = False  # alias
+
+    def __post_init__(self, reserve: bool) -> None:  # alias
+        object.__setattr__(self, "backup", self.backup or reserve)
+
+    surcharges = property(lambda self: self.overheads)  # alias
 
 
 @dataclass(frozen=True)
 class Task:
+    """One launch to tune. Identical layers of a model give equal tasks, and are tuned once."""
+
     variants: tuple[Variant, ...]  # the preferred one first
-    rival: tuple[Surcharge, ...] | None  # Inductor's, for each size; None if it does not compete
-    dynamic: bool = False
+    rival: tuple[Overhead, ...] | None  # the overhead of Inductor's code at each size; None if it does not compete
+    dynamic: bool = False  # whether calls may have sizes other than those tuned for
     cuda_graphs: bool = False  # if so, time on the host does not count
 
     def key(self, options: Options, device: Device) -> str:
-        """The key of its decision. The compiler is no part of it, so that a machine without one finds it too."""
+        """The cache key of its decision. It leaves out the compiler, so that a machine without one can compute it."""
         search = (options.max_autotune, options.contenders, options.max_candidates, options.split_k, options.ranker)
         filters = (options.allow_kernels, options.deny_kernels)
         code = (options.fast_math, options.optimization_level, options.line_info)
         return serial.digest(self, search, filters, code, device, str(torch.__version__), fingerprint())
 
 
-# Compiles Inductor's code for a task at one of its sizes. The result sets up a run on tensors from the given store.
-Baseline = Callable[[int], Callable[["Tensors"], Callable[[], object]]]
+# Launches a contender once, on tensors that are already bound to it.
+Run = Callable[[], object]
+
+# Binds a contender to tensors from the given store.
+RunFactory = Callable[["Tensors"], Run]
+
+# Compiles Inductor's code for a task, given the index of one of the task's sizes.
+Baseline = Callable[[int], RunFactory]
 
 
 @dataclass(frozen=True)
@@ -68,8 +85,8 @@ class Trial:
     contender: str  # a kernel's name, "cublaslt", or INDUCTOR
     variant: str
     sizes: Sizes
-    microseconds: float | None = None  # with the surcharge
-    final: bool = False  # from the interleaved race, and not from screening
+    microseconds: float | None = None  # including the variant's overhead
+    final: bool = False  # whether the time is from the final race, or else from screening
     walk: Walk | None = None
     key: str | None = None  # of the binary
     compile_seconds: float | None = None
@@ -78,18 +95,23 @@ class Trial:
 
 @dataclass(frozen=True)
 class Decision:
-    variant: int | None = None  # None: the GEMM stays with Inductor
+    """How a task is to be run, with the measurements behind that."""
+
+    variant: int | None = None  # an index into the task's variants, or None if the GEMM stays with Inductor
     reason: str | None = None  # why it stays
     speedup: float | None = None  # of our best over Inductor, at the size where we did best
-    choices: tuple[Choice, ...] = ()
-    pointwise: Binary | None = None
+    choices: tuple[Choice, ...] = ()  # one for each size
+    pointwise: Binary | None = None  # the epilogue alone, for dynamic sizes that go to cuBLAS
     trials: tuple[Trial, ...] = ()
-    lasting: bool = True  # False if the cause may be gone next time; such a decision is not stored
+    # False after a failure that may not recur, such as running out of memory. The task is then tuned again next time.
+    cacheable: bool = field(default=True, metadata=serial.stored_as("lasting"))
+
+    lasting = property(lambda self: self.cacheable)  # alias
 
 
 @dataclass(frozen=True)
 class Sample:
-    """A kernel with something to run it on: what a standalone program is made from."""
+    """A kernel and a workload to run it on, from which a standalone program can be generated."""
 
     spec: KernelSpec
     workload: Workload

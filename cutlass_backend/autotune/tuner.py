@@ -1,4 +1,4 @@
-"""Decides a graph's tasks: from the cache where it can, and otherwise by tuning them all together."""
+"""The tuner's entry point. It looks a graph's tasks up in the cache, and tunes the remaining ones together."""
 
 import contextlib
 import threading
@@ -8,11 +8,10 @@ from dataclasses import replace
 
 from cutlass_backend import kernels
 from cutlass_backend.autotune import journal
-from cutlass_backend.autotune.contest import Contest
-from cutlass_backend.autotune.gpu import Gpu, Worker
-from cutlass_backend.autotune.rotation import Entrant
-from cutlass_backend.autotune.search import Heat, Search
-from cutlass_backend.autotune.task import Baseline, Decision, Task
+from cutlass_backend.autotune.measure.gpu import Gpu, Worker
+from cutlass_backend.autotune.search import Searcher, WorkloadSearch
+from cutlass_backend.autotune.task import Baseline, Decision, RunFactory, Task
+from cutlass_backend.autotune.task_tuning import TaskTuning
 from cutlass_backend.errors import CutlassBackendError, UnsupportedError, log, warn_once
 from cutlass_backend.jit import housekeeping
 from cutlass_backend.jit.cache import Cache, Kind
@@ -23,13 +22,13 @@ from cutlass_backend.runtime.library import pointwise_problem
 
 
 def decide(tasks: Mapping[Task, Baseline | None], options: Options, gpu: Gpu) -> dict[Task, Decision]:
-    """A decision for every task. A failure of ours becomes a decision for Inductor that does not last."""
+    """A decision for every task. If tuning fails, the task stays with Inductor, and that decision is not stored."""
     cache = Cache(options.cache_dir)
     keys = {task: task.key(options, gpu.device) for task in tasks}
     decisions: dict[Task, Decision] = {}
 
     def recall() -> list[Task]:
-        """Reads what is stored, and returns the tasks that are still open."""
+        """Loads the stored decisions, and returns the tasks that have none."""
         for task in tasks.keys() - decisions.keys():
             if stored := cache.load(Kind.DECISION, keys[task], Decision):
                 log.debug("found the decision %s", keys[task])
@@ -44,7 +43,7 @@ def decide(tasks: Mapping[Task, Baseline | None], options: Options, gpu: Gpu) ->
                 for key in sorted(keys[task] for task in open_tasks):  # one order, so that ranks cannot deadlock
                     locks.enter_context(cache.lock(key))
                 for task, decision in _tune({task: tasks[task] for task in recall()}, pool, gpu).items():
-                    if decision.lasting:
+                    if decision.cacheable:
                         cache.store(Kind.DECISION, keys[task], decision)
                     elif decision.reason:
                         warn_once(f"a GEMM runs on Inductor, and will be tuned again next time: {_cause(decision)}")
@@ -55,11 +54,11 @@ def decide(tasks: Mapping[Task, Baseline | None], options: Options, gpu: Gpu) ->
     except CutlassBackendError as error:
         reason = str(error)
         warn_once(f"GEMMs that have no stored kernel run on Inductor: {reason}")
-    return {task: decisions.get(task) or Decision(reason=reason, lasting=False) for task in tasks}
+    return {task: decisions.get(task) or Decision(reason=reason, cacheable=False) for task in tasks}
 
 
 def _cause(decision: Decision) -> str | None:
-    """A lost race is run again only if a candidate failed before it, so that failure is named too."""
+    """Why a decision is not stored. After a lost race, that is because a candidate failed and could not take part."""
     failure = next((trial.failure for trial in decision.trials if trial.failure), None)
     if decision.speedup and failure:
         return f"{decision.reason}, but a candidate was dropped: {failure}"
@@ -67,12 +66,13 @@ def _cause(decision: Decision) -> str | None:
 
 
 def _with_binaries(decision: Decision, options: Options) -> Decision:
+    """A stored decision, with any binary that the cache has lost rebuilt."""
     try:
         choices = tuple(replace(c, binary=c.binary and obtain(c.binary, options)) for c in decision.choices)
         return replace(decision, choices=choices, pointwise=decision.pointwise and obtain(decision.pointwise, options))
     except CutlassBackendError as error:
         warn_once(f"GEMMs that have no stored kernel run on Inductor: {error}")
-        return Decision(reason=f"its kernel is missing from the cache, and {error}", lasting=False)
+        return Decision(reason=f"its kernel is missing from the cache, and {error}", cacheable=False)
 
 
 def _in_background(work: Callable[[], None]) -> Future[None]:
@@ -93,23 +93,25 @@ def _tune(tasks: Mapping[Task, Baseline | None], pool: Pool, gpu: Gpu) -> dict[T
     options = pool.options
     preferred = {workload for task in tasks for workload in task.variants[0].workloads}
     workloads = dict.fromkeys(w for task in tasks for variant in task.variants for w in variant.workloads)
-    heats = {workload: Heat(workload, workload in preferred, options, gpu.device) for workload in workloads}
-    contests = [Contest(task, heats, options) for task in tasks]
-    decisions = {contest.task: refusal for contest in contests if (refusal := contest.refusal())}
-    if not (contests := [contest for contest in contests if contest.task not in decisions]):
+    searches = {
+        workload: WorkloadSearch(workload, workload in preferred, options, gpu.device) for workload in workloads
+    }
+    tunings = [TaskTuning(task, searches, options) for task in tasks]
+    decisions = {tuning.task: refusal for tuning in tunings if (refusal := tuning.refusal())}
+    if not (tunings := [tuning for tuning in tunings if tuning.task not in decisions]):
         return decisions
 
-    log.debug("tuning %d GEMMs on %s", len(contests), gpu.device.name)
-    rivals: dict[Contest, list[Entrant]] = {}
-    with _searching(contests, pool, gpu):
-        for contest in contests:  # Inductor must compile on this thread
+    log.debug("tuning %d GEMMs on %s", len(tunings), gpu.device.name)
+    rivals: dict[TaskTuning, list[RunFactory]] = {}
+    with _searching(tunings, pool, gpu):
+        for tuning in tunings:  # Inductor must compile on this thread
             try:
-                rivals[contest] = _compile_rival(contest.task, tasks[contest.task], gpu, options)
+                rivals[tuning] = _compile_rival(tuning.task, tasks[tuning.task], gpu, options)
             except UnsupportedError as error:
-                decisions[contest.task] = Decision(reason=str(error), lasting=False)
+                decisions[tuning.task] = Decision(reason=str(error), cacheable=False)
 
-    for contest, entrants in rivals.items():
-        task, decision = contest.task, contest.decide(entrants, gpu)
+    for tuning, factories in rivals.items():
+        task, decision = tuning.task, tuning.conclude(factories, gpu)
         if decision.variant is not None and task.dynamic and not all(c.algorithm for c in decision.choices):
             problem = pointwise_problem(task.variants[decision.variant].workloads[0])
             pointwise = pool.binary(kernels.pointwise(problem, gpu.device, options)) if problem else None
@@ -119,26 +121,28 @@ def _tune(tasks: Mapping[Task, Baseline | None], pool: Pool, gpu: Gpu) -> dict[T
 
 
 @contextlib.contextmanager
-def _searching(contests: Sequence[Contest], pool: Pool, gpu: Gpu) -> Iterator[None]:
-    """Builds and screens kernels in the background. Leaving the block waits for that."""
+def _searching(tunings: Sequence[TaskTuning], pool: Pool, gpu: Gpu) -> Iterator[None]:
+    """Builds and screens kernels in the background. Leaving the block waits until that is done."""
 
-    def search(worker: Worker) -> None:
-        for _ in range(2):  # the second pass has the reserve of the tasks whose other candidates all failed
-            Search(pool, worker, gpu.device).run([heat for contest in contests for heat in contest.heats])
+    def run_searches(worker: Worker) -> None:
+        for _ in range(2):  # a task whose candidates all fail in the first pass brings its backup variant to the second
+            Searcher(pool, worker, gpu.device).run([search for tuning in tunings for search in tuning.searches])
 
-    if not any(heat.hopeful for contest in contests for heat in contest.heats):
+    if not any(search.viable for tuning in tunings for search in tuning.searches):
         yield
         return
     with Worker(gpu, pool.options.autotune_timeout).running() as worker:
-        finished = _in_background(lambda: search(worker))
+        finished = _in_background(lambda: run_searches(worker))
         yield
         finished.result()
 
 
-def _compile_rival(task: Task, baseline: Baseline | None, gpu: Gpu, options: Options) -> list[Entrant]:
+def _compile_rival(task: Task, baseline: Baseline | None, gpu: Gpu, options: Options) -> list[RunFactory]:
+    """Inductor's code for each of the task's sizes, or nothing if it does not compete."""
     if not task.rival or not baseline:
         return []
-    with gpu.exclusive() if options.max_autotune else contextlib.nullcontext():  # it then times its own templates
-        entrants = [baseline(size) for size in range(len(task.rival))]
-    gpu.rehearse(entrants[0])
-    return entrants
+    # Under max-autotune, Inductor times its own templates as it compiles, so it needs the GPU to itself.
+    with gpu.exclusive() if options.max_autotune else contextlib.nullcontext():
+        factories = [baseline(size) for size in range(len(task.rival))]
+    gpu.rehearse(factories[0])
+    return factories

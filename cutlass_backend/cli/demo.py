@@ -61,7 +61,7 @@ def _without_gpu() -> None:
 def _with_gpu() -> None:
     import torch
 
-    from cutlass_backend.autotune.timing import race
+    from cutlass_backend.autotune.measure.timing import race
 
     model, x = _model("cuda")
     print(f"Compiling x + down(gelu(up(x))) for {TOKENS} tokens of width {WIDTH} on {torch.cuda.get_device_name()}.")

@@ -120,7 +120,7 @@ def _fresh_pool() -> Iterator["Pool"]:
 
 def _plain_kernel(device: "Device") -> "KernelSpec":
     from cutlass_backend import kernels
-    from cutlass_backend.autotune.screening import WARM_UP
+    from cutlass_backend.autotune.measure.screening import WARM_UP
     from cutlass_backend.ir.problem import classify, geometry_of
 
     geometry, options = geometry_of(WARM_UP), config.current(allow_kernels=None, deny_kernels=None)

@@ -59,7 +59,7 @@ def _recorded(arguments: argparse.Namespace, cache: Cache) -> dict[str, list["Wo
 
 def run(arguments: argparse.Namespace) -> None:
     from cutlass_backend.autotune import ahead
-    from cutlass_backend.autotune.search import Heat
+    from cutlass_backend.autotune.search import WorkloadSearch
 
     if not arguments.sizes and (flags := ", ".join(f"--{name}" for name in expression.given(arguments))):
         raise OptionError(f"{flags} can only describe sizes such as 4096x4096x4096, and none are given")
@@ -75,9 +75,9 @@ def run(arguments: argparse.Namespace) -> None:
     sm_count = arguments.sm_count or ahead.SM_COUNT
     devices = [ahead.device_for(arch, sm_count) for arch in dict.fromkeys(arguments.arch or [90])]
     # A report also holds variants that no kernel runs, and those are skipped. A problem that was typed must be built.
-    for heat in (Heat(workload, True, options, device) for device in devices for workload in typed):
-        if heat.refusal:
-            raise UnsupportedError(f"no kernel can run {heat.sizes}: {heat.refusal}")
+    for search in (WorkloadSearch(workload, True, options, device) for device in devices for workload in typed):
+        if search.refusal:
+            raise UnsupportedError(f"no kernel can run {search.sizes}: {search.refusal}")
     for device in devices:
         count = 0
         for build in ahead.build(workloads, options, device):

@@ -82,7 +82,7 @@ class GpuLock:
 
     def around_our_tuner(self):
         """Within this block, our tuner takes this lock in place of its own."""
-        from cutlass_backend.autotune.gpu import Gpu
+        from cutlass_backend.autotune.measure.gpu import Gpu
 
         return mock.patch.object(Gpu, "exclusive", lambda _: self.held())
 

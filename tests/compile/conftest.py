@@ -4,7 +4,7 @@ import pytest
 @pytest.fixture
 def fake_gpu(tmp_path, monkeypatch):
     """An empty cache and an idle fake GPU. Their paths have spaces and non-ASCII letters."""
-    from cutlass_backend.autotune import gpu
+    from cutlass_backend.autotune.measure import gpu
     from cutlass_backend.process import Keeper
 
     folder = tmp_path / "fake gpu é"

@@ -15,7 +15,8 @@ from pathlib import Path
 import pytest
 
 from cutlass_backend import config
-from cutlass_backend.autotune import gpu, head_start
+from cutlass_backend.autotune import head_start
+from cutlass_backend.autotune.measure import gpu
 from cutlass_backend.jit import pool
 from cutlass_backend.jit.cache import Cache, Kind
 from cutlass_backend.process import Keeper
@@ -184,7 +185,7 @@ options = cutlass_backend.config.current()
 assert FusionPass(options).uuid()
 head_start.take(options, tuning.FakeGpu())
 decision = tuning.decide()
-print("decided", decision.variant, decision.lasting, decision.reason)
+print("decided", decision.variant, decision.cacheable, decision.reason)
 """
 
 
@@ -216,7 +217,7 @@ def test_a_full_temporary_folder_leaves_the_gemm_to_inductor(room, fake_gpu, mon
 def test_an_exclusive_process_gpu_is_named_as_the_cause(monkeypatch, caplog):
     monkeypatch.setenv("FAKE_GPU_START_FAILURE", "CUDA error: CUDA-capable device(s) is/are busy or unavailable")
     decision = decide(max_candidates=1)
-    assert (decision.variant, decision.lasting) == (None, False)
+    assert (decision.variant, decision.cacheable) == (None, False)
     assert "exclusive-process compute mode" in decision.reason
     assert "nvidia-smi -c DEFAULT" in caplog.text
 

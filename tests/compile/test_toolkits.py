@@ -171,7 +171,7 @@ def broken_cxx(folder):
 def test_a_broken_toolchain_is_never_a_stored_decision(damage, fake_gpu, tmp_path):
     options, cause = damage(tmp_path / "tools")
     decision = decide(max_candidates=1, **options)
-    assert (decision.variant, decision.lasting) == (None, False)
+    assert (decision.variant, decision.cacheable) == (None, False)
     assert ("does not work" in decision.reason, cause in decision.reason) == (True, True), decision.reason
     assert Cache(config.cache_dir).keys(Kind.DECISION) == []
 
@@ -193,7 +193,7 @@ def test_a_rejected_source_is_stored_only_if_its_family_can_be_built(rejected, s
 def test_a_kernel_that_the_driver_cannot_load_is_not_a_stored_decision(fake_gpu):
     inject({"lean": " could not be loaded: device kernel image is invalid"})
     decision = decide(max_candidates=1)
-    assert (decision.lasting, "compares the driver with the toolkit" in decision.reason) == (False, True)
+    assert (decision.cacheable, "compares the driver with the toolkit" in decision.reason) == (False, True)
     inject({})
     assert "lean" in winner(decide(max_candidates=1))
 

@@ -9,8 +9,8 @@ import pytest
 
 from cutlass_backend import config
 from cutlass_backend.autotune import tuner
-from cutlass_backend.autotune.search import Heat
-from cutlass_backend.autotune.task import Surcharge, Task, Variant
+from cutlass_backend.autotune.search import WorkloadSearch
+from cutlass_backend.autotune.task import Overhead, Task, Variant
 from cutlass_backend.jit.cache import Cache, Kind
 from cutlass_backend.kernels.spec import Schedule, Walk
 from tests.support.tuning import THREE, FakeGpu, decide, inject, screened, task, winner, workload
@@ -38,15 +38,15 @@ def test_the_fastest_wins_and_is_remembered_even_without_a_compiler(tmp_path, ca
 
 def test_inductor_keeps_what_it_does_as_fast():
     decision = decide(inductor=104.5)
-    assert (decision.variant, decision.lasting) == (None, True)
+    assert (decision.variant, decision.cacheable) == (None, True)
     assert "Inductor" in decision.reason
     assert "128x32" in winner(decide(task(rival=None), inductor=1))
 
 
-def test_surcharges_choose_among_variants():
-    variants = [Variant(op, (workload(op=op),), (Surcharge(size),)) for op, size in (("relu", 50 * 10**6), ("neg", 0))]
-    assert decide(Task(tuple(variants), (Surcharge(10**6),)), inductor=100, max_candidates=1).variant is None
-    assert decide(Task(tuple(variants), (Surcharge(10**8),)), inductor=100, max_candidates=1).variant == 1
+def test_overheads_choose_among_variants():
+    variants = [Variant(op, (workload(op=op),), (Overhead(size),)) for op, size in (("relu", 50 * 10**6), ("neg", 0))]
+    assert decide(Task(tuple(variants), (Overhead(10**6),)), inductor=100, max_candidates=1).variant is None
+    assert decide(Task(tuple(variants), (Overhead(10**8),)), inductor=100, max_candidates=1).variant == 1
 
 
 def test_one_worker_serves_all_tasks_and_dynamic_ones_get_a_pointwise_kernel():
@@ -70,13 +70,13 @@ def test_a_bad_candidate_is_dropped_and_leaves_a_reproducer(fault, message, capl
     assert f"'{source}' -o" in caplog.text.split("To reproduce it:")[1]
 
 
-@pytest.mark.parametrize(("fault", "lasting"), [("out of memory", False), ("crash", False), ("wrong result", True)])
-def test_only_a_lasting_failure_is_remembered(fault, lasting):
+@pytest.mark.parametrize(("fault", "cacheable"), [("out of memory", False), ("crash", False), ("wrong result", True)])
+def test_only_a_repeatable_failure_is_remembered(fault, cacheable):
     inject({"lean": fault})
     decision = decide(max_candidates=1)
-    assert (decision.variant, decision.lasting) == (None, lasting)
+    assert (decision.variant, decision.cacheable) == (None, cacheable)
     inject({})
-    assert (decide(max_candidates=1).variant is None) == lasting
+    assert (decide(max_candidates=1).variant is None) == cacheable
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def test_only_a_lasting_failure_is_remembered(fault, lasting):
 )
 def test_what_is_missing_gets_one_warning(options, advice, caplog):
     decisions = [decide(task(m=m), **options) for m in (512, 1024)]
-    assert [(decision.variant, decision.lasting) for decision in decisions] == [(None, False)] * 2
+    assert [(decision.variant, decision.cacheable) for decision in decisions] == [(None, False)] * 2
     assert [advice in record.message for record in caplog.records if record.name == "cutlass_backend"] == [True]
 
 
@@ -112,10 +112,10 @@ def test_damage_and_deletion_are_repaired():
 )
 def test_when_collective_competes(max_autotune, lean_works, competes):
     options = config.current(max_autotune=max_autotune, max_candidates="all")
-    heat = Heat(workload(), True, options, FakeGpu().device)
-    favourite = replace(heat.next_round()[0].spec.tiling, schedule=Schedule.COOPERATIVE, tile_m=256, tile_n=128)
-    for candidate in heat.candidates if lean_works else ():
+    search = WorkloadSearch(workload(), True, options, FakeGpu().device)
+    favourite = replace(search.next_round()[0].spec.tiling, schedule=Schedule.COOPERATIVE, tile_m=256, tile_n=128)
+    for candidate in search.candidates if lean_works else ():
         candidate.times = {Walk(): 1 if candidate.spec.tiling == favourite else 2}
-    second = heat.next_round()
+    second = search.next_round()
     assert {candidate.spec.family for candidate in second} == ({"collective"} if competes else set())
     assert not (competes and lean_works) or second[0].spec.tiling == favourite

@@ -51,7 +51,7 @@ class _Forced(cpu.CpuPass):
             (decision,) = FusionPass.decide(self, [alone], replace(options, max_autotune=False))
             if decision.variant is not None:
                 return replace(decision, variant=index)
-            if not decision.lasting or decision.trials:
+            if not decision.cacheable or decision.trials:
                 raise RuntimeError(f"tuning failed: {decision.reason}")
         return decision
 

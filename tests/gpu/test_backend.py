@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import cutlass_backend
-from cutlass_backend.autotune.gpu import Gpu
+from cutlass_backend.autotune.measure.gpu import Gpu
 from cutlass_backend.errors import LaunchError, UnsupportedError
 from tests.support.cases import r
 from tests.support.gpu import ffn, ffn_arguments, forced
@@ -126,7 +126,7 @@ def test_a_layout_that_wins_is_used(layout, monkeypatch, tmp_path):
 
     # The variants' charges differ, as the three tensors' sizes do. Make one of them a reward.
     size = 2 * {"A": 256 * 64, "B": 64 * 384, "output": 256 * 384}[layout.split()[0]]
-    monkeypatch.setattr(Gpu, "microseconds", lambda self, surcharge: 0 if surcharge.bytes == size else 1000)
+    monkeypatch.setattr(Gpu, "microseconds", lambda self, overhead: 0 if overhead.bytes == size else 1000)
     options = {"contenders": "lean inductor", "max_autotune": True, "max_autotune_gemm_backends": "ATEN"}
     compiled, arguments = forced(function, cache_dir=tmp_path, **options), (r(256, 64), r(64, 384))
     assert_right(function, compiled, arguments)

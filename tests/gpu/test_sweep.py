@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from cutlass_backend import config, kernels
-from cutlass_backend.autotune.check import bits
-from cutlass_backend.autotune.tensors import Tensors
+from cutlass_backend.autotune.measure.check import bits
+from cutlass_backend.autotune.measure.tensors import Tensors
 from cutlass_backend.ir import interpreter
 from cutlass_backend.ir.problem import geometry_of
 from cutlass_backend.runtime import kernel, library

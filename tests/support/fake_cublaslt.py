@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from cutlass_backend.autotune import cublaslt as contender
-from cutlass_backend.autotune.tensors import Tensors
+from cutlass_backend.autotune.measure.tensors import Tensors
 from cutlass_backend.runtime import call, cublaslt
 
 

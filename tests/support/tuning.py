@@ -9,9 +9,9 @@ import torch
 
 from cutlass_backend import config, serial
 from cutlass_backend.autotune import tuner
-from cutlass_backend.autotune.gpu import Gpu
-from cutlass_backend.autotune.task import Surcharge, Task, Variant
-from cutlass_backend.autotune.tensors import Tensors
+from cutlass_backend.autotune.measure.gpu import Gpu
+from cutlass_backend.autotune.measure.tensors import Tensors
+from cutlass_backend.autotune.task import Overhead, Task, Variant
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.epilogue import Builder
 from cutlass_backend.ir.fusion import Fusion, Layout, Output, Workload
@@ -22,7 +22,7 @@ from tests.support import fake_gpu
 
 # The kernels that build fastest.
 THREE = {"allow_kernels": "_128x(32|64|96)_1x1_pingpong", "split_k": False, "contenders": "lean inductor"}
-NO_SURCHARGE = (Surcharge(),)
+NO_OVERHEAD = (Overhead(),)
 
 
 class FakeGpu(Gpu):
@@ -33,16 +33,16 @@ class FakeGpu(Gpu):
         self.index, self.device = 0, Device("Fake H100", 90, 132)
         self.uuid, self.bytes_per_microsecond = serial.digest(os.environ["FAKE_GPU"]), 1e6
 
-    def entrant(self, binary, workload, walk, options):
+    def factory(self, binary, workload, walk, options):
         return lambda _: fake_gpu.microseconds(serial.plain(binary.spec.tiling))
 
-    def rehearse(self, entrant):
-        entrant(Tensors(torch.device("cpu")))
+    def rehearse(self, factory):
+        factory(Tensors(torch.device("cpu")))
 
-    def race(self, entrants):
-        """An entrant gives its time, but for cuBLASLt's, which are run. Its second algorithm is the fastest."""
+    def race(self, factories):
+        """An factory gives its time, but for cuBLASLt's, which are run. Its second algorithm is the fastest."""
         tensors = Tensors(torch.device("cpu"))
-        runs = [entrant(tensors) for entrant in entrants]
+        runs = [factory(tensors) for factory in factories]
         return [self._library_time(run) if callable(run) else run for run in runs]
 
     def _library_time(self, run):
@@ -58,8 +58,8 @@ def workload(m=512, n=512, k=256, op="relu", dtype=DType.BF16):
     return Workload(fusion, (Layout((m, k), (k, 1)), Layout((k, n), (1, k))))
 
 
-def task(rival=NO_SURCHARGE, dynamic=False, **sizes):
-    return Task((Variant("whole", (workload(**sizes),), (Surcharge(),)),), rival, dynamic)
+def task(rival=NO_OVERHEAD, dynamic=False, **sizes):
+    return Task((Variant("whole", (workload(**sizes),), (Overhead(),)),), rival, dynamic)
 
 
 def decide(each=None, inductor=500.0, **options):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from cutlass_backend.autotune.gpu import Gpu
+from cutlass_backend.autotune.measure.gpu import Gpu
 
 BENCHMARKS = Path(__file__).parents[2] / "scripts/benchmarks"
 

@@ -10,7 +10,7 @@ import torch
 
 from cutlass_backend import config
 from cutlass_backend.autotune import cublaslt as contender
-from cutlass_backend.autotune.tensors import Tensors
+from cutlass_backend.autotune.measure.tensors import Tensors
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.ir import interpreter
 from cutlass_backend.ir.dtypes import DType

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch._inductor.utils import run_and_get_code
 
 from cutlass_backend import config
-from cutlass_backend.autotune.task import INDUCTOR, Decision, Surcharge, Trial
-from cutlass_backend.autotune.tensors import Tensors
+from cutlass_backend.autotune.measure.tensors import Tensors
+from cutlass_backend.autotune.task import INDUCTOR, Decision, Overhead, Trial
 from cutlass_backend.inductor import planner, siblings
 from cutlass_backend.inductor.trace import trace
 from cutlass_backend.ir.fusion import Half
@@ -136,8 +136,8 @@ def test_a_cast_to_fp8_saturates():
 def test_a_cast_of_weights_is_raced_both_ways():
     (plan,) = plans_for(BY_NAME["int8_weights"].function, *BY_NAME["int8_weights"].arguments(M))
     assert labels(plan) == ["whole", "whole, cast apart", "plain"]
-    assert [v.surcharges[0] for v in plan.task.variants[:2]] == [Surcharge(), Surcharge(3 * N * K, launches=1)]
-    assert [variant.reserve for variant in plan.task.variants] == [False, False, True]
+    assert [v.overheads[0] for v in plan.task.variants[:2]] == [Overhead(), Overhead(3 * N * K, launches=1)]
+    assert [variant.backup for variant in plan.task.variants] == [False, False, True]
 
 
 @pytest.mark.parametrize(
@@ -264,8 +264,8 @@ def test_siblings_must_beat_our_own_separate_kernels(together, kept):
 def test_a_reduction_is_raced_with_a_charge_on_each_side():
     (plan,) = plans_for(forms.reduced(lambda y: y.sum((0, 1))), *forms.linear(M))
     assert labels(plan) == ["reduced", "whole"]
-    a_pass = Surcharge(M * N * 3, launches=1)  # half as much again as its bytes
-    assert [variant.surcharges[0] for variant in plan.task.variants] == [Surcharge(M // 16 * N * 6, 1), a_pass]
+    a_pass = Overhead(M * N * 3, launches=1)  # half as much again as its bytes
+    assert [variant.overheads[0] for variant in plan.task.variants] == [Overhead(M // 16 * N * 6, 1), a_pass]
     assert plan.task.rival == (a_pass,)
 
 

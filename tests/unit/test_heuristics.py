@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from cutlass_backend import config
-from cutlass_backend.autotune.search import Heat
+from cutlass_backend.autotune.search import WorkloadSearch
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.kernels.ranking import rank
 from cutlass_backend.kernels.spec import Device, Schedule, Tiling
@@ -16,7 +16,7 @@ H200 = Device("NVIDIA H200", 90, 132)
 
 
 def shortlist(each, device=H200, **options):
-    return [c.spec.tiling for c in Heat(each, True, config.current(**options), device).next_round()]
+    return [c.spec.tiling for c in WorkloadSearch(each, True, config.current(**options), device).next_round()]
 
 
 @pytest.mark.parametrize("dtype", [DType.BF16, DType.F32])

@@ -12,8 +12,8 @@ from torch._inductor.utils import run_and_get_code
 
 import cutlass_backend
 from cutlass_backend import config
-from cutlass_backend.autotune import check
-from cutlass_backend.autotune.tensors import Tensors
+from cutlass_backend.autotune.measure import check
+from cutlass_backend.autotune.measure.tensors import Tensors
 from cutlass_backend.inductor import graph_pass
 from cutlass_backend.inductor.graph_pass import FusionPass
 from cutlass_backend.inductor.trace import trace
@@ -66,7 +66,7 @@ def test_a_producer_writes_the_padded_layout_with_no_copy():
 
     compiled, fusion_pass = cpu.compiled(function)
     _, (code,) = run_and_get_code(compiled, r(16, 37), r(37, 16))
-    assert fusion_pass.plans[0].task.variants[0].surcharges[0].bytes == 0
+    assert fusion_pass.plans[0].task.variants[0].overheads[0].bytes == 0
     assert "= empty_strided_cpu((16, 37), (64, 1)" in code
     assert code.count("= empty_strided_cpu(") == 2
     assert_right(function, compiled, (r(16, 37), r(37, 16)))
@@ -82,7 +82,7 @@ def test_max_autotune_tries_the_other_layouts():
         "whole, A transposed",
         "whole, output transposed",
     ]
-    assert all(variant.surcharges[0].bytes == 16 * 16 * 2 for variant in fusion_pass.plans[0].task.variants[1:])
+    assert all(variant.overheads[0].bytes == 16 * 16 * 2 for variant in fusion_pass.plans[0].task.variants[1:])
 
 
 def test_named_sizes_set_the_symbols():

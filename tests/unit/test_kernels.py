@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from cutlass_backend import config, kernels, serial
-from cutlass_backend.autotune import check
-from cutlass_backend.autotune.screening import check_walks
-from cutlass_backend.autotune.tensors import Tensors
+from cutlass_backend.autotune.measure import check
+from cutlass_backend.autotune.measure.screening import check_walks
+from cutlass_backend.autotune.measure.tensors import Tensors
 from cutlass_backend.codegen.render import flatten, render
 from cutlass_backend.errors import FormatError, LaunchError, UnsupportedError
 from cutlass_backend.ir import interpreter

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from cutlass_backend import config, kernels
-from cutlass_backend.autotune.tensors import Tensors
+from cutlass_backend.autotune.measure.tensors import Tensors
 from cutlass_backend.errors import LaunchError
 from cutlass_backend.ir import interpreter
 from cutlass_backend.ir.dtypes import DType

@@ -237,8 +237,8 @@ def test_a_residual_before_a_norm_is_raced_against_letting_it_ride():
     fusion_pass = fuse(lambda a, b, c: F.layer_norm(a @ b + c, (32,)), r(64, 16), r(16, 32), r(64, 32))
     task = fusion_pass.plans[0].task
     assert [str(variant.workloads[0].fusion.epilogue) for variant in task.variants] == ["add(acc, in0)", "acc"]
-    assert [variant.surcharges[0].bytes for variant in task.variants] == [0, 64 * 32 * 2]
-    assert task.rival == task.variants[1].surcharges
+    assert [variant.overheads[0].bytes for variant in task.variants] == [0, 64 * 32 * 2]
+    assert task.rival == task.variants[1].overheads
 
 
 def test_widening_for_a_reduction_is_left_to_the_reduction():

@@ -13,10 +13,10 @@ from cutlass_backend.ir.ops import OPS
 from cutlass_backend.ir.reduction import GROUP_ROWS
 
 _BLOCK_ELEMENTS = 2**24  # bounds the reference's memory
-_TOLERANCE = 2**-6  # of a value plus the typical value: two roundings to bf16
+_TOLERANCE = 2**-6  # two roundings to bf16, relative to an element's magnitude plus the mean magnitude
 
-# The share of elements that may be further off. A last-bit difference in an op's result is magnified at a pole, and
-# much more often at a jump.
+# The share of elements that may miss the tolerance. A difference in the last bit of an intermediate value becomes
+# large near a pole, such as that of a division, and far more often at a discontinuity, such as that of a comparison.
 _SMOOTH_OUTLIERS, _JUMPING_OUTLIERS = 1e-5, 5e-3
 
 
@@ -26,12 +26,13 @@ def bits(tensor: Tensor) -> Tensor:
 
 
 def poison(outputs: Sequence[Tensor]) -> None:
-    """All ones is NaN in every float type, and neither true nor false."""
+    """Sets every bit, so that an unwritten element shows: that is NaN in every float type, and an invalid bool."""
     for output in outputs:
         bits(output).fill_(-1)
 
 
 def _blocks(batch: int, m: int, n: int, k: int) -> Iterator[tuple[slice, slice]]:
+    """Slices of the batch and of the rows, each small enough to compute the reference for."""
     rows = max(_BLOCK_ELEMENTS // max(n, k) // GROUP_ROWS, 1) * GROUP_ROWS
     batches = max(min(rows // m, _BLOCK_ELEMENTS // (n * k)), 1)
     for first_batch, first_row in itertools.product(range(0, batch, batches), range(0, m, rows)):

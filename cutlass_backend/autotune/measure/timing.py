@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from cutlass_backend.autotune.task import Run
+
 _CYCLES_PER_MICROSECOND = 2000  # at least the clock rate, so that a pause is never too short
 _MAX_REPEATS = 20
-
-Run = Callable[[], object]
 
 
 def _enqueue(run: Run, repeats: int, pause: float) -> Callable[[], float]:

@@ -1,4 +1,4 @@
-"""The worker process: `python -m cutlass_backend.autotune.worker GPU_UUID PARENT`."""
+"""The worker process: `python -m cutlass_backend.autotune.measure.worker GPU_UUID PARENT`."""
 
 import sys
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from cutlass_backend.process import serve
 
 
 def _start() -> Callable[[Any], Any]:
-    from cutlass_backend.autotune.screening import Screener
+    from cutlass_backend.autotune.measure.screening import Screener
 
     return Screener(sys.argv[1])
 

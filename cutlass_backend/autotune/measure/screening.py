@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from cutlass_backend import serial
-from cutlass_backend.autotune import check, timing
-from cutlass_backend.autotune.rotation import Rotation
-from cutlass_backend.autotune.tensors import Tensors
+from cutlass_backend.autotune.measure import check, timing
+from cutlass_backend.autotune.measure.rotation import Rotation
+from cutlass_backend.autotune.measure.tensors import Tensors
 from cutlass_backend.errors import LaunchError, cause_of
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.epilogue import Epilogue, Node
@@ -23,7 +23,7 @@ from cutlass_backend.jit.cache import Cache
 from cutlass_backend.kernels.spec import Binary, Walk
 from cutlass_backend.runtime.kernel import Kernel, data_of
 
-_FAULTS = ("illegal", "misaligned", "launch failure", "invalid argument")  # CUDA's words for a kernel's own
+_FAULTS = ("illegal", "misaligned", "launch failure", "invalid argument")  # in CUDA errors that a kernel caused
 
 _PLAIN = Fusion(
     Product(DType.F16, DType.F16), (), (Output(DType.F16),), Epilogue((Node("acc", DType.F32, (), "0"),), (0,))
@@ -43,7 +43,7 @@ class Request:
 class Result:
     microseconds: tuple[float, ...] = ()  # for each walk
     failure: str | None = None
-    lasting: bool = True  # whether the failure is the kernel's own
+    cacheable: bool = True  # whether the failure is the kernel's fault, and so would recur
     out_of_memory: bool = False
     unloadable: bool = False  # the driver or the system refuses what this toolchain builds
 
@@ -56,7 +56,7 @@ def bound(kernel: Kernel, workload: Workload, walk: Walk, tensors: Tensors) -> t
 def check_walks(fusion: Fusion, arguments: Sequence[Any], runs: Mapping[Walk, timing.Run]) -> str | None:
     """What is wrong with a kernel, if anything. Walks that leave K whole must give the same bits.
 
-    The others need not, as the walk decides which tiles are divided.
+    Walks that split K add in different orders, so each of those is compared with the reference.
     """
     outputs = fusion.split(arguments)[2]
     first: Walk | None = None
@@ -85,7 +85,7 @@ class Screener:
         self._rotation = Rotation(self._device)
 
     def __call__(self, request: Any) -> Any:
-        """Answers a Request. Anything else asks it to get ready, and to hold no more memory than it must."""
+        """Answers a Request. None asks the worker to get ready for requests, and to free its tensors."""
         try:
             torch.cuda.set_device(self._device)
             result = self._screen(serial.typed(Request, request)) if request else self._rest()
@@ -95,14 +95,14 @@ class Screener:
             out_of_memory = "out of memory" in cause
             not_loaded = isinstance(error, LaunchError) and "could not be loaded" in cause
             unloadable = not_loaded and not (kernels_fault or out_of_memory)
-            result = Result(failure=cause, lasting=kernels_fault, out_of_memory=out_of_memory, unloadable=unloadable)
+            result = Result(failure=cause, cacheable=kernels_fault, out_of_memory=out_of_memory, unloadable=unloadable)
         return serial.plain(result)
 
     def _rest(self) -> Result:
         self._workload = None
         self._rotation.clear()
-        torch.backends.cuda.matmul.allow_tf32 = True  # which holds 16-bit operands exactly
-        # Has torch load cuBLAS and the kernels of the check now, while the first candidates are being built.
+        torch.backends.cuda.matmul.allow_tf32 = True  # for the reference; TF32 holds 16-bit operands exactly
+        # A first check loads cuBLAS and torch's kernels. Do that now, while the first candidates are being built.
         check.mismatch(WARM_UP.fusion, Tensors(self._device).arguments(WARM_UP))
         torch.cuda.empty_cache()
         return Result()
@@ -114,9 +114,9 @@ class Screener:
             self._rotation.clear()
         arguments = self._rotation.first.arguments(workload)
         kernel = Kernel(request.binary, Cache(request.cache_dir), self._device.index)
-        entrants = {walk: functools.partial(bound, kernel, workload, walk) for walk in request.walks}
+        factories = {walk: functools.partial(bound, kernel, workload, walk) for walk in request.walks}
 
-        failure = check_walks(fusion, arguments, {walk: each(self._rotation.first) for walk, each in entrants.items()})
+        failure = check_walks(fusion, arguments, {walk: each(self._rotation.first) for walk, each in factories.items()})
         if failure:
             return Result(failure=failure)
-        return Result(tuple(timing.race(self._rotation.runs([*entrants.values()]), rounds=3, round_microseconds=400)))
+        return Result(tuple(timing.race(self._rotation.runs([*factories.values()]), rounds=3, round_microseconds=400)))

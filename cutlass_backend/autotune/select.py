@@ -1,14 +1,13 @@
-"""The final: screened kernels and cuBLASLt race Inductor's own code, and we take the GEMM only if we win."""
+"""The final race. The best screened kernels and cuBLASLt are timed beside Inductor's code, and must beat it."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from cutlass_backend.autotune import cublaslt
-from cutlass_backend.autotune.gpu import Gpu
-from cutlass_backend.autotune.rotation import Entrant
-from cutlass_backend.autotune.search import Candidate, Heat
-from cutlass_backend.autotune.task import INDUCTOR, MARGIN, Decision, Task, Trial
+from cutlass_backend.autotune.measure.gpu import Gpu
+from cutlass_backend.autotune.search import Candidate, WorkloadSearch
+from cutlass_backend.autotune.task import INDUCTOR, MARGIN, Decision, RunFactory, Task, Trial
 from cutlass_backend.ir.fusion import Workload
 from cutlass_backend.kernels.spec import Walk
 from cutlass_backend.options import Options
@@ -23,36 +22,36 @@ _WITHIN = 1.15  # of the best screening time; those times were not interleaved, 
 class _Finalist:
     variant: int
     choice: Choice
-    entrant: Entrant
+    factory: RunFactory
     trial: Trial  # without its time
     host_microseconds: float = 0  # calls cannot follow each other faster than this
 
 
-def _best(heat: Heat) -> list[Candidate]:
-    ranked = sorted((candidate for candidate in heat.candidates if candidate.times), key=lambda c: c.best_time)
+def _best(search: WorkloadSearch) -> list[Candidate]:
+    ranked = sorted((candidate for candidate in search.candidates if candidate.times), key=lambda c: c.best_time)
     best = [candidate for candidate in ranked[:_FINALISTS] if candidate.best_time <= ranked[0].best_time * _WITHIN]
     best_of_family = {candidate.spec.family: candidate for candidate in reversed(ranked)}
     return best + [candidate for candidate in best_of_family.values() if candidate not in best]
 
 
-class Final:
-    """All trials at one of the task's sizes go by the sizes of its first variant, so that they can be compared."""
+class Selection:
+    """Picks a task's variant and kernels. Trials of every variant carry the first variant's sizes, to be comparable."""
 
     def __init__(
         self,
         task: Task,
-        heats: Mapping[Workload, Heat],
+        searches: Mapping[Workload, WorkloadSearch],
         offers: Mapping[Workload, cublaslt.Offer],
         gpu: Gpu,
         options: Options,
     ) -> None:
         self._task, self._offers, self._gpu, self._options = task, offers, gpu, options
-        self._heats = [[heats[workload] for workload in variant.workloads] for variant in task.variants]
+        self._searches = [[searches[workload] for workload in variant.workloads] for variant in task.variants]
         self._trials: list[Trial] = []
 
-    def decide(self, rivals: Sequence[Entrant], variants: Sequence[int]) -> Decision:
+    def run(self, rivals: Sequence[RunFactory], variants: Sequence[int]) -> Decision:
         """`rivals` has Inductor's code for each size, or nothing if it does not compete."""
-        sizes = range(len(self._heats[0]))
+        sizes = range(len(self._searches[0]))
         for variant in variants:
             for size in sizes:
                 self._record_screening(variant, size)
@@ -73,57 +72,57 @@ class Final:
         return Decision(winner, speedup=speedup, choices=choices, trials=tuple(self._trials))
 
     def _lost(self, reason: str, speedup: float | None = None) -> Decision:
-        lasting = all(c.lasting for heats in self._heats for heat in heats for c in heat.candidates)
-        return Decision(reason=reason, speedup=speedup, trials=tuple(self._trials), lasting=lasting)
+        cacheable = all(c.cacheable for searches in self._searches for search in searches for c in search.candidates)
+        return Decision(reason=reason, speedup=speedup, trials=tuple(self._trials), cacheable=cacheable)
 
     def _finalists(self, variant: int, size: int) -> Iterator[_Finalist]:
-        heat = self._heats[variant][size]
-        for candidate in _best(heat):
+        search = self._searches[variant][size]
+        for candidate in _best(search):
             assert candidate.binary
             for walk in sorted(candidate.times, key=candidate.times.__getitem__)[:_WALKS_EACH]:
-                entrant = self._gpu.entrant(candidate.binary, heat.workload, walk, self._options)
+                factory = self._gpu.factory(candidate.binary, search.workload, walk, self._options)
                 trial = self._kernel_trial(variant, size, candidate, walk)
-                yield _Finalist(variant, Choice(heat.sizes, candidate.binary, walk), entrant, trial)
-        offer = self._offers.get(heat.workload, cublaslt.Offer())
+                yield _Finalist(variant, Choice(search.sizes, candidate.binary, walk), factory, trial)
+        offer = self._offers.get(search.workload, cublaslt.Offer())
         host = 0 if self._task.cuda_graphs else offer.host_microseconds
         for algorithm in offer.algorithms:
-            choice, entrant = Choice(heat.sizes, algorithm=algorithm), cublaslt.entrant(heat.workload, algorithm)
-            yield _Finalist(variant, choice, entrant, self._trial(CUBLASLT, variant, size), host)
+            choice, factory = Choice(search.sizes, algorithm=algorithm), cublaslt.factory(search.workload, algorithm)
+            yield _Finalist(variant, choice, factory, self._trial(CUBLASLT, variant, size), host)
 
-    def _race(self, size: int, variants: Sequence[int], rivals: Sequence[Entrant]) -> dict[int, Choice]:
+    def _race(self, size: int, variants: Sequence[int], rivals: Sequence[RunFactory]) -> dict[int, Choice]:
         """Each variant's best at one size."""
         finalists = [finalist for variant in variants for finalist in self._finalists(variant, size)]
-        times = self._gpu.race([*(finalist.entrant for finalist in finalists), *rivals[size : size + 1]])
+        times = self._gpu.race([*(finalist.factory for finalist in finalists), *rivals[size : size + 1]])
         rival = None
         if self._task.rival:
             rival = times.pop() + self._gpu.microseconds(self._task.rival[size])
-            self._trials.append(Trial(INDUCTOR, "", self._heats[0][size].sizes, round(rival, 2), final=True))
+            self._trials.append(Trial(INDUCTOR, "", self._searches[0][size].sizes, round(rival, 2), final=True))
 
         times = [max(time, finalist.host_microseconds) for time, finalist in zip(times, finalists, strict=True)]
-        choices = {variant: Choice(self._heats[variant][size].sizes) for variant in variants}
+        choices = {variant: Choice(self._searches[variant][size].sizes) for variant in variants}
         for time, finalist in sorted(zip(times, finalists, strict=True), key=lambda pair: -pair[0]):
-            total = self._with_surcharge(time, finalist.variant, size)
+            total = self._with_overhead(time, finalist.variant, size)
             self._trials.append(replace(finalist.trial, microseconds=total, final=True))
             speedup = round(rival / total, 4) if rival and total else None
             choice = finalist.choice if speedup is None or speedup >= MARGIN else Choice(finalist.choice.sizes)
             choices[finalist.variant] = replace(choice, speedup=speedup)
         return choices
 
-    def _with_surcharge(self, time: float, variant: int, size: int) -> float:
-        return round(time + self._gpu.microseconds(self._task.variants[variant].surcharges[size]), 2)
+    def _with_overhead(self, time: float, variant: int, size: int) -> float:
+        return round(time + self._gpu.microseconds(self._task.variants[variant].overheads[size]), 2)
 
     def _trial(self, contender: str, variant: int, size: int) -> Trial:
-        return Trial(contender, self._task.variants[variant].label, self._heats[0][size].sizes)
+        return Trial(contender, self._task.variants[variant].label, self._searches[0][size].sizes)
 
     def _kernel_trial(self, variant: int, size: int, candidate: Candidate, walk: Walk | None) -> Trial:
         trial, key = self._trial(candidate.spec.name, variant, size), candidate.binary.key if candidate.binary else None
         return replace(trial, walk=walk, key=key, compile_seconds=candidate.compile_seconds, failure=candidate.failure)
 
     def _record_screening(self, variant: int, size: int) -> None:
-        heat = self._heats[variant][size]
-        for candidate in heat.candidates:
+        search = self._searches[variant][size]
+        for candidate in search.candidates:
             for walk, time in candidate.times.items() or [(None, None)]:
-                total = time and self._with_surcharge(time, variant, size)
+                total = time and self._with_overhead(time, variant, size)
                 self._trials.append(replace(self._kernel_trial(variant, size, candidate, walk), microseconds=total))
-        if (offer := self._offers.get(heat.workload)) and offer.failure:
+        if (offer := self._offers.get(search.workload)) and offer.failure:
             self._trials.append(replace(self._trial(CUBLASLT, variant, size), failure=offer.failure))

@@ -1,4 +1,4 @@
-"""Keeps L2 from flattering a GEMM with few rows.
+"""Rotates through copies of the operands of a GEMM with few rows, so that they are never found in L2.
 
 A model reads such a GEMM's weights from memory, but a loop over one copy of them would find them in the cache.
 """
@@ -6,21 +6,18 @@ A model reads such a GEMM's weights from memory, but a loop over one copy of the
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
-from cutlass_backend.autotune.tensors import Tensors
-from cutlass_backend.autotune.timing import Run
+from cutlass_backend.autotune.measure.tensors import Tensors
+from cutlass_backend.autotune.task import Run, RunFactory
 
 _TIMES_L2, _MOST_COPIES = 3, 8
 
-# Sets up a run on tensors from a store.
-Entrant = Callable[[Tensors], Run]
-
 
 class Rotation:
-    """Stores of tensors, on which runs take turns. Most GEMMs need only the first."""
+    """Several stores of tensors, which successive calls use in turn. Most GEMMs need only the first."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._turn = device, itertools.count()
@@ -31,14 +28,14 @@ class Rotation:
         self.first = Tensors(self._device)
         self._stores = [self.first]
 
-    def runs(self, entrants: Sequence[Entrant]) -> list[Run]:
-        versions = [[entrant(self.first)] for entrant in entrants]
+    def runs(self, factories: Sequence[RunFactory]) -> list[Run]:
+        versions = [[factory(self.first)] for factory in factories]
         if self.first.streamed_bytes:
             cache = torch.cuda.get_device_properties(self._device).L2_cache_size
             copies = min(math.ceil(_TIMES_L2 * cache / self.first.streamed_bytes), _MOST_COPIES)
             self._stores += [Tensors(self._device) for _ in range(copies - len(self._stores))]
-        for runs, entrant in zip(versions, entrants, strict=True):
-            runs += map(entrant, self._stores[1:])
+        for runs, factory in zip(versions, factories, strict=True):
+            runs += map(factory, self._stores[1:])
         return [functools.partial(self._next, runs) for runs in versions]
 
     def _next(self, runs: Sequence[Run]) -> object:

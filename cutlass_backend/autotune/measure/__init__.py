@@ -1,0 +1,1 @@
+"""Everything that touches the GPU while tuning: test tensors, correctness checks and timing."""

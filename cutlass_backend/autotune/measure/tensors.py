@@ -1,0 +1,86 @@
+"""Random tensors to check and time kernels on."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cutlass_backend.ir.dtypes import DType
+from cutlass_backend.ir.fusion import Layout, Workload
+from cutlass_backend.ir.product import Form
+
+_FEW = 256  # rows or columns
+_RANGES = {DType.BOOL: (0, 2), DType.I8: (-8, 9)}
+
+# A tensor's type and layout, and a number of terms. B asks for K terms, and is scaled so that the product's elements
+# are near 1. Every other tensor asks for 1.
+Request = tuple[DType, Layout, int]
+
+
+class Tensors:
+    """Hands the same tensors to every contender that asks for the same layouts. The user's random state is untouched.
+
+    Floats are multiples of a power of two with about six significant bits. They draw power as real data does, yet their
+    products sum exactly in fp32, in any order, so that a reference can be held to a tight tolerance.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._made: dict[tuple[Request, int], Tensor] = {}
+        self.streamed_bytes = 0  # of the operands of a GEMM with few rows or columns
+
+    @functools.cached_property
+    def _generator(self) -> torch.Generator:
+        return torch.Generator(self.device).manual_seed(0)
+
+    def take(self, requests: Sequence[Request]) -> list[Tensor]:
+        """A distinct tensor for each request."""
+        seen: Counter[Request] = Counter()
+        taken = []
+        for request in requests:
+            key = (request, seen[request])
+            seen[request] += 1
+            if key not in self._made:
+                self._made[key] = self._make(*request)
+            taken.append(self._made[key])
+        return taken
+
+    def arguments(self, workload: Workload) -> list[Any]:
+        """The operands, the inputs and the outputs."""
+        fusion, product = workload.fusion, workload.fusion.product
+        operands, inputs, _ = fusion.split(workload.layouts)
+        shares_a = product.form in (Form.GATED, Form.SIBLINGS)
+        requests: list[Request] = []
+        for a, b in zip(operands[::2], operands[1::2], strict=True):
+            requests += [(product.a, a, 1)] * (not (shares_a and requests)) + [(product.b, b, a.shape[-1])]
+        requests += [(read.dtype, layout, 1) for read, layout in zip(fusion.inputs, inputs, strict=True)]
+        requests += [
+            (out.dtype, layout, 1) for out, layout in zip(fusion.outputs, workload.output_layouts, strict=True)
+        ]
+        arguments: list[Any] = self.take(requests)
+        sides = (operands[0].shape[-2], operands[1].shape[-1])
+        if min(sides) <= min(_FEW, max(sides) // 4):
+            self.streamed_bytes = sum(x.nbytes for x in arguments[: product.operands - shares_a * (product.parts - 1)])
+        for index in range(2, product.operands, 2) if shares_a else ():
+            arguments.insert(index, arguments[0])
+        for index, read in enumerate(fusion.inputs):
+            if read.by_value:
+                arguments[product.operands + index] = 1.5 if read.dtype.is_float else 1
+        return arguments
+
+    def _make(self, dtype: DType, layout: Layout, terms: int) -> Tensor:
+        offset = 0 if layout.aligned else 1
+        span = 1 + sum((size - 1) * stride for size, stride in zip(layout.shape, layout.strides, strict=True))
+        flat = torch.empty(offset + span, dtype=torch.float16 if dtype.is_fp8 else dtype.native, device=self.device)
+        if dtype.is_float:
+            exponent = 4 + min(round(math.log2(terms) / 2), 5 if dtype.is_fp8 else 8)
+            flat.normal_(0, 16, generator=self._generator).round_().mul_(2.0**-exponent)
+        elif dtype.native.is_complex:
+            flat.normal_(0, terms**-0.5, generator=self._generator)
+        else:
+            flat.random_(*_RANGES.get(dtype, (1, 8)), generator=self._generator)
+        return flat.to(dtype.native).as_strided(layout.shape, layout.strides, offset)
