@@ -2,66 +2,31 @@
 
 import contextlib
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import overload
 
 from torch._dynamo.utils import counters
 
-from cutlass_backend import serial
-from cutlass_backend.autotune.task import INDUCTOR, Trial
+from cutlass_backend import presentation, serial
 from cutlass_backend.errors import CacheError, FormatError
-from cutlass_backend.ir.fusion import Workload
-from cutlass_backend.ir.problem import Sizes
 from cutlass_backend.jit.cache import Cache, Kind
-
-FORMAT = 1
+from cutlass_backend.report_data import FORMAT, Entry, Graph, Origin, ReportData, saving_of
 
 # Inductor stores with each graph the counters that moved while it was compiled, and moves them again on a cache hit.
 # A counter that names a stored report therefore brings that report back on a warm start, when our pass does not run.
 _COUNTER = "cutlass_backend report "
 
+# The JSON has this field for its readers. It follows from the trials, so it is not read back.
+_ESTIMATE = "estimated_saving"
+
 _seen: dict[str, "Report"] = {}
 
 
-@dataclass(frozen=True)
-class Entry:
-    """One GEMM."""
-
-    place: str  # the module that it belongs to, and the line of source
-    op: str
-    dtype: str
-    sizes: Sizes | None
-    expression: str | None  # the epilogue that was fused, or that would have been
-    winner: str  # a kernel's name, "cublaslt" or "inductor"
-    speedup: float | None = None  # of our best over Inductor's code, if they raced
-    reason: str | None = None  # why it stays with Inductor
-    variant: str | None = None
-    trials: tuple[Trial, ...] = ()
-    workloads: tuple[Workload, ...] = ()  # for `cutlass-backend precompile`
-
-    @property
-    def taken(self) -> bool:
-        return self.winner != INDUCTOR
-
-    @property
-    def finalists(self) -> list[Trial]:
-        """The best time of each contender in the final race at the first size, fastest first."""
-        finals = [trial for trial in self.trials if trial.final]
-        ranked = sorted((t for t in finals if t.sizes == finals[0].sizes), key=lambda trial: trial.microseconds or 0)
-        best: dict[tuple[str, str], Trial] = {}
-        for trial in ranked:
-            best.setdefault((trial.contender, trial.variant), trial)
-        return list(best.values())
-
-
-@dataclass(frozen=True)
-class Report(Sequence[Entry]):
+class Report(ReportData, Sequence[Entry]):
     """A sequence of entries. Print it for a table."""
-
-    entries: tuple[Entry, ...] = ()
-    format: int = FORMAT
 
     @overload
     def __getitem__(self, index: int) -> Entry: ...
@@ -74,20 +39,29 @@ class Report(Sequence[Entry]):
         return len(self.entries)
 
     def to_json(self) -> str:
-        return json.dumps(serial.plain(self), indent=1)
+        data = serial.plain(self)
+        for written, (graph, entries) in zip(data["graphs"], self.by_graph(), strict=True):
+            written[_ESTIMATE] = None if graph.origin is Origin.RUN_TIME else saving_of(entries)
+        return json.dumps(data | {_ESTIMATE: self.saving}, indent=1)
 
     def to_html(self) -> str:
         """One self-contained page."""
-        from cutlass_backend.presentation import page
-
-        return page(self)
+        return presentation.page(self)
 
     def __str__(self) -> str:
-        from cutlass_backend.presentation import table
-
-        return table(self)
+        return presentation.table(self)
 
     __repr__ = __str__
+
+
+def joined(reports: Iterable[Report]) -> Report:
+    """One report with the graphs of all, and after them what was tuned at run time."""
+    parts = [part for each in reports for part in each.by_graph()]
+    late = tuple(entry for graph, entries in parts if graph.origin is Origin.RUN_TIME for entry in entries)
+    parts = [(graph, entries) for graph, entries in parts if graph.origin is not Origin.RUN_TIME]
+    if late:
+        parts.append((Graph(len(late), origin=Origin.RUN_TIME), late))
+    return Report(tuple(entry for _, entries in parts for entry in entries), graphs=tuple(graph for graph, _ in parts))
 
 
 def read(path: Path) -> Report:
@@ -96,36 +70,62 @@ def read(path: Path) -> Report:
         data = json.loads(path.read_bytes())
         if not (isinstance(data, dict) and {"entries", "format"} <= data.keys()):
             raise ValueError('it has no "entries" and "format"')
-        if data["format"] != FORMAT:
-            raise FormatError(f"{path} has format {data['format']!r}, and this version reads format {FORMAT}")
+        if data["format"] not in range(1, FORMAT + 1):
+            raise FormatError(f"{path} has format {data['format']!r}, and this version reads formats 1 to {FORMAT}")
+        for written in (data, *data.get("graphs", ())):
+            if isinstance(written, dict):
+                written.pop(_ESTIMATE, None)
         saved: Report = serial.typed(Report, data)
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         cause = f"it has the unknown field {error}" if isinstance(error, KeyError) else error
         raise FormatError(f"{path} is not the output of `explain --json`: {cause}") from None
+    if saved.format == 1:
+        return Report(saved.entries, graphs=tuple(replace(graph, origin=Origin.UNDIVIDED) for graph in saved.graphs))
     return saved
 
 
-def record(entries: Sequence[Entry], cache: Cache) -> None:
-    """Adds one graph's entries."""
-    graph = Report(tuple(entries))
+def record(entries: Sequence[Entry], cache: Cache, *, at_run_time: bool = False) -> None:
+    """Adds one graph's entries. With `at_run_time`, they are new sizes of GEMMs in a graph that is already compiled."""
+    if not entries:
+        return
+    origin = Origin.RUN_TIME if at_run_time else Origin.COMPILED
+    graph = Report(tuple(entries), graphs=(Graph(len(entries), origin=origin),))
     key = serial.digest(graph)
     name = f"{_COUNTER}{key} {cache.directory}"
     _seen[name] = graph
-    counters["inductor"][name] += 1
+    if not at_run_time:
+        counters["inductor"][name] += 1
     with contextlib.suppress(CacheError):  # the tuner has said so, if it mattered
         cache.store(Kind.REPORT, key, graph)
 
 
+def _counts() -> Counter[str]:
+    """How many graphs were compiled, or taken from Inductor's cache, with each stored report."""
+    return Counter({name: count for name, count in dict(counters["inductor"]).items() if name.startswith(_COUNTER)})
+
+
+def _named(name: str, copies: int) -> Report:
+    if name not in _seen:
+        key, directory = name.removeprefix(_COUNTER).split(" ", 1)
+        _seen[name] = Cache(Path(directory)).load(Kind.REPORT, key, Report) or Report()
+    return replace(_seen[name], graphs=tuple(replace(graph, copies=copies) for graph in _seen[name].graphs))
+
+
+@contextlib.contextmanager
+def collecting(found: list[Report]) -> Iterator[None]:
+    """Appends a report for each graph with GEMMs that is compiled, or taken from Inductor's cache, in the block."""
+    before = _counts()
+    yield
+    found += [_named(name, copies) for name, copies in (_counts() - before).items()]
+
+
 def report(clear: bool = False) -> Report:
     """Every GEMM that this process has compiled. With `clear`, the next report starts afresh."""
-    names = [name for name in counters["inductor"] if name.startswith(_COUNTER)]
-    for name in names:
-        if name not in _seen:
-            key, directory = name.removeprefix(_COUNTER).split(" ", 1)
-            _seen[name] = Cache(Path(directory)).load(Kind.REPORT, key, Report) or Report()
-    graphs = [_seen[name] for name in dict.fromkeys([*(name for name in _seen if name not in names), *names])]
+    counts = _counts()
+    uncounted = [name for name in list(_seen) if name not in counts]  # tuned at run time, or the counters were reset
+    whole = joined(_named(name, max(counts[name], 1)) for name in [*uncounted, *counts])
     if clear:
         _seen.clear()
-        for name in names:
+        for name in counts:
             del counters["inductor"][name]
-    return Report(tuple(entry for graph in graphs for entry in graph))
+    return whole

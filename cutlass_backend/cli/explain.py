@@ -61,13 +61,13 @@ def _write_page(report: "Report", path: Path) -> None:
 
 
 def _recorded(last: int) -> "Report":
-    from cutlass_backend.reporting import Report
+    from cutlass_backend.reporting import Report, joined
 
     cache = Cache(config.current().cache_dir)
     keys = [item.path.name for item in housekeeping.items(cache) if item.path.parent.name == Kind.REPORT.value]
     if not keys:
         parsing.note(f"{cache.directory} holds no report")
-    return Report(tuple(entry for key in keys[-last:] for entry in cache.load(Kind.REPORT, key, Report) or ()))
+    return joined(cache.load(Kind.REPORT, key, Report) or Report() for key in keys[-last:])
 
 
 def _saved(path: Path) -> "Report":

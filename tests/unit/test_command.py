@@ -39,7 +39,7 @@ def project(tmp_path, monkeypatch, capsys):
     assert main(["cache", "import", shutil.copy(RELEASED / "cache.zip", "good.zip")]) == 0
     files = {"train.py": SCRIPT, "notes.txt": SCRIPT, "NOTES": "hello\n", "index.html": "<!doctype html>mine"}
     files |= {"go.sh": "#!/bin/sh\nls", "empty.json": "{}", "list.json": "[]", "blank.json": ""}
-    files |= {"later.json": '{"entries": [], "format": 2, "new": 1}', "none.json": '{"entries": [], "format": 1}'}
+    files |= {"later.json": '{"entries": [], "format": 3, "new": 1}', "none.json": '{"entries": [], "format": 1}'}
     for name, text in files.items():
         Path(name).write_text(text)
     with zipfile.ZipFile("photos.zip", "w") as photos, zipfile.ZipFile("nothing.zip", "w"):
@@ -135,7 +135,7 @@ def builds(monkeypatch):
         ],
         *[(f"explain {name}.json", 1, "not the output of `explain --json`") for name in ("empty", "list", "blank")],
         ("precompile 64x64x64 --report empty.json", 1, 'it has no "entries"'),
-        ("explain later.json", 1, "has format 2, and this version reads format 1"),
+        ("explain later.json", 1, "has format 3, and this version reads formats 1 to 2"),
         ("explain missing.py", 1, "No such file"),
         ("precompile --report none.json", 1, "none.json records no GEMM"),
         ("precompile --recorded --cache-dir cahce", 1, "cahce records no GEMM"),

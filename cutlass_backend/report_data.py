@@ -1,0 +1,131 @@
+"""What a report holds, and the savings that follow from it. All times are in microseconds."""
+
+import enum
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from cutlass_backend.autotune.task import INDUCTOR, MARGIN, Trial
+from cutlass_backend.ir.fusion import Workload
+from cutlass_backend.ir.problem import Sizes
+
+FORMAT = 2
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One GEMM."""
+
+    place: str  # the modules that it belongs to, and the line of source
+    op: str
+    dtype: str
+    sizes: Sizes | None
+    expression: str | None  # the epilogue that was fused, or that would have been
+    winner: str  # a kernel's name, "cublaslt" or "inductor"
+    speedup: float | None = None  # of our best over Inductor's code, if they raced
+    reason: str | None = None  # why it stays with Inductor
+    variant: str | None = None
+    trials: tuple[Trial, ...] = ()
+    workloads: tuple[Workload, ...] = ()  # for `cutlass-backend precompile`
+
+    @property
+    def taken(self) -> bool:
+        return self.winner != INDUCTOR
+
+    @property
+    def finalists(self) -> list[Trial]:
+        """The best time of each contender in the final race at the first size, fastest first."""
+        finals = [trial for trial in self.trials if trial.final]
+        ranked = sorted((t for t in finals if t.sizes == finals[0].sizes), key=lambda trial: trial.microseconds or 0)
+        best: dict[tuple[str, str], Trial] = {}
+        for trial in ranked:
+            best.setdefault((trial.contender, trial.variant), trial)
+        return list(best.values())
+
+    @property
+    def saving(self) -> float | None:
+        """Inductor's time less the winner's, at the first size. None if we took the GEMM without racing Inductor."""
+        if not self.taken:
+            return 0.0
+        timed = [trial for trial in self.finalists if trial.microseconds]
+        theirs = next((t.microseconds for t in timed if t.contender == INDUCTOR), None)
+        ours = next(
+            (t.microseconds for t in timed if t.contender == self.winner and self.variant in (None, t.variant)), None
+        )
+        if theirs is None:
+            return None
+        # A dynamic GEMM may have won only at a later size. Then it does not run our kernel at the first.
+        return round(theirs - ours, 2) if ours and round(theirs / ours, 4) >= MARGIN else 0.0
+
+
+def saving_of(entries: Iterable[Entry]) -> float:
+    """The estimate for one run of each entry. Those that were not raced add nothing."""
+    return round(sum((entry.saving or 0 for entry in entries), 0.0), 2)
+
+
+class Origin(enum.Enum):
+    COMPILED = "compiled"
+    RUN_TIME = "run time"  # further sizes of GEMMs that belong to other graphs
+    UNDIVIDED = "undivided"  # from a file of format 1, which does not say where one graph ends
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Consecutive entries of a report. A forward graph and its backward are two graphs."""
+
+    length: int  # the number of entries
+    copies: int = 1  # how many graphs with exactly these entries were compiled
+    origin: Origin = Origin.COMPILED
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The time of one run, with our pass and without it."""
+
+    ours: float
+    inductor: float
+    least_saving: float  # within one round
+    greatest_saving: float
+    with_backward: bool
+
+    @property
+    def saving(self) -> float:
+        return round(self.inductor - self.ours, 2)
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """What `explain --measure` found for one graph of Dynamo's."""
+
+    place: str  # the function, and the shape of its first input
+    graphs: tuple[int, ...]  # the indices of its forward and backward graphs in the report
+    calls: int  # how often the script ran it
+    estimated_saving: float
+    timing: Timing | None = None
+    reason: str | None = None  # why there is no timing
+
+
+@dataclass(frozen=True)
+class ReportData:
+    entries: tuple[Entry, ...] = ()
+    format: int = FORMAT
+    graphs: tuple[Graph, ...] = ()  # if none is given, the entries are one graph
+    measurements: tuple[Measurement, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.entries and not self.graphs:
+            object.__setattr__(self, "graphs", (Graph(len(self.entries)),))
+        if any(graph.length < 1 or graph.copies < 1 for graph in self.graphs):
+            raise ValueError("a graph's length and copies must be at least 1")
+        if (total := sum(graph.length for graph in self.graphs)) != len(self.entries):
+            raise ValueError(f"its graphs' lengths add up to {total}, and it has {len(self.entries)} entries")
+
+    def by_graph(self) -> list[tuple[Graph, tuple[Entry, ...]]]:
+        remaining = iter(self.entries)
+        return [(graph, tuple(itertools.islice(remaining, graph.length))) for graph in self.graphs]
+
+    @property
+    def saving(self) -> float:
+        """An estimate of the microseconds that one run of each graph saves, from the final races."""
+        compiled = [(graph, entries) for graph, entries in self.by_graph() if graph.origin is not Origin.RUN_TIME]
+        return saving_of(entry for graph, entries in compiled for entry in entries * graph.copies)

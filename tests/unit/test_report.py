@@ -1,0 +1,104 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from torch._dynamo.utils import counters
+
+from cutlass_backend import reporting
+from cutlass_backend.autotune.task import Trial
+from cutlass_backend.cli import main
+from cutlass_backend.errors import FormatError
+from cutlass_backend.ir.problem import Sizes
+from cutlass_backend.jit.cache import Cache
+from cutlass_backend.reporting import Entry, Report
+
+SMALL, LARGE = Sizes(1, 96, 64, 64), Sizes(1, 4096, 64, 64)
+
+
+def race(ours, inductor, sizes=LARGE):
+    return Trial("inductor", "", sizes, inductor, final=True), Trial("kernel", "whole", sizes, ours, final=True)
+
+
+def entry(*trials, place="fc", winner="kernel"):
+    return Entry(place, "mm", "bfloat16", LARGE, "relu(acc)", winner, variant="whole", trials=trials)
+
+
+@pytest.fixture
+def record(tmp_path):
+    return lambda *entries, **keywords: reporting.record(entries, Cache(tmp_path), **keywords)
+
+
+@pytest.mark.parametrize(
+    ("gemm", "saving"),
+    [
+        (entry(*race(70, 100)), 30),
+        (entry(Trial("kernel", "whole", LARGE, 10), *race(70, 100)), 30),  # screening does not count
+        (
+            entry(Trial("kernel", "bare", LARGE, 60, final=True), *race(70, 100)),
+            30,
+        ),  # nor a variant that was not chosen
+        (entry(*race(8, 10, SMALL), *race(70, 100)), 2),
+        (entry(*race(12, 10, SMALL), *race(70, 100)), 0),
+        (entry(*race(9.99, 10, SMALL), *race(70, 100)), 0),
+        (entry(*race(99.5, 100), winner="inductor"), 0),
+        (entry(Trial("kernel", "whole", LARGE, 70, final=True)), None),
+    ],
+)
+def test_the_saving_of_one_gemm(gemm, saving):
+    assert (gemm.saving, Report((gemm,)).saving) == (saving, saving or 0)
+    assert ("1 GEMM that did not race" in str(Report((gemm,)))) == (saving is None)
+
+
+def test_identical_layers_and_identical_graphs_all_count(record, tmp_path):
+    layer = entry(*race(70, 100))
+    for _ in range(2):
+        record(layer, layer, replace(layer, place="other"))
+    record(entry(*race(5, 10)))
+    report = reporting.report()
+    assert (len(report), report.saving) == (4, 185)
+    for shown, unit in ((str(report), "us"), (report.to_html(), "µs")):
+        texts = ["Graph 1, compiled 2 times", f"Estimated saving: 90.0 {unit}", "Graph 2", f"each graph: 185.0 {unit}"]
+        assert [text for text in texts if text not in shown] == []
+    data = json.loads(report.to_json())
+    assert [each["estimated_saving"] for each in (*data["graphs"], data)] == [90, 5, 185]
+    (tmp_path / "saved.json").write_text(report.to_json())
+    assert reporting.read(tmp_path / "saved.json") == report
+
+
+def test_sizes_tuned_at_run_time_are_shown_and_not_summed(record, tmp_path, capsys):
+    before = dict(counters["inductor"])
+    record(entry(*race(1, 100), place="late"), at_run_time=True)
+    record(entry(*race(2, 100), place="later"), at_run_time=True)
+    assert dict(counters["inductor"]) == before
+    record(entry(*race(70, 100)))
+    report = reporting.report(clear=True)
+    assert ([each.place for each in report], report.saving) == (["fc", "late", "later"], 30)
+    assert [graph["estimated_saving"] for graph in json.loads(report.to_json())["graphs"]] == [30, None]
+    assert len(reporting.report()) == 0
+    main(["explain", "--cache-dir", str(tmp_path)])
+    for shown in (str(report), capsys.readouterr().out):
+        texts = ["Tuned at run time", "later", "1 of 1 GEMMs", "each graph: 30.0 us"]
+        assert ([text for text in texts if text not in shown], "Graph 2" in shown) == ([], False)
+
+
+def test_long_places_and_unknown_sizes_keep_the_table_narrow():
+    place = ", ".join(f"model.layers.0.self_attn.{name}_proj" for name in "qkv") + " (model.py:3)"
+    declined = Entry("experts", "_grouped_mm", "bfloat16", None, None, "inductor", reason="it is grouped")
+    lines = str(Report((entry(*race(70, 100), place=place), declined))).splitlines()
+    assert max(map(len, lines)) <= 110
+    assert place in " ".join(lines)
+    assert ["experts", "_grouped_mm", "bfloat16", "?", "inductor", "-", "-"] in [line.split() for line in lines]
+
+
+def test_a_file_of_format_1_claims_no_division_into_graphs(tmp_path):
+    report = reporting.read(Path(__file__).parents[1] / "release/0.1.0/report.json")
+    assert ("All graphs together" in str(report), "Graph 1" in str(report), report.saving > 0) == (True, False, True)
+    (tmp_path / "again.json").write_text(report.to_json())
+    assert reporting.read(tmp_path / "again.json") == report
+
+
+def test_graphs_that_do_not_match_the_entries_are_refused(tmp_path):
+    (tmp_path / "cut.json").write_text('{"format": 2, "entries": [], "graphs": [{"length": 2}]}')
+    with pytest.raises(FormatError, match="add up to 2, and it has 0 entries"):
+        reporting.read(tmp_path / "cut.json")
