@@ -16,11 +16,27 @@ from typing import Any
 from cutlass_backend.errors import OptionError
 
 ENVIRONMENT_PREFIX = "CUTLASS_BACKEND_"
-CONTENDERS = ("lean", "collective", "sm80", "cublaslt", "inductor")
+# Each is a package in kernels/. They are listed here so that options can be checked without importing torch.
+BUILT_IN_FAMILIES = ("lean", "collective", "sm80")
+_LIBRARIES = ("cublaslt", "inductor")  # the contenders that are not our kernels
 RANKERS = ("model", "nvmatmulheuristics")
 ALL_CANDIDATES = 10**6
 THOUSANDS = r"[1-9]\d{0,2}(?:,\d{3})+"  # a number such as 16,384
 _IMPLAUSIBLE_ROWS = 10**7
+
+_families = list(BUILT_IN_FAMILIES)
+
+
+def add_family(name: str) -> None:
+    """Lets the `contenders` option name a family. `kernels.register` calls it."""
+    if not re.fullmatch(r"[a-z][a-z0-9]*", name) or name in (*_LIBRARIES, "all", "pointwise"):
+        raise ValueError(f"{name!r} cannot name a kernel family: use lowercase letters and digits, and a new word")
+    if name not in _families:
+        _families.append(name)
+
+
+def all_contenders() -> tuple[str, ...]:
+    return (*_families, *_LIBRARIES)
 
 
 @dataclass(frozen=True)
@@ -100,10 +116,10 @@ def _items(value: Any) -> list[Any]:
 
 
 def _contenders(value: Any) -> tuple[str, ...]:
-    names = [str(name).lower() for name in _items(value)]
-    if not names or not set(names) <= {*CONTENDERS, "all"}:
-        raise ValueError(f'expected one or more of {", ".join(CONTENDERS)}, or "all"')
-    return tuple(name for name in CONTENDERS if name in names or "all" in names)
+    names, known = [str(name).lower() for name in _items(value)], all_contenders()
+    if not names or not set(names) <= {*known, "all"}:
+        raise ValueError(f'expected one or more of {", ".join(known)}, or "all"')
+    return tuple(name for name in known if name in names or "all" in names)
 
 
 def _ranker(value: Any) -> str:
@@ -182,7 +198,7 @@ class Options:
     fast_math: bool = _option(True, _flag)
     # Tuning
     max_autotune: bool = _option(False, _flag)
-    contenders: tuple[str, ...] = _option(CONTENDERS, _contenders)
+    contenders: tuple[str, ...] = field(default_factory=all_contenders, metadata={"parse": _contenders})
     max_candidates: int | None = _option(None, _candidate_count, "by mode")
     ranker: str = _option(RANKERS[0], _ranker)
     split_k: bool = _option(True, _flag)

@@ -124,8 +124,9 @@ def _plain_kernel(device: "Device") -> "KernelSpec":
     from cutlass_backend.ir.problem import classify, geometry_of
 
     geometry, options = geometry_of(WARM_UP), config.current(allow_kernels=None, deny_kernels=None)
-    family = "lean" if device.arch == 90 else "sm80"
-    return kernels.candidates(family, classify(WARM_UP.fusion, geometry), geometry.sizes, device, options)[0]
+    family = kernels.first_choice(device.arch)
+    assert family
+    return kernels.candidates(family.name, classify(WARM_UP.fusion, geometry), geometry.sizes, device, options)[0]
 
 
 def _build() -> str:
@@ -133,13 +134,14 @@ def _build() -> str:
     import torch
 
     from cutlass_backend.autotune.ahead import device_for
-    from cutlass_backend.kernels import OLDEST_ARCH
+    from cutlass_backend.kernels import first_choice
+    from cutlass_backend.kernels.spec import DEFAULT_ARCH
     from cutlass_backend.runtime.call import describe_device
     from cutlass_backend.runtime.kernel import Kernel
 
     indices = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
-    index = next((each for each in indices if describe_device(each).arch >= OLDEST_ARCH), None)
-    spec = _plain_kernel(device_for(90) if index is None else describe_device(index))
+    index = next((each for each in indices if first_choice(describe_device(each).arch)), None)
+    spec = _plain_kernel(device_for(DEFAULT_ARCH) if index is None else describe_device(index))
     with _fresh_pool() as pool:
         binary = pool.binary(spec)
         if index is not None:

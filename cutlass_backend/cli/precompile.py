@@ -60,6 +60,7 @@ def _recorded(arguments: argparse.Namespace, cache: Cache) -> dict[str, list["Wo
 def run(arguments: argparse.Namespace) -> None:
     from cutlass_backend.autotune import ahead
     from cutlass_backend.autotune.search import WorkloadSearch
+    from cutlass_backend.kernels.spec import DEFAULT_ARCH
 
     if not arguments.sizes and (flags := ", ".join(f"--{name}" for name in expression.given(arguments))):
         raise OptionError(f"{flags} can only describe sizes such as 4096x4096x4096, and none are given")
@@ -73,7 +74,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise OptionError("there is no problem to build for; give sizes such as 4096x4096x4096, --report or --recorded")
 
     sm_count = arguments.sm_count or ahead.SM_COUNT
-    devices = [ahead.device_for(arch, sm_count) for arch in dict.fromkeys(arguments.arch or [90])]
+    devices = [ahead.device_for(arch, sm_count) for arch in dict.fromkeys(arguments.arch or [DEFAULT_ARCH])]
     # A report also holds variants that no kernel runs, and those are skipped. A problem that was typed must be built.
     for search in (WorkloadSearch(workload, True, options, device) for device in devices for workload in typed):
         if search.refusal:

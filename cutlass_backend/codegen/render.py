@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -35,17 +36,21 @@ def render_template(template: str, /, **variables: Any) -> str:
     return _environment().get_template(template).render(variables) + "\n"
 
 
+@functools.cache
+def _template_at(path: Path) -> jinja2.Template:
+    """It may lie anywhere, and can still include those in our folder."""
+    return _environment().from_string(path.read_text())
+
+
 @functools.lru_cache(maxsize=1024)
 def render(spec: KernelSpec) -> str:
-    return render_template(
-        f"{spec.family}.cu.j2",
-        name=spec.name,
-        problem=spec.problem,
-        product=spec.problem.product,
-        config=spec.tiling,
-        plan=spec.tiling and FAMILIES[spec.family].plan(spec.problem, spec.tiling, spec.arch),
-        **functor(spec.problem, spec.approximates),
-    )
+    variables = {"name": spec.name, "problem": spec.problem, "product": spec.problem.product}
+    variables |= functor(spec.problem, spec.approximates)
+    if spec.tiling is None:
+        return render_template("pointwise.cu.j2", **variables)
+    family = FAMILIES[spec.family]
+    config = family.configure(spec.problem, spec.tiling, spec.arch)
+    return _template_at(family.template).render(variables, tiling=spec.tiling, config=config) + "\n"
 
 
 @functools.cache

@@ -9,7 +9,9 @@ from cutlass_backend import serial
 from cutlass_backend.codegen.render import INCLUDE, flatten, render, render_launcher
 from cutlass_backend.jit.toolchain import Toolchain
 from cutlass_backend.jit.toolkit import dotted
-from cutlass_backend.kernels.spec import KernelSpec
+from cutlass_backend.kernels import FAMILIES
+from cutlass_backend.kernels.family import Compiler
+from cutlass_backend.kernels.spec import DEFAULT_ARCH, KernelSpec
 from cutlass_backend.options import Options
 
 
@@ -35,16 +37,28 @@ class Job:
     name: str
     source: str
     target: Target
-    arch: int = 90
+    arch: int = DEFAULT_ARCH
+    suffix: str | None = None  # as in Family.target_suffix
 
     @staticmethod
     def kernel(spec: KernelSpec) -> "Job":
-        return Job(spec.name, render(spec), Target.LIBRARY if spec.family == "collective" else Target.CUBIN, spec.arch)
+        if spec.tiling is None:  # the pointwise kernel, which belongs to no family
+            return Job(spec.name, render(spec), Target.CUBIN, spec.arch, "")
+        family = FAMILIES[spec.family]
+        target = Target.LIBRARY if family.compiler is Compiler.NVCC else Target.CUBIN
+        return Job(spec.name, render(spec), target, spec.arch, family.target_suffix)
 
     @staticmethod
-    def headers(family: str, arch: int) -> "Job":
-        """What all of a family's kernels begin with."""
-        return Job("headers", f"#include <cutlass_backend/{family}/kernel.cuh>\nint nothing;\n", Target.CUBIN, arch)
+    def executable(spec: KernelSpec, source: str) -> "Job":
+        """A standalone program around a kernel."""
+        return replace(Job.kernel(spec), name=f"{spec.name} (standalone)", source=source, target=Target.EXECUTABLE)
+
+    @staticmethod
+    def headers(name: str, arch: int) -> "Job":
+        """Compiles only the header that all kernels of the named family begin with, if it has one."""
+        family = FAMILIES[name]
+        include = f"#include <{family.header}>\n" if family.header else ""
+        return Job("headers", f"{include}int nothing;\n", Target.CUBIN, arch, family.target_suffix)
 
     @property
     def library(self) -> "Job":
@@ -70,8 +84,10 @@ class Job:
 
     @property
     def code(self) -> str:
-        """The compilers' name for the architecture. Only on Hopper do we use instructions that later cards lack."""
-        return f"{self.arch}a" if self.arch == 90 else str(self.arch)
+        """The compilers' name for the architecture, such as 90a."""
+        if self.suffix is None:
+            return f"{self.arch}a" if self.arch == 90 else str(self.arch)
+        return f"{self.arch}{self.suffix}"
 
     def flags(self, options: Options) -> list[str]:
         """The compiler's, but for those that name a path."""

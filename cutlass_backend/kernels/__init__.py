@@ -1,39 +1,61 @@
 """The kernel families, and which of their kernels are worth trying on a problem."""
 
+import importlib
+import itertools
 import re
 
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.ir.problem import Operand, Problem, Sizes
-from cutlass_backend.kernels import collective, lean, sm80
+from cutlass_backend.kernels.family import Family
 from cutlass_backend.kernels.ranking import Ranker, rank
-from cutlass_backend.kernels.spec import Device, Family, KernelSpec
-from cutlass_backend.options import Options
+from cutlass_backend.kernels.spec import Device, KernelSpec
+from cutlass_backend.options import BUILT_IN_FAMILIES, Options, add_family
 
-FAMILIES: dict[str, Family] = {"lean": lean, "collective": collective, "sm80": sm80}
-OLDEST_ARCH = 75
+# By name, in the order in which the tuner tries them.
+FAMILIES: dict[str, Family] = {}
 
-# How many kernels of a family are built for one problem: (by default, under max-autotune).
-_SHORTLIST = {"lean": (6, 12), "collective": (3, 3), "sm80": (3, 6)}
+
+def register(family: Family) -> None:
+    """Makes a family a contender, by default too. It is tried after those before it, but ahead of any last resort."""
+    if family.name in FAMILIES:
+        raise ValueError(f"a kernel family named {family.name!r} is already registered")
+    add_family(family.name)
+    FAMILIES[family.name] = family
+    for name in [name for name, each in FAMILIES.items() if each.last_resort]:
+        FAMILIES[name] = FAMILIES.pop(name)
+
+
+for _name in BUILT_IN_FAMILIES:
+    register(importlib.import_module(f"{__name__}.{_name}").FAMILY)
+
+
+def first_choice(arch: int) -> Family | None:
+    """The family that is tried first on a card, or None if no family runs on it."""
+    return next((family for family in FAMILIES.values() if family.runs_on(arch)), None)
+
+
+OLDEST_ARCH = next(arch for arch in itertools.count() if first_choice(arch))
 
 
 def shortlist_length(family: str, options: Options) -> int:
-    return options.max_candidates or _SHORTLIST[family][options.max_autotune]
+    shortlist = FAMILIES[family].shortlist
+    return options.max_candidates or (shortlist.max_autotune if options.max_autotune else shortlist.default)
 
 
 def candidates(
-    family: str, problem: Problem, sizes: Sizes, device: Device, options: Options, ranker: Ranker | None = None
+    name: str, problem: Problem, sizes: Sizes, device: Device, options: Options, ranker: Ranker | None = None
 ) -> list[KernelSpec]:
     """All of a family's kernels for a problem, the most promising first."""
-    module = FAMILIES[family]
-    problem = module.adapt(problem, device.arch)
-    tilings = [t for t in module.tilings(problem, device.arch) if options.split_k or not t.splits_k]
+    family = FAMILIES[name]
+    problem = family.accept(problem, device.arch)
+    tilings = [t for t in family.tilings(problem, device.arch) if options.split_k or not t.splits_k]
     if not tilings:
         raise UnsupportedError("none of its tiles has room for this GEMM")
-    times = {tiling: module.estimate(problem, sizes, tiling, device) for tiling in tilings}
+    times = {tiling: family.estimate(problem, sizes, tiling, device) for tiling in tilings}
     ranked = rank(ranker(problem, sizes, times, device) if ranker else times)
     specs = [
         spec
-        for spec in (KernelSpec(family, problem, tiling, options.fast_math, device.arch) for tiling in ranked)
+        for spec in (KernelSpec(name, problem, tiling, options.fast_math, device.arch) for tiling in ranked)
         if re.search(options.allow_kernels or "", spec.name)
         and not (options.deny_kernels and re.search(options.deny_kernels, spec.name))
     ]

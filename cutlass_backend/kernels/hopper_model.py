@@ -6,7 +6,7 @@ The constants are cycles of one SM, fitted to about 4000 timings of `lean` kerne
 import math
 
 from cutlass_backend.ir.problem import Problem, Sizes
-from cutlass_backend.kernels import hopper, lean_plan
+from cutlass_backend.kernels import hopper
 from cutlass_backend.kernels.spec import STREAM_K, Device, Tiling, Walk
 
 # A step of the main loop takes as long as the slowest of these...
@@ -58,7 +58,7 @@ def _step(problem: Problem, sizes: Sizes, tiling: Tiling) -> float:
         _LOAD_LATENCY / stages,
         _SHORTEST_STEP + m * _PER_CAST_ROW * product.is_mixed,
     )
-    promotion = lean_plan.promotes(product) * m / 64 * n * _PER_PROMOTED_COLUMN / lean_plan.consumers(tiling)
+    promotion = hopper.promotes(product) * m / 64 * n * _PER_PROMOTED_COLUMN / hopper.consumers(tiling)
     return _slowest(*limits) + stage * _PER_STAGE_BYTE + promotion
 
 

@@ -1,13 +1,13 @@
-"""How to compute a problem: the values that name one kernel, and the interface of a kernel family."""
+"""How to compute a problem: the values that name one kernel and one way to launch it."""
 
 import enum
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
 
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.problem import Problem, Sizes
+
+DEFAULT_ARCH = 90  # the card that we plan and build for on a machine that has none
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class KernelSpec:
     problem: Problem
     tiling: Tiling | None  # the pointwise kernel has none
     fast_math: bool
-    arch: int = 90
+    arch: int = DEFAULT_ARCH
 
     @property
     def name(self) -> str:
@@ -99,22 +99,3 @@ class Binary:
     spec: KernelSpec
     key: str
     library: str  # the shared library that launches it, which may be itself
-
-
-class Family(Protocol):
-    """What a module in this package provides."""
-
-    def adapt(self, problem: Problem, arch: int) -> Problem:
-        """The problem, less what its kernels make no use of. Raises UnsupportedError if the family cannot run it."""
-
-    def tilings(self, problem: Problem, arch: int) -> Iterator[Tiling]:
-        """Every tiling that can run an adapted problem."""
-
-    def estimate(self, problem: Problem, sizes: Sizes, tiling: Tiling, device: Device) -> float:
-        """The kernel's time in cycles. It only has to get the winner onto a short list."""
-
-    def walks(self, problem: Problem, sizes: Sizes, tiling: Tiling, device: Device) -> list[Walk]:
-        """Those that are worth timing."""
-
-    def plan(self, problem: Problem, tiling: Tiling, arch: int) -> Any:
-        """The remaining choices, for the family's template."""

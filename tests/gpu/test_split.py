@@ -25,7 +25,7 @@ each_tiling = pytest.mark.parametrize("tiling", TILINGS, ids=str)
 def prepared(tiling, splits, m=1100, n=2200, k=4104):
     each = workload(m, n, k)
     geometry = geometry_of(each)
-    spec = KernelSpec("lean", lean.adapt(classify(each.fusion, geometry), 90), tiling, fast_math=True)
+    spec = KernelSpec("lean", lean.FAMILY.accept(classify(each.fusion, geometry), 90), tiling, fast_math=True)
     launch = loaded(spec).bind(each.fusion, geometry, Walk(splits=splits))
     a, b = r(m, k), r(n, k).T
 

@@ -142,7 +142,7 @@ def trial(family, seed, launches):
         return classify(fusion, geometry_of(each))
 
     first = workload(3000 // product.parts)  # several tiles for each block
-    problem, workloads = FAMILIES[family].adapt(problem_of(first), 90), [first]
+    problem, workloads = FAMILIES[family].accept(problem_of(first), 90), [first]
     while len(workloads) < launches:
         if covers(problem, problem_of(other := workload(rng.choice([40, 300, 700, 2000])))):
             workloads.append(other)

@@ -113,9 +113,9 @@ def test_an_operand_that_tma_cannot_read_is_refused():
 def test_inputs_load_directly_when_shared_memory_runs_short():
     problem = problem_of(workload())
     full = replace(problem.outputs[0], dtype=DType.F32)
-    plan = lean.plan(replace(problem, inputs=(full,) * 16), Tiling(Schedule.PING_PONG, 128, 192), 90)
-    assert plan.stages >= 3
-    assert (plan.tma_inputs[0], plan.tma_inputs[-1], plan.tma_outputs) == (True, False, (True,))
+    chosen = lean.FAMILY.configure(replace(problem, inputs=(full,) * 16), Tiling(Schedule.PING_PONG, 128, 192), 90)
+    assert chosen.stages >= 3
+    assert (chosen.tma_inputs[0], chosen.tma_inputs[-1], chosen.tma_outputs) == (True, False, (True,))
 
 
 def test_ranking_fills_the_card():

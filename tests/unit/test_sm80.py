@@ -24,11 +24,11 @@ def test_every_kernel_covers_its_problem_and_fits_the_card(arch):
         each = workload(Product(a, b), sizes, layout, padded=b is I8 or rng.random() < 0.5)
         for spec in specs("sm80", each, arch):
             problem, tiling = spec.problem, spec.tiling
-            plan = sm80.plan(problem, tiling, arch)
+            config = sm80.FAMILY.configure(problem, tiling, arch)
             line = tiling.tile_m * problem.product.a.size + tiling.tile_n * problem.product.b.size
             assert covers(problem, classify(each.fusion, geometry_of(each)))
-            assert plan.stages * plan.tile_k * line <= KILOBYTES[arch] * 1024
-            assert (plan.stages == 2) == (arch == 75 or min(problem.a.whole, problem.b.whole) < 4)
+            assert config.stages * config.tile_k * line <= KILOBYTES[arch] * 1024
+            assert (config.stages == 2) == (arch == 75 or min(problem.a.whole, problem.b.whole) < 4)
 
 
 def test_few_kernels_serve_all_alignments():
@@ -54,7 +54,7 @@ def test_few_rows_get_a_thin_tile():
         (workload(Product(I8, I8), layout="tt"), 80, "contiguous along K"),
         (workload(Product(F16, I8), (64, 64, 72), padded=False), 80, "aligned to 16 bytes"),
         (workload(Product(F16, F16), reductions=REDUCTIONS), 80, "no reductions"),
-        (workload(Product(F16, F16, Form.GATED, 2)), 80, "one product"),
+        (workload(Product(F16, F16, Form.GATED, 2)), 80, "gated form"),
     ],
 )
 def test_a_refusal_names_its_cause(each, arch, reason):

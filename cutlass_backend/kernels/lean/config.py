@@ -29,33 +29,25 @@ class Buffers:
 
 
 @dataclass(frozen=True)
-class Plan(Buffers):
+class LeanConfig(Buffers):
     consumers: int
     mma: str
     extended_mma: bool
     promotes: bool
 
 
-def promotes(product: Product) -> bool:
-    return product.multiplied.is_fp8 and not product.fast_accumulation
-
-
-def consumers(tiling: Tiling) -> int:
-    return 2 if tiling.ping_pong else {64: 1, 192: 3}.get(tiling.tile_m, 2)
-
-
 def _slabs(tiling: Tiling) -> int:
-    return tiling.tile_m // 64 // (1 if tiling.ping_pong else consumers(tiling))
+    return tiling.tile_m // 64 // (1 if tiling.ping_pong else hopper.consumers(tiling))
 
 
 def _registers(product: Product, tiling: Tiling) -> int:
     """That a consumer thread needs for the main loop's data."""
     slabs = _slabs(tiling)
-    return (slabs + promotes(product)) * tiling.tile_n // 2 + 16 * slabs * product.is_mixed
+    return (slabs + hopper.promotes(product)) * tiling.tile_n // 2 + 16 * slabs * product.is_mixed
 
 
 def has_registers(product: Product, tiling: Tiling) -> bool:
-    return _registers(product, tiling) <= (128 if consumers(tiling) == 3 else 192 if tiling.splits_k else 208)
+    return _registers(product, tiling) <= (128 if hopper.consumers(tiling) == 3 else 192 if tiling.splits_k else 208)
 
 
 def _mma(product: Product, tiling: Tiling) -> str:
@@ -73,8 +65,8 @@ def _fit(problem: Problem, tiling: Tiling, inputs: tuple[bool, ...], outputs: tu
         return [access.dtype.size for access in itertools.compress(accesses, chosen)]
 
     read, written = sizes(problem.inputs, inputs), sizes(problem.outputs, outputs)
-    product, warps, stage = problem.product, 4 * consumers(tiling), hopper.stage_bytes(problem, tiling)
-    crowded = _slabs(tiling) * tiling.tile_n // 2 >= (96 if consumers(tiling) == 3 else 192)
+    product, warps, stage = problem.product, 4 * hopper.consumers(tiling), hopper.stage_bytes(problem, tiling)
+    crowded = _slabs(tiling) * tiling.tile_n // 2 >= (96 if hopper.consumers(tiling) == 3 else 192)
     fits = []
     for chunk_n, input_depth, output_depth in _RINGS:
         if tiling.tile_n // product.accumulators % chunk_n or chunk_n * max(read + written, default=1) > 128:
@@ -95,17 +87,17 @@ def _fit(problem: Problem, tiling: Tiling, inputs: tuple[bool, ...], outputs: tu
     return max(fits, key=merit, default=None)
 
 
-def plan(problem: Problem, tiling: Tiling, arch: int) -> Plan:
+def configure(problem: Problem, tiling: Tiling, arch: int) -> LeanConfig:
     """Moves every tensor by TMA that can be. When shared memory runs short, the last inputs are loaded directly."""
     count, product = len(problem.inputs), problem.product
     by_tma = [access.suits_tma for access in problem.inputs + problem.outputs]
     direct_first = iter([*reversed(range(count)), *reversed(range(count, len(by_tma)))])
     while not (buffers := _fit(problem, tiling, tuple(by_tma[:count]), tuple(by_tma[count:]))):
         by_tma[next(direct_first)] = False
-    return Plan(
+    return LeanConfig(
         **vars(buffers),
-        consumers=consumers(tiling),
+        consumers=hopper.consumers(tiling),
         mma=_mma(product, tiling),
         extended_mma=tiling.tile_n not in _STOCK_MMA_WIDTHS,
-        promotes=promotes(product),
+        promotes=hopper.promotes(product),
     )

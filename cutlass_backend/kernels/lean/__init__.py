@@ -1,0 +1,90 @@
+"""The `lean` family: our own Hopper kernel on CUTLASS's arch layer. It builds in seconds, under NVRTC."""
+
+import itertools
+from collections.abc import Iterator
+
+from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.ir.dtypes import DType
+from cutlass_backend.ir.fusion import ALIGNMENT
+from cutlass_backend.ir.problem import Problem
+from cutlass_backend.ir.product import Form, Product
+from cutlass_backend.ir.reduction import GROUP_COLUMNS
+from cutlass_backend.kernels import hopper, hopper_model
+from cutlass_backend.kernels.family import Family, Shortlist
+from cutlass_backend.kernels.lean import config
+from cutlass_backend.kernels.spec import Schedule, Tiling
+from cutlass_backend.version import TEMPLATES
+
+# (schedule, tile M): tile widths.
+_WIDTHS = {
+    (Schedule.PING_PONG, 64): (16, 32, 48, 64, 96, 128, 256),
+    (Schedule.PING_PONG, 128): (32, 64, 96, 128, 160, 176, 192, 208),
+    (Schedule.COOPERATIVE, 64): (16, 32, 48, 64, 96, 128, 256),
+    (Schedule.COOPERATIVE, 128): (16, 32, 64, 96, 128, 160, 192, 224, 256),
+    (Schedule.COOPERATIVE, 192): (96, 128, 192),
+    (Schedule.COOPERATIVE, 256): (64, 96, 128, 160, 192),
+}
+_CLUSTERS = ((2, 1), (1, 2), (1, 1))
+
+
+def _is_multipliable(product: Product) -> bool:
+    a, b = product.a, product.b
+    if product.is_mixed:
+        return b.is_half and (a.is_fp8 or a is DType.I8)
+    return (a.is_fp8 and b.is_fp8) or (a is b and a in (DType.BF16, DType.F16, DType.F32, DType.I8))
+
+
+def _column_unit(problem: Problem) -> int:
+    """What the width of the output's tile must be a multiple of."""
+    if any(output.reduction and not output.reduction.over_rows for output in problem.outputs):
+        return GROUP_COLUMNS
+    return 16 if problem.b.k_major else 32  # a chunk, or a panel of B
+
+
+def _suits(product: Product, schedule: Schedule, tile_m: int) -> bool:
+    """Casting or promoting makes a consumer wait for each step's WGMMAs, which idles ping-pong's tensor cores.
+
+    For any other product, ping-pong is at least as fast as a cooperative block with one consumer.
+    """
+    if product.is_mixed or hopper.promotes(product):
+        return schedule is Schedule.COOPERATIVE
+    return schedule is Schedule.PING_PONG or tile_m > 64
+
+
+class Lean(Family):
+    name = "lean"
+    forms = frozenset({Form.SINGLE, Form.GATED, Form.SUMMED, Form.SIBLINGS})
+    reduces = True
+    operand_alignment = ALIGNMENT
+    template = TEMPLATES / "lean.cu.j2"
+    header = "cutlass_backend/lean/kernel.cuh"
+    target_suffix = "a"
+    shortlist = Shortlist(default=6, max_autotune=12)
+
+    configure = staticmethod(config.configure)
+    estimate = staticmethod(hopper_model.estimate)
+    walks = staticmethod(hopper_model.walks)
+
+    def runs_on(self, arch: int) -> bool:
+        return arch == hopper.ARCH
+
+    def _adapt(self, problem: Problem, arch: int) -> Problem:
+        product = problem.product
+        if not _is_multipliable(product):
+            raise UnsupportedError(f"it has no kernel for {product.a.native} times {product.b.native} in this form")
+        for operand, dtype in ((problem.a, product.a), (problem.b, product.b)):
+            if not (operand.k_major or dtype.is_half):
+                raise UnsupportedError(f"an operand of {dtype.native} must be contiguous along K")
+        return hopper.with_ragged_ends(problem)
+
+    def tilings(self, problem: Problem, arch: int) -> Iterator[Tiling]:
+        product = problem.product
+        unit = _column_unit(problem) * product.accumulators
+        for (schedule, tile_m), widths in _WIDTHS.items():
+            for tile_n, cluster, splits_k in itertools.product(widths, _CLUSTERS, (False, True)):
+                tiling = Tiling(schedule, tile_m, tile_n, *cluster, splits_k)
+                if _suits(product, schedule, tile_m) and tile_n % unit == 0 and config.has_registers(product, tiling):
+                    yield tiling
+
+
+FAMILY = Lean()
