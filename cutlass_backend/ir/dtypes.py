@@ -37,8 +37,20 @@ class DType(enum.Enum):
         return _TO_TORCH[self]
 
     @property
+    def bits(self) -> int:
+        return 8 * self.native.itemsize
+
+    @property
     def size(self) -> int:
-        return self.native.itemsize
+        return self.bits // 8
+
+    def bytes_for(self, elements: int) -> int:
+        """How many bytes hold this many elements."""
+        return (elements * self.bits + 7) // 8
+
+    def elements_in(self, size: int) -> int:
+        """How many elements fit in `size` bytes."""
+        return size * 8 // self.bits
 
     @property
     def is_float(self) -> bool:
@@ -55,7 +67,7 @@ class DType(enum.Enum):
     @property
     def is_narrow(self) -> bool:
         """Whether it is a float with fewer bits than fp32."""
-        return self.is_float and self.size < 4
+        return self.is_float and self.bits < 32
 
     @property
     def in_kernels(self) -> bool:

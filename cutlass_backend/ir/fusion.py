@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.epilogue import Epilogue
-from cutlass_backend.ir.product import Form, Product
+from cutlass_backend.ir.operands import Arguments, Part
+from cutlass_backend.ir.product import Product
 from cutlass_backend.ir.reduction import Reduction
 
 T = TypeVar("T")
@@ -52,8 +53,8 @@ class Output:
 class Fusion:
     """Each `a` is (M, K) and each `b` is (K, N), or all have a batch dimension first. So then have the outputs.
 
-    A call's arguments are the operands, the inputs and the outputs. Siblings list the inputs of each part in turn, and
-    likewise the outputs; the epilogue is that of one part.
+    A call's arguments are one flat list, which `arguments` takes apart by name. Where parts have separate outputs,
+    `inputs` and `outputs` list those of each part in turn, and the epilogue is that of one part.
     """
 
     product: Product
@@ -65,44 +66,54 @@ class Fusion:
     @property
     def transposed(self) -> bool:
         """Whether kernels compute the transposed GEMM. They write rows fastest, and cast only their first operand."""
-        if self.product.form in (Form.GATED, Form.SIBLINGS) or any(output.reduction for output in self.outputs):
+        if self.product.form.shares_a or any(output.reduction for output in self.outputs):
             return False
         if self.product.is_mixed:
-            return self.product.b.size < self.product.a.size
+            return self.product.b.bits < self.product.a.bits
         return self.outputs[0].column_major != self.swapped
 
     @property
     def copies(self) -> int:
         """How many times the epilogue is applied to tensors of its own."""
-        return self.product.parts if self.product.form is Form.SIBLINGS else 1
+        return self.product.parts if self.product.form.separate_outputs else 1
 
-    def split(self, arguments: Sequence[T]) -> tuple[Sequence[T], Sequence[T], Sequence[T]]:
-        """The operands, the inputs and the outputs."""
-        first, last = self.product.operands, self.product.operands + len(self.inputs)
-        return arguments[:first], arguments[first:last], arguments[last:]
+    def arguments(self, flat: Sequence[T]) -> Arguments[T]:
+        """Names the items of a list in a call's order. The list may end before the outputs."""
+        first, last = self.product.tensor_count, self.product.tensor_count + len(self.inputs)
+        return Arguments(self.product.group(flat), tuple(flat[first:last]), tuple(flat[last:]))
 
-    def apart(self, arguments: Sequence[T]) -> list[tuple["Fusion", list[T]]]:
+    @property
+    def positions(self) -> Arguments[int]:
+        """Where each argument is in a call's list."""
+        return self.arguments(range(self.product.tensor_count + len(self.inputs) + len(self.outputs)))
+
+    def split(self, flat: Sequence[T]) -> tuple[Sequence[T], Sequence[T], Sequence[T]]:
+        return flat[: self.product.tensor_count], (named := self.arguments(flat)).inputs, named.outputs
+
+    def apart(self, flat: Sequence[T]) -> list[tuple["Fusion", list[T]]]:
         """Siblings as fusions of their own, each with its arguments. Any other fusion is returned as it is."""
 
-        def share(items: Sequence[Any], index: int) -> tuple[Any, ...]:
+        def share(items: tuple[Any, ...], index: int) -> tuple[Any, ...]:
             length = len(items) // self.copies
-            return tuple(items[index * length : (index + 1) * length])
+            return items[index * length : (index + 1) * length]
 
-        product = self.product.single if self.copies > 1 else self.product
+        product, named = self.product.single if self.copies > 1 else self.product, self.arguments(flat)
         return [
             (
                 replace(self, product=product, inputs=share(self.inputs, i), outputs=share(self.outputs, i)),
-                [argument for group in self.split(arguments) for argument in share(group, i)],
+                Arguments(share(named.parts, i), share(named.inputs, i), share(named.outputs, i)).flat(),
             )
             for i in range(self.copies)
         ]
 
-    def output_layouts(self, operand_shapes: Sequence[Sequence[Any]]) -> list["Layout"]:
-        """The sizes may be symbolic. Whether a right half is aligned is for the caller to find out."""
-        layouts = []
+    def output_layouts(self, shapes: Sequence[Sequence[Any]]) -> list["Layout"]:
+        """From the shapes of a call's arguments, of which only the parts' are read. The sizes may be symbolic.
+
+        Whether a right half is aligned is for the caller to find out.
+        """
+        parts, layouts = self.product.group(shapes), []
         for index, output in enumerate(self.outputs):
-            part = index * self.copies // len(self.outputs)
-            shape = product_shape(*operand_shapes[2 * part : 2 * part + 2])
+            shape = product_shape(*multiplied_shapes(parts[index * self.copies // len(self.outputs)]))
             shape = output.reduction.shape(shape) if output.reduction else shape
             whole = (*shape[:-1], 2 * shape[-1]) if output.half else shape
             layouts.append(Layout(shape, matrix_strides(whole, output.dtype, output.column_major, output.padded)))
@@ -127,9 +138,23 @@ class Workload:
     def output_layouts(self) -> tuple[Layout, ...]:
         layouts = self.fusion.output_layouts([layout.shape for layout in self.layouts])
         return tuple(
-            replace(layout, aligned=out.half is not Half.RIGHT or layout.shape[-1] * out.dtype.size % ALIGNMENT == 0)
+            replace(layout, aligned=out.half is not Half.RIGHT or is_aligned(layout.shape[-1], out.dtype))
             for out, layout in zip(self.fusion.outputs, layouts, strict=True)
         )
+
+
+def is_aligned(elements: int, dtype: DType) -> bool:
+    """Whether this many elements fill a multiple of ALIGNMENT bytes."""
+    return elements % dtype.elements_in(ALIGNMENT) == 0
+
+
+def multiplied_shapes(part: Part[Sequence[Any]]) -> tuple[Sequence[Any], Sequence[Any]]:
+    """The shapes of `a` and `b` once their row indices have selected rows, given the shape of each tensor."""
+    a, b = part.a, part.b
+    return (
+        a.data if a.row_index is None else (*a.data[:-2], *a.row_index, a.data[-1]),
+        b.data if b.row_index is None else (*b.data[:-1], *b.row_index),
+    )
 
 
 def product_shape(a: Sequence[Any], b: Sequence[Any]) -> tuple[Any, ...]:
@@ -143,7 +168,7 @@ def matrix_strides(shape: Sequence[Any], dtype: DType, column_major: bool, padde
     """
     lines, pitch = (shape[-1], shape[-2]) if column_major else (shape[-2], shape[-1])
     if padded:
-        unit = 128 // dtype.size  # a whole cache line: rows that straddle lines cost more than the padding
+        unit = dtype.elements_in(128)  # a whole cache line: rows that straddle lines cost more than the padding
         pitch = (pitch + unit - 1) // unit * unit
     strides = (1, pitch) if column_major else (pitch, 1)
     return (lines * pitch, *strides) if len(shape) == 3 else strides

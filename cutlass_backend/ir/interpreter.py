@@ -9,9 +9,10 @@ from torch import Tensor
 
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.fusion import Fusion, Input
+from cutlass_backend.ir.operands import Operand, Part
 from cutlass_backend.ir.ops import OPS, Typing
 from cutlass_backend.ir.problem import level_extents
-from cutlass_backend.ir.product import Form, Product
+from cutlass_backend.ir.product import Product, Scales
 
 
 def spread(read: Input, value: Any, shape: Sequence[int], device: torch.device) -> Tensor:
@@ -39,10 +40,30 @@ def _saturated(values: Tensor, dtype: DType) -> Tensor:
     return (values if values.is_floating_point() else values.float()).clamp(-limit, limit)
 
 
-def multiply(product: Product, operands: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+def _matrix(operand: Operand[Tensor], scales: Scales | None, dtype: torch.dtype, rows: int, k: int) -> Tensor:
+    """The values that an operand stands for. `rows` and `k` say which dimension is which."""
+    values = operand.data.to(dtype)
+    if scales:
+        assert operand.scales is not None
+        factors = operand.scales.to(dtype)
+        for dim, block in ((rows, scales.block_rows), (k, scales.block_k)):
+            factors = factors.index_select(dim, torch.arange(values.shape[dim], device=values.device) // block)
+        values = values * factors
+    return values if operand.row_index is None else values.index_select(rows, operand.row_index)
+
+
+def accumulate(product: Product, parts: Sequence[Part[Tensor]], dtype: torch.dtype) -> list[Tensor]:
     """What the epilogue reads as its accumulators, computed in `dtype`."""
-    parts = [a.to(dtype) @ b.to(dtype) for a, b in zip(operands[::2], operands[1::2], strict=True)]
-    return [functools.reduce(torch.add, parts)] if product.form is Form.SUMMED else parts
+    products = []
+    for part in parts:
+        a = _matrix(part.a, product.a_scales, dtype, rows=-2, k=-1)
+        b = _matrix(part.b, product.b_scales, dtype, rows=-1, k=-2)
+        products.append(a @ b)
+    return [functools.reduce(torch.add, products)] if product.form.sums_products else products
+
+
+def multiply(product: Product, operands: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    return accumulate(product, product.group(operands), dtype)
 
 
 def evaluate(fusion: Fusion, accumulators: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -93,7 +114,7 @@ def finish(fusion: Fusion, accumulators: Sequence[Tensor], inputs: Sequence[Any]
 def run(fusion: Fusion, arguments: Sequence[Any], dtype: torch.dtype) -> list[Tensor]:
     """The fusion's unrounded results, computed in `dtype` from its operands and inputs."""
     results = []
-    for part, own in fusion.apart(arguments):
-        operands, inputs, _ = part.split(own)
-        results += finish(part, multiply(part.product, operands, dtype), inputs)
+    for each, flat in fusion.apart(arguments):
+        named = each.arguments(flat)
+        results += finish(each, accumulate(each.product, named.parts, dtype), named.inputs)
     return results

@@ -14,7 +14,18 @@ from typing import NamedTuple
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.epilogue import Epilogue
-from cutlass_backend.ir.fusion import ALIGNMENT, Fusion, Input, Layout, Levels, Output, Workload
+from cutlass_backend.ir.fusion import (
+    ALIGNMENT,
+    Fusion,
+    Input,
+    Layout,
+    Levels,
+    Output,
+    Workload,
+    is_aligned,
+    multiplied_shapes,
+)
+from cutlass_backend.ir.operands import Arguments, Operand, Part
 from cutlass_backend.ir.product import Form, Product
 from cutlass_backend.ir.reduction import Reduction
 
@@ -56,12 +67,15 @@ class Access:
 
 
 @dataclass(frozen=True)
-class Operand:
-    """A line is a row of a K-major operand, and otherwise all that has the same k. Alignments are at most 16 bytes."""
+class OperandLayout:
+    """How an operand's data lies in memory. Alignments are at most 16 bytes.
+
+    A line is a run of contiguous elements: it runs along K if the operand is K-major, and along M or N if not.
+    """
 
     k_major: bool = True
     start: int = 1  # bytes, of which every line's address is a multiple
-    whole: int = 1  # and its length too
+    whole: int = 1  # bytes, of which every line's address and length are multiples
 
 
 @dataclass(frozen=True)
@@ -69,13 +83,13 @@ class Problem:
     """All parts have the same `a` and `b`. Siblings' inputs and outputs are those of one part."""
 
     product: Product
-    a: Operand
-    b: Operand
+    a: OperandLayout
+    b: OperandLayout
     inputs: tuple[Access, ...]
     outputs: tuple[Access, ...]
     epilogue: Epilogue
 
-    def with_operands_alone_aligned(self, a: Operand, b: Operand) -> "Problem":
+    def with_operands_alone_aligned(self, a: OperandLayout, b: OperandLayout) -> "Problem":
         """For a kernel that looks at the addresses of its inputs and outputs as it runs."""
         inputs, outputs = (tuple(replace(x, align=Align.ELEMENT) for x in xs) for xs in (self.inputs, self.outputs))
         return replace(self, a=a, b=b, inputs=inputs, outputs=outputs)
@@ -122,7 +136,7 @@ class View(NamedTuple):
 @dataclass(frozen=True)
 class Geometry:
     sizes: Sizes
-    views: tuple[View, ...]  # of the operands, the inputs and the outputs
+    views: tuple[View, ...]  # in the order of the kernel's arguments
     transposed: bool
     extents: tuple[int, ...]  # each part's N, or for a sum its K
 
@@ -134,9 +148,13 @@ def sizes_of(a: Sequence[int], b: Sequence[int]) -> Sizes:
 
 def joined(parts: Sequence[Sizes], form: Form) -> tuple[Sizes, tuple[int, ...]]:
     """The sizes of all parts together, and each one's N, or for a sum its K."""
-    axis = "k" if form is Form.SUMMED else "n"
+    axis = "k" if form.sums_products else "n"
     extents = tuple(getattr(part, axis) for part in parts)
     return replace(parts[0], **{axis: sum(extents)}), extents
+
+
+def part_sizes(shapes: Part[Sequence[int]]) -> Sizes:
+    return sizes_of(*multiplied_shapes(shapes))
 
 
 def level_extents(levels: Levels, shape: Sequence[int], extent: int) -> list[int]:
@@ -181,27 +199,44 @@ def _check_limits(sizes: Sizes) -> None:
         raise UnsupportedError(f"{sizes} is past the limit of 2^31 for a size, or of 2^34 output elements")
 
 
+def _operand_views(part: Part[Layout]) -> Part[View]:
+    """Kernels index both operands by (row, k), so `b` is transposed. A row index is a matrix of one column."""
+
+    def view(layout: Layout, is_b: bool) -> View:
+        if len(layout.shape) == 1:
+            return View(Axis(), Axis(*layout.strides), Axis(), layout.aligned, layout.shape[0], 1)
+        return matrix_view(layout).transposed if is_b else matrix_view(layout)
+
+    return Part(part.a.map(lambda layout: view(layout, False)), part.b.map(lambda layout: view(layout, True)))
+
+
 def measure(fusion: Fusion, layouts: Sequence[Layout]) -> Geometry:
-    """The geometry of a call whose operands, inputs and outputs have these layouts."""
-    operands, inputs, outputs = fusion.split(layouts)
-    pairs = list(zip(operands[::2], operands[1::2], strict=True))
-    parts = [sizes_of(a.shape, b.shape) for a, b in pairs]
-    for part in parts:
-        _check_limits(part)
-    others = []
-    for index, (read, layout) in enumerate(zip(fusion.inputs, inputs, strict=True)):
-        part = parts[index * fusion.copies // len(inputs)]
-        sides = zip(read.axes, (part.batch, part.m, part.n), strict=True)
+    """The geometry of a call whose arguments have these layouts."""
+    named = fusion.arguments(layouts)
+    each = [part_sizes(part.map(lambda layout: layout.shape)) for part in named.parts]
+    for sizes in each:
+        _check_limits(sizes)
+    inputs = []
+    for index, (read, layout) in enumerate(zip(fusion.inputs, named.inputs, strict=True)):
+        sizes = each[index * fusion.copies // len(named.inputs)]
+        sides = zip(read.axes, (sizes.batch, sizes.m, sizes.n), strict=True)
         batch, row, column = (_axis(levels, layout, size) for levels, size in sides)
-        others.append(View(batch, row, column, layout.aligned, part.m, part.n))
-    others += map(matrix_view, outputs)
-    sides_of_parts = [(matrix_view(a), matrix_view(b).transposed) for a, b in pairs]
+        inputs.append(View(batch, row, column, layout.aligned, sizes.m, sizes.n))
+    parts, outputs = [*map(_operand_views, named.parts)], [*map(matrix_view, named.outputs)]
     if fusion.transposed:
-        parts = [replace(part, m=part.n, n=part.m) for part in parts]
-        sides_of_parts, others = [(b, a) for a, b in sides_of_parts], [view.transposed for view in others]
-    sizes, extents = joined(parts, fusion.product.form)
+        each = [replace(sizes, m=sizes.n, n=sizes.m) for sizes in each]
+        parts = [part.exchanged for part in parts]
+        inputs, outputs = [view.transposed for view in inputs], [view.transposed for view in outputs]
+    sizes, extents = joined(each, fusion.product.form)
     _check_limits(sizes)
-    return Geometry(sizes, (*itertools.chain(*sides_of_parts), *others), fusion.transposed, extents)
+    views = Arguments(tuple(parts), tuple(inputs), tuple(outputs)).flat()
+    return Geometry(sizes, tuple(views), fusion.transposed, extents)
+
+
+def named_views(fusion: Fusion, geometry: Geometry) -> Arguments[View]:
+    """In a transposed geometry, each part's `a` is the fusion's `b`."""
+    product = fusion.product.exchanged if geometry.transposed else fusion.product
+    return replace(fusion, product=product).arguments(geometry.views)
 
 
 def _step(axis: Axis) -> Step:
@@ -213,9 +248,9 @@ def _pitches(view: View) -> tuple[int, ...]:
 
 
 def _alignment(view: View, dtype: DType) -> Align:
-    if not view.aligned or view.column != Axis(1) or any(pitch * dtype.size % ALIGNMENT for pitch in _pitches(view)):
+    if not view.aligned or view.column != Axis(1) or not all(is_aligned(pitch, dtype) for pitch in _pitches(view)):
         return Align.ELEMENT
-    return Align.START if view.columns * dtype.size % ALIGNMENT else Align.WHOLE
+    return Align.WHOLE if is_aligned(view.columns, dtype) else Align.START
 
 
 def _input(read: Input, view: View) -> Access:
@@ -235,13 +270,15 @@ def _output(output: Output, view: View) -> Access:
     return Access(output.dtype, Step.STRIDED, Step.STRIDED, column, align)
 
 
-def _operand(views: Sequence[View], dtype: DType, name: str) -> Operand:
+def _operand_layout(operands: Sequence[Operand[View]], dtype: DType, name: str) -> OperandLayout:
+    views = [operand.data for operand in operands]
     for k_major in (True, False):
         lines = [view if k_major else view.transposed for view in views]
         if all(view.column == Axis(1) for view in lines):
             offsets = [offset for view in lines for offset in (*_pitches(view), not view.aligned)]
-            start = math.gcd(ALIGNMENT, *(offset * dtype.size for offset in offsets))
-            return Operand(k_major, start, math.gcd(start, *(view.columns * dtype.size for view in lines)))
+            start = math.gcd(dtype.elements_in(ALIGNMENT), *offsets)
+            whole = math.gcd(start, *(view.columns for view in lines))
+            return OperandLayout(k_major, dtype.bytes_for(start), dtype.bytes_for(whole))
     raise UnsupportedError(f"{name} is neither row-major nor column-major" + ", alike in all parts" * (len(views) > 1))
 
 
@@ -254,16 +291,15 @@ def _same_in_all(accesses: tuple[Access, ...], copies: int) -> tuple[Access, ...
 
 def classify(fusion: Fusion, geometry: Geometry, check_operands: bool = True) -> Problem:
     """The most specific problem that `geometry` is an instance of."""
-    operands, inputs, outputs = fusion.split(geometry.views)
-    product, names = fusion.product, "AB"
-    if geometry.transposed:
-        product, names = replace(product, a=product.b, b=product.a), "BA"
-    a, b = (
-        _operand(operands[side::2], dtype, names[side]) if check_operands else Operand()
-        for side, dtype in enumerate((product.a, product.b))
-    )
-    reads = _same_in_all(tuple(map(_input, fusion.inputs, inputs)), fusion.copies)
-    writes = _same_in_all(tuple(map(_output, fusion.outputs, outputs)), fusion.copies)
+    views = named_views(fusion, geometry)
+    product = fusion.product.exchanged if geometry.transposed else fusion.product
+    a_name, b_name = ("B", "A") if geometry.transposed else ("A", "B")  # as the user knows them
+    a = b = OperandLayout()
+    if check_operands:
+        a = _operand_layout([part.a for part in views.parts], product.a, a_name)
+        b = _operand_layout([part.b for part in views.parts], product.b, b_name)
+    reads = _same_in_all(tuple(map(_input, fusion.inputs, views.inputs)), fusion.copies)
+    writes = _same_in_all(tuple(map(_output, fusion.outputs, views.outputs)), fusion.copies)
     return Problem(product, a, b, reads, writes, fusion.epilogue)
 
 

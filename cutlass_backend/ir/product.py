@@ -1,63 +1,166 @@
-"""The multiplication in a fused GEMM: its types, and how many pairs of operands it has."""
+"""The multiplication in a fused GEMM: its operands' types, and how its parts relate."""
 
 import enum
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
 
 from cutlass_backend.ir.dtypes import DType
+from cutlass_backend.ir.operands import Operand, Part, Role, Slot
+
+T = TypeVar("T")
 
 MAX_PARTS = 3  # as kMaxParts in abi.h has it
 
 
 class Form(enum.Enum):
-    """How the parts relate. Each part is one `a @ b`, and all have the same batch and M."""
+    """How the parts relate. Each part is one `a @ b`, and all have the same batch and M.
+
+    Code that handles a form asks for the properties below, and not which form it is. form.h has them for C++.
+    """
 
     SINGLE = "kSingle"
-    GATED = "kGated"  # two parts of one size, with one `a`; the epilogue reads both products
-    SUMMED = "kSummed"  # the products are added; K may differ
-    SIBLINGS = "kSiblings"  # one `a`; each part has its own N, inputs and outputs, and all have the same epilogue
+    GATED = "kGated"  # as in SwiGLU
+    SUMMED = "kSummed"  # as in the gradient of an input that several layers read
+    SIBLINGS = "kSiblings"  # as Q, K and V are
+
+    @property
+    def shares_a(self) -> bool:
+        """Whether several parts multiply the same `a`. They are then joined along N."""
+        return _TRAITS[self].shares_a
+
+    @property
+    def accumulators(self) -> int:
+        """How many products the epilogue reads. They have the same shape."""
+        return _TRAITS[self].accumulators
+
+    @property
+    def sums_products(self) -> bool:
+        """Whether the parts' products are added up. They are then joined along K, and each has its own K."""
+        return _TRAITS[self].sums_products
+
+    @property
+    def separate_outputs(self) -> bool:
+        """Whether each part has its own N, inputs and outputs. All parts then apply the same epilogue."""
+        return _TRAITS[self].separate_outputs
+
+
+class _Traits(NamedTuple):
+    shares_a: bool = False
+    accumulators: int = 1
+    sums_products: bool = False
+    separate_outputs: bool = False
+
+
+_TRAITS = {
+    Form.SINGLE: _Traits(),
+    Form.GATED: _Traits(shares_a=True, accumulators=2),
+    Form.SUMMED: _Traits(sums_products=True),
+    Form.SIBLINGS: _Traits(shares_a=True, separate_outputs=True),
+}
+
+
+@dataclass(frozen=True)
+class Scales:
+    """One factor for each block of an operand's data. The factors lie as the blocks do; the last may be ragged."""
+
+    dtype: DType
+    block_rows: int  # along M for `a`, and along N for `b`
+    block_k: int
+
+
+@dataclass(frozen=True)
+class RowIndex:
+    """A vector that selects an operand's rows, alike in every batch. Its length is M for `a`, and N for `b`."""
+
+    dtype: DType
 
 
 @dataclass(frozen=True)
 class Product:
-    """Operands of fp32 are multiplied as TF32. Of two with different sizes, the narrower is cast to the other."""
+    """Operands of fp32 are multiplied as TF32. Of two with different widths, the narrower is cast to the other."""
 
     a: DType
     b: DType
     form: Form = Form.SINGLE
     parts: int = 1
     fast_accumulation: bool = False  # FP8 only: sums stay in the tensor cores' 22 bits
+    a_scales: Scales | None = None
+    b_scales: Scales | None = None
+    a_row_index: RowIndex | None = None
+    b_row_index: RowIndex | None = None
 
     def __str__(self) -> str:
         return self.a.value if self.a is self.b else f"{self.a.value}x{self.b.value}"
 
     @property
-    def operands(self) -> int:
-        """They come as a, b, a, b, ...: a shared `a` is given each time."""
-        return 2 * self.parts
+    def dtypes(self) -> Part[DType]:
+        """The type of each tensor of a part."""
+
+        def operand(data: DType, *others: Scales | RowIndex | None) -> Operand[DType]:
+            return Operand(data, *(other.dtype if other else None for other in others))
+
+        return Part(operand(self.a, self.a_scales, self.a_row_index), operand(self.b, self.b_scales, self.b_row_index))
+
+    @functools.cached_property
+    def slots(self) -> tuple[Slot, ...]:
+        """Those that each part fills, in a call's order."""
+        return tuple(self.dtypes.by_slot())
+
+    @property
+    def roles(self) -> frozenset[Role]:
+        return frozenset(slot.role for slot in self.slots)
+
+    @property
+    def has_only_data(self) -> bool:
+        """Whether each operand is one tensor, as a library's GEMM takes it."""
+        return self.roles == {Role.DATA}
+
+    @property
+    def tensor_count(self) -> int:
+        """How many of a call's arguments belong to the parts."""
+        return self.parts * len(self.slots)
+
+    operands = tensor_count
+
+    def group(self, flat: Sequence[T]) -> tuple[Part[T], ...]:
+        """The parts, from a list in a call's order. Whatever follows them in the list is ignored."""
+        width = len(self.slots)
+        starts = range(0, self.tensor_count, width)
+        return tuple(Part.from_slots(zip(self.slots, flat[start : start + width], strict=True)) for start in starts)
+
+    @property
+    def exchanged(self) -> "Product":
+        """With `b` first, as the transposed GEMM has it."""
+        scaled = replace(self, a=self.b, b=self.a, a_scales=self.b_scales, b_scales=self.a_scales)
+        return replace(scaled, a_row_index=self.b_row_index, b_row_index=self.a_row_index)
 
     @property
     def is_mixed(self) -> bool:
-        return self.a.size != self.b.size
+        return self.a.bits != self.b.bits
 
     @property
     def multiplied(self) -> DType:
         """The type in which the tensor cores take the operands."""
-        return self.b if self.b.size > self.a.size else self.a
+        return self.b if self.b.bits > self.a.bits else self.a
 
     @property
     def accumulator(self) -> DType:
-        return DType.I32 if self.multiplied is DType.I8 else self.multiplied.wide
+        if self.multiplied is DType.I8:
+            return DType.F32 if Role.SCALES in self.roles else DType.I32
+        return self.multiplied.wide
 
     @property
     def unfused(self) -> DType:
         """The type in which a library leaves the product."""
-        return self.accumulator if self.multiplied.size == 1 else self.multiplied
+        return self.accumulator if self.multiplied.bits <= 8 else self.multiplied
 
     @property
     def accumulators(self) -> int:
-        """How many products an epilogue reads."""
-        return 2 if self.form is Form.GATED else 1
+        return self.form.accumulators
 
     @property
     def single(self) -> "Product":
+        """One of its parts alone."""
         return replace(self, form=Form.SINGLE, parts=1)

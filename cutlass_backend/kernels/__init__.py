@@ -5,7 +5,7 @@ import itertools
 import re
 
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.ir.problem import Operand, Problem, Sizes
+from cutlass_backend.ir.problem import OperandLayout, Problem, Sizes
 from cutlass_backend.kernels.family import Family
 from cutlass_backend.kernels.ranking import Ranker, rank
 from cutlass_backend.kernels.spec import Device, KernelSpec
@@ -66,5 +66,5 @@ def candidates(
 
 def pointwise(problem: Problem, device: Device, options: Options) -> KernelSpec:
     """The kernel that applies the epilogue to a finished product, whatever the alignment. It cannot reduce."""
-    general = problem.with_operands_alone_aligned(Operand(), Operand())
+    general = problem.with_operands_alone_aligned(OperandLayout(), OperandLayout())
     return KernelSpec("pointwise", general, None, options.fast_math, device.arch)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.ir.operands import Role
 from cutlass_backend.ir.problem import Problem, Sizes
 from cutlass_backend.ir.product import Form
 from cutlass_backend.kernels.spec import Device, Tiling, Walk
@@ -31,6 +32,7 @@ class Family(abc.ABC):
 
     # What it takes. `accept` refuses everything else.
     forms: frozenset[Form] = frozenset({Form.SINGLE})
+    roles: frozenset[Role] = frozenset({Role.DATA})  # the tensors that an operand may have
     reduces: bool = False  # whether an output may be a reduction
     operand_alignment: int = 1  # bytes, of which each operand's address and pitch must be a multiple
 
@@ -58,6 +60,8 @@ class Family(abc.ABC):
             raise UnsupportedError(f"it has no kernel for {product.a.native}")
         if product.form not in self.forms:
             raise UnsupportedError(f"it has no kernel for the {product.form.name.lower()} form")
+        if undeclared := sorted(role.value.replace("_", " ") for role in product.roles - self.roles):
+            raise UnsupportedError(f"it cannot read an operand's {' or '.join(undeclared)}")
         if not self.reduces and any(output.reduction for output in problem.outputs):
             raise UnsupportedError("it has no reductions")
         if min(problem.a.start, problem.b.start) < self.operand_alignment:

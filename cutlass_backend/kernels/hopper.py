@@ -17,11 +17,12 @@ def with_ragged_ends(problem: Problem) -> Problem:
 
 
 def tile_k(problem: Problem) -> int:
-    return LINE_BYTES // problem.product.multiplied.size
+    return problem.product.multiplied.elements_in(LINE_BYTES)
 
 
 def stage_bytes(problem: Problem, tiling: Tiling) -> int:
-    return (tiling.tile_m * problem.product.a.size + tiling.tile_n * problem.product.b.size) * tile_k(problem)
+    product, k = problem.product, tile_k(problem)
+    return product.a.bytes_for(tiling.tile_m * k) + product.b.bytes_for(tiling.tile_n * k)
 
 
 def promotes(product: Product) -> bool:

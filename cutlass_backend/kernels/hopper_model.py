@@ -47,8 +47,8 @@ def _slowest(*times: float) -> float:
 
 def _step(problem: Problem, sizes: Sizes, tiling: Tiling) -> float:
     m, n, product, stage = tiling.tile_m, tiling.tile_n, problem.product, hopper.stage_bytes(problem, tiling)
-    a_bytes = min(m, sizes.m) / tiling.cluster_n * product.a.size * hopper.tile_k(problem)
-    b_bytes = min(n, sizes.n) / tiling.cluster_m * product.b.size * hopper.tile_k(problem)
+    a_bytes = min(m, sizes.m) / tiling.cluster_n * product.a.bytes_for(hopper.tile_k(problem))
+    b_bytes = min(n, sizes.n) / tiling.cluster_m * product.b.bytes_for(hopper.tile_k(problem))
     rows, columns = tiling.grid(sizes)
     stages = (hopper.SHARED_BYTES - 16 * 1024) // stage
     limits = (
@@ -92,7 +92,7 @@ def _times(problem: Problem, sizes: Sizes, tiling: Tiling, device: Device) -> di
             exchange = jobs * _PER_PIECE + (jobs + pieces) * tiling.tile_m * tiling.tile_n * 4 * _PER_PARTIAL_BYTE
             last_wave = main_loop / pieces * (rounds(tail * splits) if splits else _STREAM_K_SLOWDOWN)
             times[splits] = waves * each + last_wave + exchange + epilogue
-    operand_bytes = sizes.batch * sizes.k * (sizes.m * product.a.size + sizes.n * product.b.size)
+    operand_bytes = sizes.batch * (product.a.bytes_for(sizes.m * sizes.k) + product.b.bytes_for(sizes.n * sizes.k))
     memory = operand_bytes * _PER_MEMORY_BYTE / device.sm_count
     memory *= 1 if 1 in tiling.grid(sizes) else _REREAD_SLOWDOWN
     return {key: _START + _CLUSTER_START * (cluster > 1) + _slowest(time, memory) for key, time in times.items()}

@@ -1,6 +1,7 @@
 """Packs the structs of templates/include/cutlass_backend/abi.h."""
 
 import struct
+from dataclasses import replace
 
 from cutlass_backend.ir.fusion import Fusion
 from cutlass_backend.ir.problem import Geometry
@@ -19,4 +20,10 @@ def pack_call(geometry: Geometry, walk: Walk, sm_count: int) -> bytes:
 def data_struct(fusion: Fusion) -> struct.Struct:
     """Packs the stream and the workspace, then an address or a value for each tensor."""
     inputs = "".join(("d" if read.dtype.is_float else "q") if read.by_value else "Q" for read in fusion.inputs)
-    return struct.Struct("QQ" + "Q" * fusion.product.operands + inputs + "Q" * len(fusion.outputs))
+    return struct.Struct("QQ" + "Q" * fusion.product.tensor_count + inputs + "Q" * len(fusion.outputs))
+
+
+def transposed_order(fusion: Fusion) -> list[int]:
+    """For each argument of a kernel that computes the transposed GEMM, its position in the caller's list."""
+    positions = fusion.positions
+    return replace(positions, parts=tuple(part.exchanged for part in positions.parts)).flat()

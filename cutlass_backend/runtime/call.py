@@ -1,6 +1,7 @@
 """Calls a program. This is the code that runs on every step of the user's model."""
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -9,9 +10,10 @@ import torch
 from torch import Tensor
 
 from cutlass_backend.errors import CutlassBackendError, LaunchError, ToolchainError, UnsupportedError, log, warn_once
-from cutlass_backend.ir.fusion import ALIGNMENT, Fusion, Half, Layout, product_shape
+from cutlass_backend.ir.fusion import ALIGNMENT, Fusion, Half, Layout, multiplied_shapes, product_shape
+from cutlass_backend.ir.operands import Arguments, Part
 from cutlass_backend.ir.problem import classify, measure
-from cutlass_backend.ir.product import Form
+from cutlass_backend.ir.product import Product
 from cutlass_backend.kernels.spec import Binary, Device
 from cutlass_backend.runtime import cublaslt, kernel, library
 from cutlass_backend.runtime.kernel import Kernel, Launch, data_of
@@ -37,7 +39,7 @@ def layout_of(argument: Any) -> Layout:
 
 def allocate_outputs(fusion: Fusion, operands: Sequence[Tensor]) -> list[Tensor]:
     """Two halves are one tensor here. `as_outputs` divides it."""
-    tensors, shapes = [], [operand.shape for operand in operands[: fusion.product.operands]]
+    tensors, shapes = [], [operand.shape for operand in operands[: fusion.product.tensor_count]]
     for output, layout in zip(fusion.outputs, fusion.output_layouts(shapes), strict=True):
         if output.half is not Half.RIGHT:
             shape = (*layout.shape[:-1], 2 * layout.shape[-1]) if output.half else layout.shape
@@ -51,26 +53,45 @@ def as_outputs(fusion: Fusion, allocated: Sequence[Tensor]) -> list[Tensor]:
     return [piece for output, tensor in pairs for piece in (tensor.tensor_split(2, -1) if output.half else [tensor])]
 
 
+def _checked_shape(product: Product, part: Part[Tensor]) -> tuple[int, ...]:
+    """The shape of a part's product. Raises LaunchError if its tensors do not fit together."""
+    a, b = part.a.data, part.b.data
+    if a.dim() not in (2, 3) or b.shape[:-1] != (*a.shape[:-2], a.shape[-1]):
+        raise LaunchError(f"cannot multiply shapes {tuple(a.shape)} and {tuple(b.shape)}")
+    for name, operand, scales in (("a", part.a, product.a_scales), ("b", part.b, product.b_scales)):
+        if operand.row_index is not None and operand.row_index.dim() != 1:
+            raise LaunchError(f"the row index of {name} has shape {tuple(operand.row_index.shape)}; expected a vector")
+        if scales and operand.scales is not None:
+            blocks = (scales.block_rows, scales.block_k) if name == "a" else (scales.block_k, scales.block_rows)
+            *batch, height, width = operand.data.shape
+            expected = (*batch, math.ceil(height / blocks[0]), math.ceil(width / blocks[1]))
+            if operand.scales.shape != expected:
+                raise LaunchError(f"the scales of {name} have shape {tuple(operand.scales.shape)}; expected {expected}")
+    return product_shape(*multiplied_shapes(part.map(_shape)))
+
+
 def check_arguments(fusion: Fusion, arguments: Sequence[Any]) -> None:
-    product, inputs = fusion.product, [None if read.by_value else read.dtype for read in fusion.inputs]
-    dtypes = [*[product.a, product.b] * product.parts, *inputs, *(output.dtype for output in fusion.outputs)]
+    """Raises LaunchError unless the arguments have the number, types, device and shapes that the fusion takes."""
+    product = fusion.product
+    dtypes = Arguments[Any](
+        (product.dtypes,) * product.parts,
+        tuple(None if read.by_value else read.dtype for read in fusion.inputs),
+        tuple(output.dtype for output in fusion.outputs),
+    ).flat()
     if len(arguments) != len(dtypes):
         raise LaunchError(f"expected {len(dtypes)} arguments, got {len(arguments)}")
-    operands, _, outputs = fusion.split(arguments)
-    pairs = list(zip(operands[::2], operands[1::2], strict=True))
-    for a, b in pairs:
-        if a.dim() not in (2, 3) or b.shape[:-1] != (*a.shape[:-2], a.shape[-1]):
-            raise LaunchError(f"cannot multiply shapes {tuple(a.shape)} and {tuple(b.shape)}")
-    shapes = [product_shape(a.shape, b.shape) for a, b in pairs]
-    if len({shape[:-1] if product.form is Form.SIBLINGS else shape for shape in shapes}) > 1:
+    named = fusion.arguments(arguments)
+    shapes = [_checked_shape(product, part) for part in named.parts]
+    if len({shape[:-1] if product.form.separate_outputs else shape for shape in shapes}) > 1:
         raise LaunchError(f"the products differ in shape: {shapes}")
-    device = operands[0].device
+    device = arguments[0].device
     for index, (argument, dtype) in enumerate(zip(arguments, dtypes, strict=True)):
         if dtype and (argument.dtype, argument.device) != (dtype.native, device):
             raise LaunchError(
                 f"argument {index} is {argument.dtype} on {argument.device}; expected {dtype.native} on {device}"
             )
-    for output, layout in zip(outputs, fusion.output_layouts([x.shape for x in operands]), strict=True):
+    layouts = fusion.output_layouts([tensor.shape for tensor in arguments[: product.tensor_count]])
+    for output, layout in zip(named.outputs, layouts, strict=True):
         if output.shape != layout.shape:
             raise LaunchError(f"an output has shape {tuple(output.shape)}; expected {layout.shape}")
 

@@ -16,7 +16,7 @@ import torch
 from cutlass_backend.errors import LaunchError, ToolchainError, UnsupportedError
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.fusion import ALIGNMENT, Fusion, Layout
-from cutlass_backend.ir.problem import Axis, View, measure
+from cutlass_backend.ir.problem import Axis, View, measure, named_views
 from cutlass_backend.runtime.kernel import Launch
 from cutlass_backend.runtime.recipe import recipe_for
 
@@ -99,7 +99,9 @@ class Matmul:
     def _describe(self, fusion: Fusion, layouts: Sequence[Layout]) -> None:
         lt, product, result = self._lt, fusion.product, fusion.outputs[0].dtype
         recipe, geometry = recipe_for(fusion), measure(fusion, layouts)
-        (right, left), inputs, (output,) = fusion.split(geometry.views)
+        views, positions = named_views(fusion, geometry), fusion.positions
+        (part,), inputs, (output,) = views.parts, views.inputs, views.outputs
+        right, left = part.a.data, part.b.data
         self._batch, names = geometry.sizes.batch, lt.MatmulDescAttribute
 
         # The inputs that the library takes through attributes, and the one that is its C.
@@ -117,17 +119,24 @@ class Matmul:
         if len(matrices) > 1 or not all(inputs[index].aligned for index in pointers.values()):
             raise UnsupportedError("it adds one matrix and one aligned bias at most, and needs aligned scales")
         source, beta = matrices[0] if matrices else (len(inputs), 0)
-        self._pointers = [(attribute, 2 + index) for attribute, index in pointers.items()]
-        self._places = (*((0, 1) if geometry.transposed else (1, 0)), 2 + source, 2 + len(inputs))  # of A, B, C and D
+        self._pointers = [(attribute, positions.inputs[index]) for attribute, index in pointers.items()]
+        # The library's A is our `b`, unless our own geometry is transposed too.
+        places, types = positions.parts[0], product.dtypes
+        if not geometry.transposed:
+            places, types = places.exchanged, types.exchanged
+        c_place = (*positions.inputs, *positions.outputs)[source]
+        self._places = (places.a.data, places.b.data, c_place, positions.outputs[0])  # of A, B, C and D
         self._factors = torch.tensor([recipe.product.factor, beta], dtype=product.accumulator.native, device="cpu")
 
         a, b = (view if _column_major(view) else view.transposed for view in (left, right.transposed))
         c, d = [*inputs, output][source].transposed, output.transposed
         if not (all(map(_column_major, (a, b, d))) and _column_major(c, may_repeat=True)):
             raise UnsupportedError("it cannot take these strides")
-        dtypes = [*((product.a, product.b)[place] for place in self._places[:2]), result, result]
+        dtypes = [types.a.data, types.b.data, result, result]
         self._matrices = [*map(self._matrix, (a, b, c, d), dtypes)]
-        self._alignments = [ALIGNMENT if v.aligned else t.size for v, t in zip((a, b, c, d), dtypes, strict=True)]
+        self._alignments = [
+            ALIGNMENT if v.aligned else t.bytes_for(1) for v, t in zip((a, b, c, d), dtypes, strict=True)
+        ]
 
         self._operation = lt.matmul_desc_create(_compute_type(product.a), _data_type(product.accumulator))
         weakref.finalize(self, lt.matmul_desc_destroy, self._operation)

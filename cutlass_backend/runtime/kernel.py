@@ -62,8 +62,7 @@ class Kernel:
         call = functools.cache(lambda carveout: abi.pack_call(geometry, walk, usable_sms(self._sm_count, carveout)))
         pack, native, handle, device = abi.data_struct(fusion).pack, self._launch, self._handle, self.device
         current_stream = torch._C._cuda_getCurrentRawStream
-        order = [i ^ (i < fusion.product.operands) for i in range(len(geometry.views))]
-        exchange = operator.itemgetter(*order) if geometry.transposed else None
+        exchange = operator.itemgetter(*abi.transposed_order(fusion)) if geometry.transposed else None
 
         def launch(data: Sequence[Any], workspace: int = 0) -> None:
             packed = pack(current_stream(device), workspace, *(exchange(data) if exchange else data))
@@ -93,5 +92,5 @@ def data_of(fusion: Fusion, arguments: Sequence[Any]) -> list[Any]:
     """What a Launch takes, from the operands, the inputs and the outputs."""
     address = torch.Tensor.data_ptr
     inputs = [(float if read.dtype.is_float else int) if read.by_value else address for read in fusion.inputs]
-    readers: list[Any] = [*[address] * fusion.product.operands, *inputs, *[address] * len(fusion.outputs)]
+    readers: list[Any] = [*[address] * fusion.product.tensor_count, *inputs, *[address] * len(fusion.outputs)]
     return [read(argument) for read, argument in zip(readers, arguments, strict=True)]

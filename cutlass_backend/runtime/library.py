@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,8 +14,9 @@ from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.ir import interpreter
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.fusion import Fusion, Input, Layout, Workload, matrix_strides, product_shape
-from cutlass_backend.ir.problem import Geometry, Problem, classify, covers, matrix_view, measure
-from cutlass_backend.ir.product import Form, Product
+from cutlass_backend.ir.operands import Part, flatten
+from cutlass_backend.ir.problem import Geometry, Problem, classify, covers, matrix_view, measure, named_views
+from cutlass_backend.ir.product import Product
 from cutlass_backend.kernels.spec import Walk
 from cutlass_backend.runtime.kernel import Kernel
 
@@ -25,7 +27,7 @@ Runner = Callable[[Sequence[Any], Sequence[Any]], object]
 def _is_bare(fusion: Fusion, *ops: str) -> bool:
     """Whether the fusion is one product in a library's own type, and these ops."""
     outputs = [(output.dtype, output.reduction) for output in fusion.outputs]
-    ordinary = fusion.product.form is Form.SINGLE and outputs == [(fusion.product.unfused, None)]
+    ordinary = fusion.product.parts == 1 and outputs == [(fusion.product.unfused, None)]
     return ordinary and sorted(node.op for node in fusion.epilogue.nodes) == sorted(["acc", *ops])
 
 
@@ -39,7 +41,7 @@ def _is_addmm(fusion: Fusion) -> bool:
 def _multiply(product: Product, a: Tensor, b: Tensor, out: Tensor) -> Tensor:
     if product.is_mixed:
         a, b = a.to(out.dtype), b.to(out.dtype)
-    elif product.a.size == 1 and not out.is_contiguous():
+    elif product.a.bits == 8 and not out.is_contiguous():
         return out.copy_(_multiply(product, a, b, out.new_empty(out.shape)))
     elif product.a is DType.I8:
         return torch._int_mm(a, b, out=out)
@@ -58,7 +60,9 @@ def _after_product(fusion: Fusion) -> Fusion:
 def pointwise_problem(workload: Workload) -> Problem | None:
     """What to build the pointwise kernel for, if it can do this epilogue. Siblings run it one after the other."""
     fusion, layouts = workload.fusion.apart((*workload.layouts, *workload.output_layouts))[0]
-    if not fusion.product.a.in_kernels or any(output.reduction for output in fusion.outputs):
+    if not (fusion.product.a.in_kernels and fusion.product.has_only_data) or any(
+        output.reduction for output in fusion.outputs
+    ):
         return None
     fusion = _after_product(fusion)
     return classify(fusion, measure(fusion, layouts), check_operands=False)
@@ -67,40 +71,56 @@ def pointwise_problem(workload: Workload) -> Problem | None:
 def _product_layout(fusion: Fusion, layouts: Sequence[Layout]) -> tuple[Layout, bool]:
     """The layout of each unfused product, and whether the first output can hold the first one."""
     output, dtype, column_major = fusion.outputs[0], fusion.product.unfused, _after_product(fusion).transposed
+    named = fusion.arguments(layouts)
     if (output.dtype, output.column_major, output.reduction) == (dtype, column_major, None):
-        return fusion.split(layouts)[2][0], True
-    shape = product_shape(layouts[0].shape, layouts[1].shape)
+        return named.outputs[0], True
+    shape = product_shape(named.parts[0].a.data.shape, named.parts[0].b.data.shape)
     return Layout(shape, matrix_strides(shape, dtype, column_major, padded=False)), False
 
 
 def _accumulators(fusion: Fusion, layouts: Sequence[Layout]) -> Callable[[Sequence[Any]], list[Tensor]]:
     product, (layout, in_place) = fusion.product, _product_layout(fusion, layouts)
-    first, dtype = product.operands + len(fusion.inputs), product.unfused.native
+    positions, dtype, sums = fusion.positions, product.unfused.native, product.form.sums_products
 
     def compute(arguments: Sequence[Any]) -> list[Tensor]:
         products: list[Tensor] = []
-        for index in range(0, product.operands, 2):
-            a, b = arguments[index : index + 2]
-            if products and product.form is Form.SUMMED and product.a is product.b is product.unfused:
+        for part in positions.parts:
+            a, b = arguments[part.a.data], arguments[part.b.data]
+            if products and sums and product.a is product.b is product.unfused:
                 (Tensor.addmm_ if a.dim() == 2 else Tensor.baddbmm_)(products[0], a, b)
-                continue
-            reuse = in_place and not products
-            out = arguments[first] if reuse else a.new_empty_strided(layout.shape, layout.strides, dtype=dtype)
-            products.append(_multiply(product, a, b, out))
-        return [functools.reduce(Tensor.add_, products)] if product.form is Form.SUMMED else products
+            elif in_place and not products:
+                products.append(_multiply(product, a, b, arguments[positions.outputs[0]]))
+            else:
+                products.append(
+                    _multiply(product, a, b, a.new_empty_strided(layout.shape, layout.strides, dtype=dtype))
+                )
+        return [functools.reduce(Tensor.add_, products)] if sums else products
 
     return compute
 
 
-def _interpreted(fusion: Fusion, layouts: Sequence[Layout]) -> Runner:
-    accumulators, dtype = _accumulators(fusion, layouts), fusion.product.accumulator.native
+def _with_eager_epilogue(fusion: Fusion, layouts: Sequence[Layout]) -> Runner:
+    accumulators, dtype, positions = _accumulators(fusion, layouts), fusion.product.accumulator.native, fusion.positions
 
     def run(arguments: Sequence[Any], _: Sequence[Any]) -> None:
-        _, inputs, outputs = fusion.split(arguments)
+        inputs, outputs = [arguments[i] for i in positions.inputs], [arguments[i] for i in positions.outputs]
         if outputs[0].numel():
             results = interpreter.finish(fusion, [acc.to(dtype, copy=True) for acc in accumulators(arguments)], inputs)
             for output, result in zip(outputs, results, strict=True):
                 output.copy_(result)
+
+    return run
+
+
+def _interpreted(fusion: Fusion) -> Runner:
+    """For operands with scales or a row index, which cuBLAS cannot read. fp64 holds integer sums exactly."""
+    accumulator = fusion.product.accumulator
+    dtype = torch.float64 if accumulator is DType.I32 else accumulator.native
+
+    def run(arguments: Sequence[Any], _: Sequence[Any]) -> None:
+        outputs = fusion.arguments(arguments).outputs
+        for output, result in zip(outputs, interpreter.run(fusion, arguments, dtype), strict=True):
+            output.copy_(result)
 
     return run
 
@@ -112,15 +132,16 @@ def _with_kernel(fusion: Fusion, layouts: Sequence[Layout], kernel: Kernel) -> R
         raise UnsupportedError("the inputs' strides are not of the kind that was compiled for")
     view = matrix_view(_product_layout(fusion, layouts)[0])
     view = view.transposed if geometry.transposed else view
-    operands, accumulators = fusion.product.operands, _accumulators(fusion, layouts)
-    # The kernel takes the products in place of one pair of operands.
-    views = (view, view, *geometry.views[operands:])
-    alone = Geometry(replace(geometry.sizes, n=view.columns), views, False, (view.columns,))
+    # The kernel takes the products in the slots of one part: the first as `a`, and a gate's second as `b`.
+    views = replace(named_views(after, geometry), parts=(Part.of(view, view),)).flat()
+    alone = Geometry(replace(geometry.sizes, n=view.columns), tuple(views), False, (view.columns,))
     launch = kernel.bind(replace(fusion, product=fusion.product.single), alone, Walk())
+    accumulators, first_input = _accumulators(fusion, layouts), fusion.product.tensor_count
+    in_slots = operator.itemgetter(*flatten([Part.of(0, -1)]))
 
     def run(arguments: Sequence[Any], data: Sequence[Any]) -> None:
         products = accumulators(arguments)
-        launch((products[0].data_ptr(), products[-1].data_ptr(), *data[operands:]))
+        launch((*map(Tensor.data_ptr, in_slots(products)), *data[first_input:]))
 
     return run
 
@@ -140,11 +161,17 @@ def _in_turn(fusion: Fusion, layouts: Sequence[Layout], pointwise: Kernel | None
 def runner(fusion: Fusion, layouts: Sequence[Layout], pointwise: Kernel | None) -> Runner:
     if fusion.copies > 1:
         return _in_turn(fusion, layouts, pointwise)
+    if not fusion.product.has_only_data:
+        return _interpreted(fusion)
+    positions = fusion.positions
+    a, b, out = positions.parts[0].a.data, positions.parts[0].b.data, positions.outputs[0]
     if _is_bare(fusion):
-        return lambda arguments, _: _multiply(fusion.product, *arguments)
-    if _is_addmm(fusion) and len(layouts[0].shape) == 2 and len(layouts[2].shape) == 1:
-        return lambda arguments, _: torch.addmm(arguments[2], arguments[0], arguments[1], out=arguments[3])
+        return lambda arguments, _: _multiply(fusion.product, arguments[a], arguments[b], arguments[out])
+    if _is_addmm(fusion):
+        (bias,) = positions.inputs
+        if len(layouts[a].shape) == 2 and len(layouts[bias].shape) == 1:
+            return lambda arguments, _: torch.addmm(arguments[bias], arguments[a], arguments[b], out=arguments[out])
     if pointwise:
         with contextlib.suppress(UnsupportedError):
             return _with_kernel(fusion, layouts, pointwise)
-    return _interpreted(fusion, layouts)
+    return _with_eager_epilogue(fusion, layouts)

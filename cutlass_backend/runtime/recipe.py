@@ -7,7 +7,6 @@ from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.epilogue import Node
 from cutlass_backend.ir.fusion import Fusion, Input
-from cutlass_backend.ir.product import Form
 
 _ACTIVATIONS = {"relu": "RELU", "gelu_tanh": "GELU"}  # its GELU is the tanh form
 _MAX_NODES = 20
@@ -58,8 +57,10 @@ def _scales(fusion: Fusion, node: Node) -> tuple[int, ...]:
 def recipe_for(fusion: Fusion) -> Recipe:
     """Raises UnsupportedError unless cuBLASLt's own epilogues compute the whole fusion."""
     product, (output, *others), epilogue = fusion.product, fusion.outputs, fusion.epilogue
-    if product.form is not Form.SINGLE or others or output.reduction:
+    if product.parts > 1 or others or output.reduction:
         raise UnsupportedError("it computes one product with one output")
+    if not product.has_only_data:
+        raise UnsupportedError("it takes no operand with block scales or a row index")
     fp8 = product.a.is_fp8 and product.b.is_fp8
     results = (DType.BF16, DType.F16, DType.F32) if fp8 else (product.unfused, product.accumulator)
     if not (fp8 or product.a is product.b) or output.dtype not in results:

@@ -14,7 +14,7 @@ from cutlass_backend.autotune.ahead import device_for
 from cutlass_backend.autotune.task import Sample
 from cutlass_backend.codegen.render import render
 from cutlass_backend.errors import BuildError, ChildError, ToolchainError
-from cutlass_backend.ir.problem import Access, Operand, Problem
+from cutlass_backend.ir.problem import Access, OperandLayout, Problem
 from cutlass_backend.jit import pool as pool_module
 from cutlass_backend.jit import toolchain
 from cutlass_backend.jit.cache import Kind
@@ -57,7 +57,7 @@ def test_every_row_of_the_op_table_builds_for_turing():
     for name, dtype in table.ROWS:
         fusion = table.fusion(name, dtype, table.operands(name, dtype, "cpu"))
         accesses = [tuple(Access(x.dtype) for x in tensors) for tensors in (fusion.inputs, fusion.outputs)]
-        problem = Problem(fusion.product, Operand(), Operand(), *accesses, fusion.epilogue)
+        problem = Problem(fusion.product, OperandLayout(), OperandLayout(), *accesses, fusion.epilogue)
         spec = kernels.pointwise(problem, device_for(75), config.current())
         text, row = render(spec), f"{name}_{dtype.value}"
         functors.append(f"namespace {row} {{ {text[text.index('struct Functor') : text.index('using Kernel')]} }}")

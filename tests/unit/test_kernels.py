@@ -14,7 +14,7 @@ from cutlass_backend.errors import FormatError, LaunchError, UnsupportedError
 from cutlass_backend.ir import interpreter
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.fusion import Layout
-from cutlass_backend.ir.problem import Sizes, classify, covers, geometry_of
+from cutlass_backend.ir.problem import Sizes, classify, covers, geometry_of, named_views
 from cutlass_backend.kernels import lean
 from cutlass_backend.kernels.spec import STREAM_K, Binary, Device, KernelSpec, Schedule, Tiling, Walk
 from cutlass_backend.runtime.call import FusedGemm
@@ -48,8 +48,8 @@ def test_views_address_the_elements_that_the_interpreter_reads(seed):
     trial = sweep.trial("lean", seed, 3)
     each = min((run for run, _ in trial.runs), key=lambda run: geometry_of(run).sizes.volume)
     geometry, arguments = geometry_of(each), Tensors(torch.device("cpu")).arguments(each)
-    _, views, _ = each.fusion.split(geometry.views)
-    for read, view, tensor in zip(each.fusion.inputs, views, each.fusion.split(arguments)[1], strict=True):
+    views = named_views(each.fusion, geometry).inputs
+    for read, view, tensor in zip(each.fusion.inputs, views, each.fusion.arguments(arguments).inputs, strict=True):
         view = view.transposed if geometry.transposed else view
         shape = (geometry.sizes.batch, view.rows, view.columns)
         if not read.by_value:

@@ -54,8 +54,8 @@ def make(product, outputs, batch=(), swapped=False, m=40, op="add"):
 def variants(types, form, outputs, op="add"):
     product = Product(*types, *form)
     yield make(product, OUTPUTS[outputs], op=op)
-    yield make(product, OUTPUTS[outputs], swapped=True, m=1 if product.a.size > 1 else 17, op=op)
-    if product.a.size > 1:
+    yield make(product, OUTPUTS[outputs], swapped=True, m=1 if product.a.bits > 8 else 17, op=op)
+    if product.a.bits > 8:
         yield make(product, OUTPUTS[outputs], batch=(2,), op=op)
 
 
@@ -89,7 +89,7 @@ def test_a_bare_product(types):
     epilogue = builder.finish([builder.accumulator(product.accumulator)])
     for column_major, m in itertools.product((False, True), (40, 0)):
         fusion = Fusion(product, (), (Output(product.unfused, column_major),), epilogue)
-        if m or product.a.size > 1:
+        if m or product.a.bits > 8:
             assert_right(Workload(fusion, (Layout((m, 32), (32, 1)), Layout((32, 48), (1, 32)))))
 
 
@@ -126,7 +126,7 @@ def test_the_pointwise_kernel_gets_the_products(types, form):
             run = library.runner(workload.fusion, [*map(call.layout_of, arguments)], kernel)
             run(arguments, [tensor.data_ptr() for tensor in arguments])
             product, by_columns = workload.fusion.product, outputs == "column-major" and form[0] is not Form.GATED
-            exact = interpreter.multiply(product, given[: product.operands], torch.float64)
+            exact = interpreter.accumulate(product, product.group(given), torch.float64)
             for got, expected in zip(kernel.products, exact, strict=True):
                 assert ((got.mT if by_columns else got) - expected).norm() <= 0.01 * expected.norm(), workload
             assert kernel.strides == {1} or (outputs, form[0]) == ("column-major", Form.GATED)

@@ -25,7 +25,7 @@ def test_every_kernel_covers_its_problem_and_fits_the_card(arch):
         for spec in specs("sm80", each, arch):
             problem, tiling = spec.problem, spec.tiling
             config = sm80.FAMILY.configure(problem, tiling, arch)
-            line = tiling.tile_m * problem.product.a.size + tiling.tile_n * problem.product.b.size
+            line = problem.product.a.bytes_for(tiling.tile_m) + problem.product.b.bytes_for(tiling.tile_n)
             assert covers(problem, classify(each.fusion, geometry_of(each)))
             assert config.stages * config.tile_k * line <= KILOBYTES[arch] * 1024
             assert (config.stages == 2) == (arch == 75 or min(problem.a.whole, problem.b.whole) < 4)

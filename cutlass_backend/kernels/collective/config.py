@@ -25,14 +25,14 @@ def can_use_tma(access: Access) -> bool:
 def configure(problem: Problem, tiling: Tiling, arch: int) -> CollectiveConfig:
     """Gives tensors TMA buffers, outputs first, while the main loop keeps enough stages. The rest move directly."""
     subtile = (64 if tiling.ping_pong else 128) * 32
-    vectors = sum(tiling.tile_n * access.dtype.size + 128 for access in problem.inputs)
+    vectors = sum(access.dtype.bytes_for(tiling.tile_n) + 128 for access in problem.inputs)
     main = [can_use_tma(access) for access in problem.outputs].index(True)
-    main_bytes = subtile * _STORE_STAGES * problem.outputs[main].dtype.size
+    main_bytes = problem.outputs[main].dtype.bytes_for(subtile * _STORE_STAGES)
     room = hopper.SHARED_BYTES - 4096 - vectors - _MIN_STAGES * hopper.stage_bytes(problem, tiling) - main_bytes
 
     def claim(access: Access, stages: int) -> bool:
         nonlocal room
-        needed = subtile * stages * access.dtype.size
+        needed = access.dtype.bytes_for(subtile * stages)
         if not can_use_tma(access) or needed > room:
             return False
         room -= needed

@@ -55,25 +55,27 @@ def _mma(product: Product, tiling: Tiling) -> str:
     a, b = (_MMA_TYPES.get(dtype, dtype.name) for dtype in (product.b if product.is_mixed else product.a, product.b))
     types = ("F32" if product.accumulator.is_float else "S32") + a + b
     source = "RS" if product.is_mixed else "SS" if product.b.is_half else "SS_TN"
-    return f"MMA_64x{tiling.tile_n}x{32 // product.b.size}_{types}_{source}"
+    return f"MMA_64x{tiling.tile_n}x{product.b.elements_in(32)}_{types}_{source}"
 
 
 def _fit(problem: Problem, tiling: Tiling, inputs: tuple[bool, ...], outputs: tuple[bool, ...]) -> Buffers | None:
     """The best division of shared memory with these tensors on TMA, if there is one."""
 
-    def sizes(accesses: tuple[Access, ...], chosen: tuple[bool, ...]) -> list[int]:
-        return [access.dtype.size for access in itertools.compress(accesses, chosen)]
+    def bits(accesses: tuple[Access, ...], chosen: tuple[bool, ...]) -> list[int]:
+        return [access.dtype.bits for access in itertools.compress(accesses, chosen)]
 
-    read, written = sizes(problem.inputs, inputs), sizes(problem.outputs, outputs)
+    read, written = bits(problem.inputs, inputs), bits(problem.outputs, outputs)
     product, warps, stage = problem.product, 4 * hopper.consumers(tiling), hopper.stage_bytes(problem, tiling)
     crowded = _slabs(tiling) * tiling.tile_n // 2 >= (96 if hopper.consumers(tiling) == 3 else 192)
     fits = []
     for chunk_n, input_depth, output_depth in _RINGS:
-        if tiling.tile_n // product.accumulators % chunk_n or chunk_n * max(read + written, default=1) > 128:
+        widest_line = chunk_n * max(read + written, default=0) // 8
+        if tiling.tile_n // product.accumulators % chunk_n or widest_line > hopper.LINE_BYTES:
             continue
         if chunk_n == 64 and len(problem.outputs) > 1 and crowded:  # the results would spill
             continue
-        buffers = warps * (16 * chunk_n * (input_depth * sum(read) + output_depth * sum(written)) + 8 * input_depth)
+        rings = 16 * chunk_n * (input_depth * sum(read) + output_depth * sum(written)) // 8  # bytes, of one warp
+        buffers = warps * (rings + 8 * input_depth)
         stages = min((hopper.SHARED_BYTES - buffers - 8) // (stage + 16), _MAX_STAGES)  # a barrier is 8 bytes
         if stages >= _MIN_STAGES:
             fits.append(Buffers(stages, chunk_n, input_depth, output_depth, inputs, outputs))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.fusion import ALIGNMENT
-from cutlass_backend.ir.problem import Operand, Problem, Sizes
+from cutlass_backend.ir.problem import OperandLayout, Problem, Sizes
 from cutlass_backend.ir.product import Product
 from cutlass_backend.kernels.family import Family, Shortlist
 from cutlass_backend.kernels.sm80 import config
@@ -56,9 +56,9 @@ class Sm80(Family):
         _check_types(problem, arch)
         widths = (ALIGNMENT, config.ASYNC_BYTES) if config.is_asynchronous(problem, arch) else (ALIGNMENT,)
 
-        def coarse(operand: Operand, dtype: DType) -> Operand:
-            width = next((width for width in widths if width <= operand.whole), dtype.size)
-            return Operand(operand.k_major, width, width)
+        def coarse(operand: OperandLayout, dtype: DType) -> OperandLayout:
+            width = next((width for width in widths if width <= operand.whole), dtype.bytes_for(1))
+            return OperandLayout(operand.k_major, width, width)
 
         return problem.with_operands_alone_aligned(
             coarse(problem.a, problem.product.a), coarse(problem.b, problem.product.b)
@@ -74,8 +74,8 @@ class Sm80(Family):
         """A narrow load costs as much as a wide one."""
         m, n, product = tiling.tile_m, tiling.tile_n, problem.product
         tile_k = config.configure(problem, tiling, device.arch).tile_k
-        multiply = m * n * tile_k * product.b.size / 2 / _MACS_PER_CYCLE
-        loads = tile_k * (m * product.a.size / problem.a.whole + n * product.b.size / problem.b.whole)
+        multiply = m * n * tile_k * product.b.bits / 16 / _MACS_PER_CYCLE
+        loads = tile_k * (product.a.bytes_for(m) / problem.a.whole + product.b.bytes_for(n) / problem.b.whole)
         fetch = loads * ALIGNMENT / _L2_BYTES_PER_CYCLE
         main_loop = math.ceil(sizes.k / tile_k) * (max(multiply, fetch) + min(multiply, fetch) / 4 + _STEP_CYCLES)
         epilogue = m * n / 64 * (2 + len(problem.epilogue.ops) + len(problem.inputs) + len(problem.outputs))

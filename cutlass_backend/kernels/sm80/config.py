@@ -46,11 +46,11 @@ def configure(problem: Problem, tiling: Tiling, arch: int) -> Sm80Config:
     product, (warp_m, warp_n) = problem.product, WARP_TILES[tiling.tile_m, tiling.tile_n]
     limit = _SHARED_KILOBYTES.get(arch, _SHARED_KILOBYTES[ADA]) * 1024
     room = limit * (tiling.tile_m // warp_m) * (tiling.tile_n // warp_n) // 8 - 512
-    bytes_per_k = tiling.tile_m * product.a.size + tiling.tile_n * product.b.size
-    tile_k, stages = 64 // product.a.size, 2
+    bytes_per_k = product.a.bytes_for(tiling.tile_m) + product.b.bytes_for(tiling.tile_n)
+    tile_k, stages = product.a.elements_in(64), 2
     if is_asynchronous(problem, arch):
         wide = min(problem.a.whole, problem.b.whole) == ALIGNMENT and not product.is_mixed
         if wide and _MIN_STAGES * 2 * tile_k * bytes_per_k <= room:
             tile_k *= 2
         stages = min(max(room // (tile_k * bytes_per_k), _MIN_STAGES), _MAX_STAGES)
-    return Sm80Config(tile_k, warp_m, warp_n, (32 if arch >= AMPERE else 16) // product.b.size, stages, limit)
+    return Sm80Config(tile_k, warp_m, warp_n, product.b.elements_in(32 if arch >= AMPERE else 16), stages, limit)
