@@ -35,8 +35,8 @@ def _without_gpu() -> None:
     import torch
 
     from cutlass_backend.autotune import ahead
-    from cutlass_backend.inductor.planner import plan_graph
-    from cutlass_backend.inductor.region import Rules
+    from cutlass_backend.inductor.graph.region import Rules
+    from cutlass_backend.inductor.plan.planner import plan_graph
     from cutlass_backend.inductor.trace import trace
     from cutlass_backend.ir.fusion import Workload
 

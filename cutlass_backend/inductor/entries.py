@@ -7,8 +7,8 @@ import torch
 from torch.fx import Node
 
 from cutlass_backend.autotune.task import INDUCTOR, Decision
-from cutlass_backend.inductor.plan import Plan
-from cutlass_backend.inductor.symbolic import value_of
+from cutlass_backend.inductor.aten.symbolic import value_of
+from cutlass_backend.inductor.plan.gemm_plan import Plan
 from cutlass_backend.reporting import Entry
 
 _TORCH = str(Path(torch.__file__).parent)

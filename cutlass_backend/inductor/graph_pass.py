@@ -20,14 +20,15 @@ from cutlass_backend.autotune import standalone, tuner
 from cutlass_backend.autotune.gpu import Gpu
 from cutlass_backend.autotune.task import Decision, Sample
 from cutlass_backend.errors import CacheError, CutlassBackendError, ToolchainError, log, warn_once
-from cutlass_backend.inductor import composites, siblings
+from cutlass_backend.inductor.aten.symbolic import value_of
 from cutlass_backend.inductor.entries import describe
-from cutlass_backend.inductor.plan import Plan
-from cutlass_backend.inductor.planner import plan_graph
-from cutlass_backend.inductor.region import Rules
-from cutlass_backend.inductor.rewrite import Rewriter, restore_saved
+from cutlass_backend.inductor.graph.region import Rules
+from cutlass_backend.inductor.lower.rewrite import Rewriter, restore_saved
+from cutlass_backend.inductor.plan import siblings
+from cutlass_backend.inductor.plan.gemm_plan import Plan
+from cutlass_backend.inductor.plan.planner import plan_graph
+from cutlass_backend.inductor.prepare import decompose
 from cutlass_backend.inductor.settings import TorchSettings, options_in_effect
-from cutlass_backend.inductor.symbolic import value_of
 from cutlass_backend.jit import toolchain
 from cutlass_backend.jit.cache import Cache, Kind
 from cutlass_backend.jit.pool import Pool
@@ -130,7 +131,7 @@ class FusionPass(GraphPass):
         run_passes(self.previous, graph, is_inference)
         options = options_in_effect(self.options)
         restore_saved(graph)
-        with composites.taken_apart(graph):
+        with decompose.taken_apart(graph):
             plans = self.plan(graph, options)
             decided = dict(zip(plans, self.decide(plans, options), strict=True))
             settled = siblings.settle(decided)

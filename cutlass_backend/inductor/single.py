@@ -7,14 +7,14 @@ from torch.fx import GraphModule
 
 from cutlass_backend import reporting
 from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.inductor.aten.pointwise import constant_of
 from cutlass_backend.inductor.entries import describe
+from cutlass_backend.inductor.graph.graph_info import is_view
+from cutlass_backend.inductor.graph.region import Rules
 from cutlass_backend.inductor.graph_pass import decide
-from cutlass_backend.inductor.plan import Plan
-from cutlass_backend.inductor.planner import plan_graph
-from cutlass_backend.inductor.pointwise import constant_of
-from cutlass_backend.inductor.region import Rules
-from cutlass_backend.inductor.rewrite import Rewriter
-from cutlass_backend.inductor.survey import is_view
+from cutlass_backend.inductor.lower.rewrite import Rewriter
+from cutlass_backend.inductor.plan.gemm_plan import Plan
+from cutlass_backend.inductor.plan.planner import plan_graph
 from cutlass_backend.inductor.trace import trace
 from cutlass_backend.jit.cache import Cache
 from cutlass_backend.options import Options

@@ -12,7 +12,7 @@ from torch._inductor.virtualized import V
 from cutlass_backend import config
 from cutlass_backend.autotune.task import Decision
 from cutlass_backend.inductor.graph_pass import FusionPass, rules_for
-from cutlass_backend.inductor.planner import plan_graph
+from cutlass_backend.inductor.plan.planner import plan_graph
 from cutlass_backend.inductor.trace import trace
 from cutlass_backend.ir import interpreter
 

@@ -10,7 +10,7 @@ from torch._inductor.utils import run_and_get_code
 from cutlass_backend import config
 from cutlass_backend.autotune.measure.tensors import Tensors
 from cutlass_backend.autotune.task import INDUCTOR, Decision, Overhead, Trial
-from cutlass_backend.inductor import planner, siblings
+from cutlass_backend.inductor.plan import planner, siblings
 from cutlass_backend.inductor.trace import trace
 from cutlass_backend.ir.fusion import Half
 from cutlass_backend.ir.problem import classify, geometry_of

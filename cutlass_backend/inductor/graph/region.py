@@ -1,0 +1,76 @@
+"""A region: one kernel's GEMMs, with the nodes that are fused into them."""
+
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, replace
+
+from torch.fx import Node
+
+from cutlass_backend.inductor.graph.gemm_group import Core
+from cutlass_backend.inductor.graph.graph_info import is_view
+from cutlass_backend.inductor.graph.index_map import Frame
+from cutlass_backend.inductor.graph.pending_view import Argument
+from cutlass_backend.inductor.graph.reduction import Reduced
+from cutlass_backend.ir.fusion import Fusion
+
+# The GEMMs, and pointwise ops and views that depend on them, in the graph's order.
+Members = Mapping[Node, Frame]
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What may be fused, and how it is rounded."""
+
+    epilogues: bool = True
+    aux_inputs: bool = True
+    round_every_op: bool = False  # Inductor's emulate_precision_casts
+    host_tensors: bool = True  # not under CUDA graphs, which would freeze their values
+    several_products: bool = True  # where a contender has such a kernel for the card
+    reductions: bool = True  # likewise
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    core: Core
+    members: Members
+    absorbed: frozenset[Node]  # producers of its inputs, computed in the epilogue too
+    inputs: tuple[Argument, ...]
+    results: tuple[Node, ...]  # the members that are the fusion's first outputs
+    fusion: Fusion
+    reductions: tuple[Reduced, ...] = ()  # whose partial results are its other outputs
+    shared: frozenset[Node] = frozenset()  # computed for the reductions, and left in the graph for their other users
+
+    @property
+    def gemm(self) -> Node:
+        return self.core.gemms[0]
+
+    @property
+    def arguments(self) -> tuple[Argument, ...]:
+        return (*self.core.operands, *self.inputs)
+
+    def with_core(self, core: Core) -> "Region":
+        return replace(self, core=core, fusion=replace(self.fusion, product=core.product))
+
+
+@dataclass(frozen=True, eq=False)
+class Rival:
+    """The part of a region that Inductor would run on its own. The rest would ride in its neighbours."""
+
+    core: Core
+    members: Members
+    absorbed: frozenset[Node]
+
+
+def outside_users(node: Node, inside: Container[Node]) -> list[Node]:
+    """The nodes outside the region that use a member, directly or through views inside it."""
+    users, stack = [], [node]
+    while stack:
+        for user in stack.pop().users:
+            if user not in inside:
+                users.append(user)
+            elif is_view(user):
+                stack.append(user)
+    return users
+
+
+def results_of(members: Members) -> list[Node]:
+    return [node for node in members if not is_view(node) and outside_users(node, members)]

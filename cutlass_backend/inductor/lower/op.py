@@ -1,0 +1,148 @@
+"""The op that stands for a fused GEMM in a graph, and its lowering to a direct call in Inductor's generated code."""
+
+import functools
+import typing
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+from torch._inductor import ir, lowering
+from torch._inductor.virtualized import V
+from torch._prims_common import is_contiguous_or_false
+from torch.fx import Node
+
+from cutlass_backend import serial
+from cutlass_backend.inductor.aten.symbolic import bytes_of, expression, shape_of, strides_of, value_of
+from cutlass_backend.inductor.graph.graph_info import base, is_view
+from cutlass_backend.ir.fusion import Fusion, Half, Output
+from cutlass_backend.runtime import call
+from cutlass_backend.runtime.program import decode
+
+# `tensors` are the operands and the inputs that are tensors. `numbers` are the inputs at the positions `number_slots`.
+_library = torch.library.Library("cutlass_backend", "DEF")
+_ARGUMENTS = "(Tensor[] tensors, Scalar[] numbers, int[] number_slots, str program)"
+# cpp_wrapper cannot unpack a list of one tensor, so one output has an op of its own.
+_library.define(f"gemm{_ARGUMENTS} -> Tensor")
+_library.define(f"gemm_multi{_ARGUMENTS} -> Tensor[]")
+
+_shared = functools.cache(call.load)
+
+
+def _allocated(fusion: Fusion) -> list[Output]:
+    """An output for each tensor that the op returns. A left half stands for the whole."""
+    return [output for output in fusion.outputs if output.half is not Half.RIGHT]
+
+
+def op_for(fusion: Fusion) -> torch._ops.OpOverload:
+    ops = torch.ops.cutlass_backend
+    op: torch._ops.OpOverload = ops.gemm.default if len(_allocated(fusion)) == 1 else ops.gemm_multi.default
+    return op
+
+
+def _merge(tensors: Sequence[Any], numbers: Sequence[Any], number_slots: Sequence[int]) -> list[Any]:
+    arguments = list(tensors)
+    for slot, number in zip(number_slots, numbers, strict=True):
+        arguments.insert(slot, number)
+    return arguments
+
+
+def _result(outputs: list[Any]) -> Any:
+    return outputs[0] if len(outputs) == 1 else outputs
+
+
+def _fake(tensors: list[Tensor], numbers: list[Any], number_slots: list[int], program: str) -> Any:
+    return _result(call.allocate_outputs(decode(program).fusion, tensors))
+
+
+def _run(tensors: list[Tensor], numbers: list[Any], number_slots: list[int], program: str) -> Any:
+    gemm = _shared(program)
+    outputs = call.allocate_outputs(gemm.program.fusion, tensors)
+    gemm(*_merge(tensors, numbers, number_slots), *call.as_outputs(gemm.program.fusion, outputs))
+    return _result(outputs)
+
+
+class _Launch(ir.ExternKernelOut):
+    """One line of the Python wrapper. Inductor allocates all outputs; those after the first count as mutated."""
+
+    def __init__(
+        self,
+        layout: ir.Layout,
+        tensors: list[Any],
+        extra: list[Any],
+        numbers: list[Any],
+        slots: list[int],
+        program: str,
+    ) -> None:
+        super().__init__(layout, [*tensors, *extra], constant_args=numbers, python_kernel_name="cutlass_backend")
+        self._slots, self._program, self._tensor_count = slots, program, len(tensors)
+        self.mutation_outputs = [ir.MutationOutput(ir.NoneLayout(device=layout.device), out, self) for out in extra]
+
+    def codegen(self, wrapper: Any) -> None:
+        layouts = [(x.get_device(), *x.get_size(), *x.get_stride()) for x in [*self.inputs, self]]  # type: ignore[union-attr]
+        fixed = not any(getattr(size, "free_symbols", None) for layout in layouts for size in layout)
+        name = "cutlass_backend_" + serial.digest(self._program, str(layouts))[:12]
+        root = wrapper
+        while hasattr(root, "parent_wrapper"):
+            root = root.parent_wrapper
+        root.add_import_once(f"from {call.__name__} import load as cutlass_backend_load")
+        root.add_import_once(f"{name} = cutlass_backend_load({self._program!r}, fixed={fixed})")
+
+        references = [x.codegen_reference() for x in self.inputs]  # type: ignore[union-attr]
+        numbers = [wrapper.val_to_arg_str(number) for number in self.constant_args]
+        inputs = _merge(references[: self._tensor_count], numbers, self._slots)
+        buffers = [self.codegen_reference(), *references[self._tensor_count :]]
+        outputs = [
+            f"*{buffer}.tensor_split(2, -1)" if output.half else buffer
+            for buffer, output in zip(buffers, _allocated(decode(self._program).fusion), strict=True)
+        ]
+        self.codegen_comment(wrapper)
+        wrapper.writeline(f"{name}({', '.join([*inputs, *outputs])})")
+
+
+def _lower(tensors: list[Any], numbers: list[Any], number_slots: list[int], program: str) -> Any:
+    node = V.graph.current_node
+    if V.graph.cpp_wrapper or V.graph.fx_wrapper:
+        return lowering.fallback_handler(node.target, add_to_fallback_set=False)(
+            tensors, numbers, number_slots, program
+        )
+    first, *others = node.meta["val"] if isinstance(node.meta["val"], list | tuple) else [node.meta["val"]]
+    extra = [lowering.empty_strided(shape_of(x), strides_of(x), dtype=x.dtype, device=x.device) for x in others]
+    launch = _Launch(
+        ir.FixedLayout(first.device, first.dtype, _sympy(first.shape), _sympy(first.stride())),
+        [ir.ExternKernel.realize_input(x) for x in tensors],
+        [ir.ExternKernel.realize_input(x) for x in extra],
+        numbers,
+        number_slots,
+        program,
+    )
+    return _result([ir.TensorBox.create(launch), *extra])
+
+
+def _constrain(node: Node, tensors: list[Any], *others: Any) -> tuple[Sequence[Any], dict[str, Any]]:
+    """Gives each tensor the strides that the rewrite asked for.
+
+    Inductor would compute a view of unwritten values into a buffer of its own, and then compute them again for their
+    next reader. So where the view is wanted as it is, what it shows is written first.
+    """
+    (wanted, *_), _ = node.meta["eager_input_vals"]
+    for tensor, source, value in zip(tensors, typing.cast(list[Node], node.args[0]), wanted, strict=True):
+        whole = value_of(base(source))
+        is_whole = bytes_of(whole) == bytes_of(value) and is_contiguous_or_false(whole)
+        if is_view(source) and is_whole and strides_of(value) == strides_of(value_of(source)):
+            tensor.realize()
+    (constrained,), _ = lowering.constrain_to_fake_tensors([tensors], {}, [wanted], {})
+    return (constrained, *others), {}
+
+
+def _sympy(sizes: Sequence[Any]) -> list[Any]:
+    return [sympy.sympify(expression(size)) for size in sizes]
+
+
+for _name in ("gemm", "gemm_multi"):
+    _op = getattr(torch.ops.cutlass_backend, _name).default
+    _library.impl(_name, _run, "CompositeExplicitAutograd")
+    torch.library.register_fake(_op, _fake, lib=_library)
+    lowering.register_lowering(_op, type_promotion_kind=None)(_lower)
+    lowering.add_layout_constraint(_op, _constrain)

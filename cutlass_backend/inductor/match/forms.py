@@ -1,0 +1,130 @@
+"""Finds the GEMMs that one kernel could multiply together. Each search looks at a bounded number of nodes."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from cutlass_backend.inductor.aten import halves, pointwise
+from cutlass_backend.inductor.aten.gemms import GEMMS, MATMULS, operands, product_of, side_inputs
+from cutlass_backend.inductor.aten.symbolic import SYMBOLIC, expression, same_shape, shape_of, strides_of, value_of
+from cutlass_backend.inductor.graph.gemm_group import Core
+from cutlass_backend.inductor.graph.graph_info import Survey, is_view
+from cutlass_backend.inductor.graph.index_map import RESHAPES
+from cutlass_backend.ir.product import MAX_PARTS, Form
+
+aten = torch.ops.aten
+
+_REACH = 32  # nodes
+
+
+def value_numbers(survey: Survey) -> dict[Node, Node]:
+    """Maps each node to the first one that is the same views and casts of the same tensor."""
+    first: dict[Hashable, Node] = {}
+    numbers: dict[Node, Node] = {}
+
+    def key(argument: Any) -> Hashable:
+        if isinstance(argument, list | tuple):
+            return tuple(map(key, argument))
+        if isinstance(value_of(argument), SYMBOLIC):
+            return (expression(value_of(argument)),)
+        return (numbers[argument] if isinstance(argument, Node) else argument,)
+
+    for node in survey.nodes:
+        numbers[node] = node
+        if is_view(node) or pointwise.is_cast(node):
+            arguments = key((node.args, tuple(node.kwargs.items())))
+            numbers[node] = first.setdefault((node.target, survey.segment[node], arguments), node)
+    return numbers
+
+
+def _kind(gemm: Node) -> Hashable:
+    """What the parts of one kernel have in common: types, and which way their operands lie."""
+    return tuple((value.dtype, strides_of(value)[-1] == 1) for value in map(value_of, operands(gemm)))
+
+
+def _addends(node: Node) -> list[Node]:
+    """The inputs that reach the node's value with nothing done to them but addition."""
+    if node.target in MATMULS:
+        return side_inputs(node) if node.kwargs.get("beta", 1) == 1 else []
+    if node.target in RESHAPES or (pointwise.is_cast(node) and value_of(node).dtype is torch.float32):
+        return node.all_input_nodes[:1]
+    is_sum = node.target is aten.add.Tensor and node.kwargs.get("alpha", 1) == 1 and node.args[0] is not node.args[1]
+    return node.all_input_nodes if is_sum else []
+
+
+def _sums_above(gemm: Node) -> list[Node]:
+    """The GEMM, and the chain of additions that alone use it."""
+    path = [gemm]
+    while len(path) < _REACH and len(path[-1].users) == 1 and path[-1] in _addends(user := next(iter(path[-1].users))):
+        path.append(user)
+    return path
+
+
+class Forms:
+    def __init__(self, gemms: Iterable[Node], survey: Survey) -> None:
+        self._survey, self.numbers = survey, value_numbers(survey)
+        self._neighbours: dict[Node, list[Node]] = {}  # the last few GEMMs before each that have its `a`
+        by_operand = defaultdict[Hashable, list[Node]](list)
+        for gemm in (node for node in gemms if node.target in GEMMS):
+            earlier = by_operand[self.numbers[operands(gemm)[0]]]
+            self._neighbours[gemm] = earlier[: -MAX_PARTS - 1 : -1]
+            earlier.append(gemm)
+
+    def ending_in(self, gemm: Node) -> Iterator[Core]:
+        """Cores whose last GEMM this is. Whether their products do meet in an epilogue is for the matcher to say."""
+        yield from self._summed(gemm)
+        yield from self._gated(gemm)
+        yield from self._chunked(gemm)
+
+    def _can_join(self, other: Node, gemm: Node) -> bool:
+        survey = self._survey
+        return (
+            other not in survey.claimed
+            and survey.position[other] < survey.position[gemm]
+            and survey.segment[other] == survey.segment[gemm]
+            and same_shape(shape_of(value_of(other)), shape_of(value_of(gemm)))
+            and _kind(other) == _kind(gemm)
+        )
+
+    def _summed(self, gemm: Node) -> Iterator[Core]:
+        def is_term(node: Node) -> bool:
+            return node.target in MATMULS and bool(node.kwargs.get("alpha", 1) == 1)
+
+        if not is_term(gemm):
+            return
+        path = _sums_above(gemm)
+        tree = list(path)
+        for node in itertools.islice(tree, 2 * _REACH):  # it grows as it is walked
+            tree += [x for x in _addends(node) if len(x.users) == 1 and x not in tree]
+        others = [x for x in tree if is_term(x) and self._can_join(x, gemm) and set(_sums_above(x)) & set(path)]
+        others.sort(key=self._survey.position.__getitem__)
+        for count in range(min(len(others), MAX_PARTS - 1), 0, -1):
+            gemms = (*others[-count:], gemm)
+            paths = [_sums_above(part) for part in gemms]
+            common = [node for node in path if all(node in each for each in paths)]
+            if common:
+                sums = frozenset(node for each in paths for node in each[: each.index(common[0]) + 1])
+                product = replace(product_of(gemm), form=Form.SUMMED, parts=len(gemms))
+                yield Core(product, gemms, tuple(x for part in gemms for x in operands(part)), sums)
+
+    def _gated(self, gemm: Node) -> Iterator[Core]:
+        for other in self._neighbours[gemm]:
+            if self._can_join(other, gemm) and product_of(other) == product_of(gemm):
+                (a, first), (_, second) = operands(other), operands(gemm)
+                yield Core(replace(product_of(gemm), form=Form.GATED, parts=2), (other, gemm), (a, first, a, second))
+
+    def _chunked(self, gemm: Node) -> Iterator[Core]:
+        below = [gemm]
+        for node in itertools.islice(below, _REACH):
+            if node is gemm or node.target in RESHAPES or pointwise.is_pointwise(node):
+                below += itertools.islice(node.users, _REACH)
+        is_cut = any(halves.is_split(node) or halves.is_glu(node) or halves.side_of(node) is not None for node in below)
+        if is_cut and halves.width_of_half(value_of(gemm)):
+            a, b = operands(gemm)
+            product = replace(product_of(gemm), form=Form.GATED, parts=2)
+            yield Core(product, (gemm,), (a, halves.half(b, 0), a, halves.half(b, 1)))

@@ -1,0 +1,217 @@
+"""Decides which nodes are fused into a GEMM: grow forwards, trim what does not pay, absorb producers, reduce."""
+
+import bisect
+import contextlib
+import heapq
+import itertools
+from collections.abc import Callable, Container
+from dataclasses import dataclass, replace
+
+from torch.fx import Node
+
+from cutlass_backend.errors import UnsupportedError, log
+from cutlass_backend.inductor.aten import halves, pointwise
+from cutlass_backend.inductor.aten.symbolic import bytes_of, value_of
+from cutlass_backend.inductor.graph.gemm_group import Core
+from cutlass_backend.inductor.graph.graph_info import Survey, base, is_view, readers
+from cutlass_backend.inductor.graph.index_map import Frame
+from cutlass_backend.inductor.graph.reduction import COMBINES, Reduced
+from cutlass_backend.inductor.graph.region import Members, Region, Rival, Rules, results_of
+from cutlass_backend.inductor.match import placement
+from cutlass_backend.inductor.match.producers import Producers, tensors_read
+from cutlass_backend.inductor.translate.translator import Translator, translate
+from cutlass_backend.ir.epilogue import MAX_INPUTS, MAX_OPS, Epilogue
+from cutlass_backend.ir.product import Form
+
+# A region that is too large loses its last nodes one at a time, and after this many it is cut by bisection.
+_DROPPED_ONE_BY_ONE = 12
+
+# Whether a node should leave a region, given the region's members and those of them that are stored.
+_Verdict = Callable[[Node, Members, Container[Node]], bool]
+
+
+@dataclass(frozen=True)
+class Match:
+    whole: Region
+    rival: Rival
+    short: Region | None = None  # if a neighbouring kernel could do the rest
+    reduced: Region | None = None  # the whole, and the reductions of its values
+    plain: Region | None = None  # the GEMM alone
+
+
+def _products_meet(epilogue: Epilogue) -> bool:
+    read: list[set[str]] = []
+    for node in epilogue.nodes:
+        read.append({node.literal} if node.op == "acc" else set().union(*(read[arg] for arg in node.args)))
+    return any(len(products) > 1 for products in read)
+
+
+class Matcher:
+    def __init__(self, core: Core, survey: Survey, rules: Rules) -> None:
+        self._core, self._gemm, self._survey, self._rules = core, core.gemms[0], survey, rules
+        self._producers = Producers(core, survey)
+
+    def match(self) -> Match:
+        core, grown = self._core, self._grow()
+        if not core.nodes.issubset(grown):
+            raise UnsupportedError("its products cannot be in one epilogue")
+        whole = self._longest(grown)
+        if core.product.form is Form.GATED and not _products_meet(whole.fusion.epilogue):
+            raise UnsupportedError("its products do not meet")
+        shorter, alone = (self._trim(whole.members, self._could_ride, keep) for keep in (core.nodes, core.gemms))
+        match = Match(whole, Rival(core, alone, self._absorbed(alone)))
+        if len(shorter) < len(whole.members):
+            with contextlib.suppress(UnsupportedError):
+                match = replace(match, short=self._complete(shorter))
+        if core.product.form is Form.SINGLE:
+            with contextlib.suppress(UnsupportedError):
+                plain = translate(core, {self._gemm: grown[self._gemm]}, frozenset(), self._rules)
+                match = replace(match, plain=placement.check(plain, self._survey))
+        if self._rules.epilogues and self._rules.reductions:
+            try:
+                match = replace(match, reduced=self._reduced(whole, grown))
+            except UnsupportedError as error:
+                log.debug("no reduction is fused into %s: %s", self._gemm, error)
+        return match
+
+    def _longest(self, grown: Members) -> Region:
+        """The region with as many of the first nodes as one kernel can take."""
+        members = dict(grown)
+        for _ in range(_DROPPED_ONE_BY_ONE):
+            members = self._trim(members, self._is_wasteful, self._core.nodes)
+            try:
+                return self._complete(members)
+            except UnsupportedError as error:
+                last, _ = members.popitem()
+                if last in self._core.nodes:
+                    raise
+                log.debug("the epilogue of %s stops before %s: %s", self._gemm, last, error)
+
+        def first(count: int) -> Region:
+            head = dict(itertools.islice(members.items(), count))
+            return self._complete(self._trim(head, self._is_wasteful, self._core.nodes))
+
+        def fails(count: int) -> bool:
+            try:
+                return not first(count)
+            except UnsupportedError:
+                return True
+
+        fewest = 1 + max(index for index, node in enumerate(members) if node in self._core.nodes)
+        return first(bisect.bisect_left(range(len(members) + 1), True, lo=fewest + 1, key=fails) - 1)
+
+    def _is_free(self, node: Node) -> bool:
+        return node not in self._survey.claimed and self._survey.segment[node] == self._survey.segment[self._gemm]
+
+    def _grow(self) -> dict[Node, Frame]:
+        """Follows users in the graph's order, so that all of a node's inputs are settled before it is."""
+        survey, gemms = self._survey, self._core.gemms
+        members: dict[Node, Frame] = {}
+        trial = Translator(self._core, self._rules)
+        seen, frontier = set(gemms), [(survey.position[gemm], gemm) for gemm in gemms]
+        first_exit = len(survey.position)
+        while frontier and len(members) <= 2 * MAX_OPS and len(trial.inputs) <= 2 * MAX_INPUTS:
+            _, node = heapq.heappop(frontier)
+            try:
+                frame = self._frame_of(node, members)
+                # An input that comes after a use of the region may depend on it.
+                if placement.readiness(placement.needs(node, members), self._gemm, members, survey)[0] >= first_exit:
+                    raise UnsupportedError("one of its inputs is not ready in time")
+                trial.add(node, frame)
+            except UnsupportedError as error:
+                if node in gemms:
+                    raise
+                log.debug("%s is not fused into %s: %s", node, self._gemm, error)
+                first_exit = min(first_exit, survey.earliest[node])
+                continue
+            members[node] = frame
+            for user in node.users.keys() - seen if self._rules.epilogues else ():
+                seen.add(user)
+                heapq.heappush(frontier, (survey.position[user], user))
+        return members
+
+    def _frame_of(self, node: Node, members: Members) -> Frame:
+        if not self._is_free(node):
+            raise UnsupportedError("it belongs to another GEMM, or lies beyond a mutation or on another stream")
+        is_gemm = node in self._core.gemms
+        frames = [Frame.of(value_of(node), self._core.is_chunked)] if is_gemm else []
+        first, *others = frames + [members[source] for source in node.all_input_nodes if source in members]
+        if is_view(node) and (frame := first.through(node)):
+            return frame
+        if not all(map(first.matches, others)):
+            raise UnsupportedError("it reads other elements of the product than its own")
+        if first.doubled and halves.is_glu(node):
+            return replace(first, doubled=False)
+        pieces = halves.joined_by(node)
+        if pieces and first.keeps_columns and not first.doubled and all(piece in members for piece in pieces):
+            first = replace(first, doubled=True)
+        elif not is_gemm and not pointwise.is_pointwise(node):
+            raise UnsupportedError("it is not in the op table")
+        if not first.fits(value_of(node)):
+            raise UnsupportedError("it reads other elements of the product than its own")
+        return first
+
+    def _trim(self, members: Members, should_go: _Verdict, keep: Container[Node]) -> dict[Node, Frame]:
+        """Drops nodes from the region's ends while `should_go` says so. Views at an end always go."""
+        kept, stored, count = dict(members), set(results_of(members)), None
+        while count != len(kept):  # dropping one branch has its source stored, which may make another branch wasteful
+            count = len(kept)
+            for node in reversed(list(kept)):
+                is_end = node not in keep and not any(user in kept for user in node.users)
+                if is_end and (is_view(node) or should_go(node, kept, stored)):
+                    del kept[node]
+                    stored.update(base(source) for source in node.all_input_nodes if source in kept)
+        return kept
+
+    def _could_ride(self, node: Node, members: Members, stored: Container[Node]) -> bool:
+        """Whether one of Inductor's kernels reads the node anyway, and could compute it in passing."""
+        return any(map(self._survey.takes_riders, readers(node)))
+
+    def _is_wasteful(self, node: Node, members: Members, stored: Container[Node]) -> bool:
+        """Whether storing the node moves no fewer bytes than letting its readers compute it."""
+        if self._survey.is_stored(node):
+            return False
+        instead = 0
+        for source in tensors_read(node):
+            if source not in members:
+                instead += bytes_of(value_of(source)) if self._producers.is_full(source) else 0
+            elif base(source) not in stored:
+                instead += 2 * bytes_of(value_of(source))  # written, then read
+        return instead <= 2 * bytes_of(value_of(node))
+
+    def _absorbed(self, members: Members) -> frozenset[Node]:
+        return self._producers.of(members) if self._rules.epilogues else frozenset()
+
+    def _complete(self, members: Members) -> Region:
+        if absorbed := self._absorbed(members):
+            with contextlib.suppress(UnsupportedError):
+                return placement.check(translate(self._core, members, absorbed, self._rules), self._survey)
+        return placement.check(translate(self._core, members, frozenset(), self._rules), self._survey)
+
+    def _reduced(self, whole: Region, grown: Members) -> Region | None:
+        """Of the reductions in one direction we take all or none: one that is left would read the values anyway."""
+        costly: set[Node] = set()  # those that would have a matrix stored, or read, for their sake
+        for node in grown:
+            full = [x for x in tensors_read(node) if x not in grown and self._producers.is_full(x)]
+            is_read = node not in whole.members and any(base(x).op != "placeholder" for x in full)
+            if is_read or costly.intersection(node.all_input_nodes):
+                costly.add(node)
+        found = []
+        for node, frame in grown.items():
+            for user in (user for user in node.users if user.target in COMBINES and self._is_free(user)):
+                with contextlib.suppress(UnsupportedError):
+                    found.append(Reduced.of(user, frame))
+        left = {(each.rows, each.columns) for each in found if each.source in costly}
+        reductions = [each for each in found if (each.rows, each.columns) not in left]
+        if not reductions:
+            return None
+
+        needed = {*whole.members, *(each.source for each in reductions)}
+        ours, shared = {*whole.members, *(each.node for each in reductions)}, set[Node]()
+        for node in reversed(list(grown)):
+            if node in needed and node not in ours:
+                needed.update(node.all_input_nodes)
+                (ours if ours.issuperset(node.users) else shared).add(node)
+        members = {node: frame for node, frame in grown.items() if node in needed}
+        region = translate(self._core, members, whole.absorbed, self._rules, reductions, frozenset(shared))
+        return placement.check(region, self._survey)

@@ -1,0 +1,79 @@
+"""Finds the pointwise producers of a region's inputs that are better computed in it than stored for it."""
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from cutlass_backend.inductor.aten import halves, pointwise
+from cutlass_backend.inductor.aten.gemms import GEMMS, operands, side_inputs
+from cutlass_backend.inductor.aten.symbolic import bytes_of, value_of
+from cutlass_backend.inductor.graph.gemm_group import Core
+from cutlass_backend.inductor.graph.graph_info import Survey, base, is_view
+from cutlass_backend.inductor.graph.index_map import RESHAPES
+from cutlass_backend.inductor.graph.region import Members
+from cutlass_backend.ir.epilogue import MAX_OPS
+
+_MAX_DEPTH = 32  # of a chain of producers, which the translator follows by recursion
+
+
+def tensors_read(node: Node) -> list[Node]:
+    """By the epilogue: a GEMM's operands are not among them."""
+    sources = side_inputs(node) if node.target in GEMMS else node.all_input_nodes
+    return [source for source in sources if isinstance(value_of(source), Tensor)]
+
+
+class Producers:
+    def __init__(self, core: Core, survey: Survey) -> None:
+        self._gemm, self._survey = core.gemms[0], survey
+        self._operands = {base(operand) for gemm in core.gemms for operand in operands(gemm)}
+        product = value_of(self._gemm)
+        self._elements = bytes_of(product) // product.element_size() // (2 if core.is_chunked else 1)
+
+    def is_full(self, node: Node) -> bool:
+        """Whether it is as large as the product."""
+        value = value_of(node)
+        return pointwise.constant_of(node) is None and bytes_of(value) >= self._elements * value.element_size()
+
+    def of(self, members: Members) -> frozenset[Node]:
+        found: set[Node] = set()
+        stack = [(source, 1) for node in members if not is_view(node) for source in tensors_read(node)]
+        while stack and len(found) < MAX_OPS:
+            node, depth = stack.pop()
+            if node not in members and node not in found and self._may_absorb(node, members):
+                found.add(node)
+                stack += [(source, depth + 1) for source in tensors_read(node) if depth < _MAX_DEPTH]
+
+        ordered = sorted(found, key=self._survey.position.__getitem__)
+        while True:
+            keep = self._worthwhile([node for node in ordered if node in found], members)
+            if keep == found:
+                return frozenset(found)
+            found = keep
+
+    def _may_absorb(self, node: Node, members: Members) -> bool:
+        survey, gemm = self._survey, self._gemm
+        if survey.segment[node] != survey.segment[gemm] or value_of(node).device != value_of(gemm).device:
+            return False
+        if node.target in RESHAPES or (node.target is torch.ops.aten.slice.Tensor and halves.side_of(node) is not None):
+            return self.is_full(node) and self.is_full(node.all_input_nodes[0])
+        epilogue = () if node in self._operands else members
+        if not pointwise.is_pointwise(node) or node in survey.claimed or survey.is_stored(node, epilogue):
+            return False
+        # Combining a GEMM's output with another matrix is work for that GEMM's own epilogue.
+        full = [x for x in tensors_read(node) if self.is_full(x)]
+        return len(full) < 2 or not any(base(x).target in GEMMS for x in full)
+
+    def _worthwhile(self, candidates: list[Node], members: Members) -> set[Node]:
+        """Those that read only what is in memory anyway, and that are ours alone or as cheap to compute again."""
+        roots: dict[Node, set[Node]] = {}
+        for node in candidates:
+            sources = [x for x in tensors_read(node) if pointwise.constant_of(x) is None]
+            if all(x in roots or (self._survey.is_stored(x) and not is_view(node)) for x in sources):
+                roots[node] = set().union(*(roots.get(x, {base(x)}) for x in sources))
+        keep: set[Node] = set()
+        for node in reversed(list(roots)):
+            ours = [user in members or user in keep for user in node.users]
+            cheap = all(x.op == "placeholder" for x in roots[node]) and sum(map(self.is_full, roots[node])) <= 1
+            if all(ours) or (any(ours) and cheap):
+                keep.add(node)
+        return keep

@@ -1,0 +1,108 @@
+"""Inductor's own code for a region, as a rival in the final race."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch._inductor
+from torch._inductor import config as inductor_config
+from torch._inductor.runtime.autotune_cache import inductor_meta_from_config
+from torch.fx import Graph, GraphModule, Node
+
+from cutlass_backend.autotune.tensors import Request, Tensors
+from cutlass_backend.errors import UnsupportedError, cause_of
+from cutlass_backend.inductor.aten import pointwise
+from cutlass_backend.inductor.aten.gemms import operand_slots, operands
+from cutlass_backend.inductor.aten.symbolic import SYMBOLIC, Values, concrete, layout_at, value_of
+from cutlass_backend.inductor.graph import ordering
+from cutlass_backend.inductor.graph.region import Rival, results_of
+from cutlass_backend.ir.dtypes import DType
+from cutlass_backend.ir.product import Form
+
+# The outer compilation's settings apply, but for these.
+_SETTINGS = {"post_grad_custom_post_pass": None, "triton.cudagraphs": False, "cpp_wrapper": False, "freezing": False}
+
+
+class _Extraction:
+    """The region as a graph of its own, with fixed sizes. `requests` describes its inputs."""
+
+    def __init__(self, rival: Rival, values: Values) -> None:
+        self._rival, self._values = rival, values
+        self._graph = Graph()
+        self._copies: dict[Node, Any] = {}
+        self._placeholders: list[Node] = []
+        self.requests: list[Request] = []
+        self.device: torch.device = value_of(rival.core.gemms[0]).device
+
+        self._operands: dict[Node, list[Node]] = {}
+        for gemm in rival.core.gemms:
+            a, b = operands(gemm)
+            shared = list(self._operands.values())[:1] if rival.core.product.form is not Form.SUMMED else []
+            terms = layout_at(value_of(a), values).shape[-1]
+            self._operands[gemm] = [shared[0][0] if shared else self._operand(a), self._operand(b, terms)]
+        for node in ordering.inputs_first(rival.members, follow=rival.absorbed.__contains__):  # so that none recurses
+            self._copy(node)
+        self._graph.output(tuple(map(self._copy, results_of(rival.members))))
+        self.module = GraphModule(torch.nn.Module(), self._graph)
+
+    def _operand(self, node: Node, terms: int = 1) -> Node:
+        prologue = self._rival.core.prologue
+        # Inductor knows int8 weights by a pattern, of which the other operand's reshape is a part.
+        is_reshaped = prologue and node.target is torch.ops.aten.reshape.default
+        steps = prologue if node in prologue else (node,) if is_reshaped else ()
+        copy = self._placeholder(steps[0].all_input_nodes[0] if steps else node, terms)
+        for step in steps:
+            copy = self._call(step, slice(0, 1), [copy])
+        return copy
+
+    def _placeholder(self, node: Node, terms: int = 1) -> Node:
+        value = value_of(node)
+        self.requests.append((DType.of(value.dtype, any_library=True), layout_at(value, self._values), terms))
+        with self._graph.inserting_after(self._placeholders[-1] if self._placeholders else None):
+            self._placeholders.append(self._graph.placeholder(f"input{len(self._placeholders)}"))
+        return self._placeholders[-1]
+
+    def _call(self, node: Node, slots: slice = slice(0, 0), given: Sequence[Node] = ()) -> Node:
+        """A copy of the node, with `given` as its arguments in `slots`."""
+        others = (node.args[: slots.start], node.args[slots.stop :], node.kwargs)
+        before, after, kwargs = torch.fx.map_arg(others, self._copy)
+        assert callable(node.target)
+        return self._graph.call_function(node.target, (*before, *given, *after), dict(kwargs))
+
+    def _copy(self, node: Node) -> Any:
+        if node not in self._copies:
+            value = value_of(node)
+            if isinstance(value, SYMBOLIC):
+                copy = concrete(value, self._values)
+            elif node in self._operands:
+                copy = self._call(node, operand_slots(node), self._operands[node])
+            elif node in self._rival.members or node in self._rival.absorbed or pointwise.constant_of(node) is not None:
+                copy = self._call(node)
+            elif value.device != self.device:  # a scalar on the host
+                copy = self._graph.call_function(torch.ops.aten.scalar_tensor.default, (1,), {"dtype": value.dtype})
+            else:
+                copy = self._placeholder(node)
+            self._copies[node] = copy
+        return self._copies[node]
+
+
+def compile_rival(rival: Rival, values: Values) -> Callable[[Tensors], Callable[[], object]]:
+    """Must be called outside the fake mode and the tracing context of the graph that is being compiled."""
+    inductor_meta_from_config()  # hashes Triton once: half a second that is better spent while our kernels build
+    extraction = _Extraction(rival, values)
+    run: Callable[..., object] = extraction.module
+    # For a GEMM alone, Inductor's code is one call of the same ATen op, unless it is tuning templates of its own.
+    is_alone = len(rival.members) == 1 and not rival.absorbed and not rival.core.prologue
+    if not is_alone or inductor_config.max_autotune or inductor_config.max_autotune_gemm:
+        try:
+            examples: list[Any] = [
+                torch.empty_strided(layout.shape, layout.strides, dtype=dtype.native, device=extraction.device)
+                for dtype, layout, _ in extraction.requests
+            ]
+            with torch.no_grad():
+                run = torch._inductor.compile(extraction.module, examples, options=_SETTINGS)
+        except Exception as error:
+            reason = f"Inductor's code for the region could not be built for the race: {cause_of(error)}"
+            raise UnsupportedError(reason) from error
+    return lambda tensors: functools.partial(run, *tensors.take(extraction.requests))

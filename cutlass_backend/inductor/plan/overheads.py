@@ -1,0 +1,107 @@
+"""What each contender costs outside its own kernels, so that a race of unlike regions is fair."""
+
+import math
+from collections.abc import Container, Iterable
+
+from torch.fx import Node
+
+from cutlass_backend.autotune.task import Surcharge
+from cutlass_backend.inductor.aten.symbolic import Values, bytes_of, layout_at, value_of
+from cutlass_backend.inductor.graph.gemm_group import Core
+from cutlass_backend.inductor.graph.graph_info import Survey, base, is_view, readers
+from cutlass_backend.inductor.graph.pending_view import Argument
+from cutlass_backend.inductor.graph.region import Members, Region, results_of
+from cutlass_backend.inductor.plan.layouts import Arrangement, is_column_major
+from cutlass_backend.ir.fusion import Half
+
+# Inductor's reductions over rows ran at 52% to 75% of an H200's peak bandwidth, in ViT's backward pass.
+_REDUCTION_SLOWDOWN = 1.5
+
+
+def _stored_sources(nodes: Iterable[Node], computed: Container[Node]) -> set[Node]:
+    """The tensors that a kernel reads for these nodes, if it works out those in `computed` on the way."""
+    stack, seen = list(nodes), set[Node]()
+    while stack:
+        fresh = set(stack.pop().all_input_nodes) - seen
+        seen |= fresh
+        stack += [node for node in fresh if node in computed]
+    return {base(node) for node in seen if node not in computed}
+
+
+def _neighbours_traffic(members: Members, region: Region, survey: Survey, values: Values) -> int:
+    """Bytes that Inductor's kernels move if only `members` are fused, and the rest of the region is left to them."""
+    whole = region.members
+    left = [node for node in whole if node not in members and not is_view(node)]
+    read = _stored_sources(left, region.absorbed).difference(whole)
+    for result in results_of(members):
+        if any(r not in members and (r in whole or survey.takes_riders(r)) for r in readers(result)):
+            read.add(result)
+    written = [node for node in left if survey.is_stored(node, apart_from=whole)]
+    return sum(bytes_of(value_of(node), values) for node in [*read, *written])
+
+
+def riding(members: Members, whole: Region, survey: Survey, values: Values) -> Surcharge:
+    """What neighbouring kernels pay to do the work that `members` leave out."""
+    moved, moved_anyway = (_neighbours_traffic(each, whole, survey, values) for each in (members, whole.members))
+    return Surcharge(max(moved - moved_anyway, 0))
+
+
+def layouts(arrangement: Arrangement, values: Values) -> Surcharge:
+    """What producers and consumers pay for layouts other than the graph's.
+
+    A copy reads and writes the tensor in a launch of its own. A generated kernel takes padding for nothing, and is
+    charged one more pass over a tensor that it must transpose on the way.
+    """
+    region, total = arrangement.region, Surcharge()
+
+    def charge(node: Argument, free: bool, transposed: bool) -> Surcharge:
+        size = bytes_of(value_of(node), values)
+        return Surcharge(size * transposed) if free else Surcharge(size * (2 + transposed), launches=1)
+
+    for operand, relayout in zip(region.core.operands, arrangement.operands, strict=False):
+        if relayout:
+            total += charge(operand, not relayout.by_copy, relayout.column_major != is_column_major(operand))
+    pairs = zip(region.fusion.outputs, arrangement.fusion.outputs, strict=True)
+    wholes = [(natural, output) for natural, output in pairs if output.half is not Half.RIGHT]
+    for node, (natural, output) in zip(region.results, wholes, strict=False):
+        if output != natural:
+            total += charge(node, node not in arrangement.restored, output.column_major != natural.column_major)
+    return total
+
+
+def casting(core: Core, values: Values) -> Surcharge:
+    """The kernel that widens an operand, for a contender that does not do the core's prologue itself."""
+    if not core.prologue:
+        return Surcharge()
+    cast = core.prologue[0]
+    return Surcharge(bytes_of([value_of(cast), value_of(cast.args[0])], values), launches=1)
+
+
+def finishing(region: Region) -> Surcharge:
+    """The kernel that reads the partial results."""
+    fusion = region.fusion
+    shapes = fusion.output_layouts([layout_at(value_of(operand)).shape for operand in region.core.operands])
+    partials = [
+        math.prod(x.shape) * out.dtype.size for out, x in zip(fusion.outputs, shapes, strict=True) if out.reduction
+    ]
+    return Surcharge(
+        round(sum(partials) * _REDUCTION_SLOWDOWN),
+        launches=len({(each.rows, each.columns) for each in region.reductions}),
+    )
+
+
+def reducing(reduced: Region, whole: Region, survey: Survey) -> Surcharge:
+    """The passes over memory that Inductor needs for the reductions of `reduced`, after `whole` has run.
+
+    A reduction over columns lives in any kernel that goes on to use its result on the same rows, as a norm does.
+    """
+    passes: dict[tuple[bool, bool], set[Node]] = {}
+    taken = {*reduced.members, *(each.node for each in reduced.reductions)}
+    computed = {*reduced.members, *reduced.shared}.difference(whole.results)
+    for each in reduced.reductions:
+        read = _stored_sources([each.node], computed).intersection(whole.results)
+        others = [reader for node in read for reader in readers(node) if reader not in taken]
+        if each.rows or not any(map(survey.takes_riders, others)):
+            passes.setdefault((each.rows, each.columns), set()).update(read)
+    size = sum(bytes_of(value_of(node)) for read in passes.values() for node in read)
+    return Surcharge(round(size * _REDUCTION_SLOWDOWN), launches=len(passes))

@@ -1,0 +1,155 @@
+"""Turns each GEMM of a graph into a task for the tuner, or into a reason to leave it alone."""
+
+import importlib.util
+from dataclasses import replace
+
+from torch import Tensor
+from torch._inductor import config as inductor_config
+from torch.fx import Graph, Node
+
+from cutlass_backend.autotune.task import INDUCTOR, Task
+from cutlass_backend.errors import UnsupportedError, log
+from cutlass_backend.inductor.aten import symbolic
+from cutlass_backend.inductor.aten.gemms import GEMMS, operands
+from cutlass_backend.inductor.aten.symbolic import Values, concrete, is_static, value_of
+from cutlass_backend.inductor.graph.gemm_group import Core, with_cast
+from cutlass_backend.inductor.graph.graph_info import Survey, wants_eager
+from cutlass_backend.inductor.graph.region import Rules
+from cutlass_backend.inductor.match import placement
+from cutlass_backend.inductor.match.forms import Forms
+from cutlass_backend.inductor.match.matcher import Match, Matcher
+from cutlass_backend.inductor.plan import siblings
+from cutlass_backend.inductor.plan.gemm_plan import Plan
+from cutlass_backend.inductor.plan.variants import Field, Variants
+from cutlass_backend.inductor.settings import TorchSettings
+from cutlass_backend.ir.problem import Sizes, joined, sizes_of
+from cutlass_backend.ir.product import Form
+from cutlass_backend.kernels import FAMILIES
+from cutlass_backend.options import Options
+from cutlass_backend.runtime.call import describe_device
+
+_REPORTED = {gemm.overloadpacket for gemm in GEMMS}  # with the overloads that we do not take
+_WORTH_TUNING = 2**30  # multiply-adds
+_LARGE_OPERAND = 2**23  # elements: reading them takes as long, however few rows the other operand has
+_FILLS_A_GPU = 2**22  # output elements: about two waves of tiles
+_HOPPER = 90  # the card that is planned for where there is none
+
+
+def _sizes_to_tune(a: Tensor, b: Tensor, options: Options) -> list[Values]:
+    """Values for the symbols in a GEMM's sizes, one set for each distinct size."""
+    dims = {"batch": a.shape[0] if a.dim() == 3 else 1, "m": a.shape[-2], "n": b.shape[-1], "k": a.shape[-1]}
+    distinct: dict[tuple[int, ...], Values] = {}
+    for wanted in options.tune_sizes:
+        values: Values = {}
+        for name, size in dims.items():
+            if target := getattr(wanted, name):
+                values = symbolic.solve(size, target, values)
+        distinct.setdefault(tuple(concrete(size, values) for size in dims.values()), values)
+    return list(distinct.values()) or [{}]
+
+
+def _sizes_at(core: Core, values: Values) -> Sizes:
+    shapes = [[concrete(size, values) for size in value_of(operand).shape] for operand in core.operands]
+    return joined(list(map(sizes_of, shapes[::2], shapes[1::2])), core.product.form)[0]
+
+
+def _check_size(sizes: Sizes, options: Options) -> None:
+    least = _WORTH_TUNING if options.min_gemm_size is None else options.min_gemm_size
+    streams = options.min_gemm_size is None and sizes.batch * max(sizes.m, sizes.n) * sizes.k >= _LARGE_OPERAND
+    if sizes.volume < least and not streams:
+        raise UnsupportedError(f"B*M*N*K = {sizes.volume} is below min_gemm_size = {least}")
+
+
+def _wins_untimed(match: Match, sizes: Sizes) -> bool:
+    """Whether fusing surely saves a whole pass over memory, on a GEMM that is large enough to run well."""
+    fusion = match.whole.fusion
+    saves_a_pass = fusion.epilogue.ops not in ([], ["add"]) or any(read.is_full for read in fusion.inputs)
+    could_ride = len(match.rival.members) < len(match.whole.members)
+    return saves_a_pass and not could_ride and sizes.batch * sizes.m * sizes.n >= _FILLS_A_GPU
+
+
+class _Planner:
+    def __init__(self, graph: Graph, gemms: list[Node], options: Options, rules: Rules, any_device: bool) -> None:
+        self._options, self._rules, self._any_device = options, rules, any_device
+        self.survey = Survey(graph)
+        self.forms, self._settings = Forms(gemms, self.survey), TorchSettings.current()
+
+    def field(self, gemm: Node) -> Field:
+        options = self._options
+        arch = _HOPPER if self._any_device else describe_device(value_of(gemm).device.index).arch
+        # Our kernels all give the same bits, but not cuBLAS's, so a race between the two must not decide.
+        raced = INDUCTOR in options.contenders and not self._settings.deterministic
+        return Field(tuple(name for name in options.contenders if name in FAMILIES), arch, raced, options.max_autotune)
+
+    def fill(self, plan: Plan) -> None:
+        gemm, options, rules = plan.gemm, self._options, self._rules
+        if gemm.target not in GEMMS:
+            raise UnsupportedError(f"{gemm.target} is not supported")
+        a, b = map(value_of, operands(gemm))
+        plan.sizes = sizes_of(*([concrete(size) for size in operand.shape] for operand in (a, b)))
+        if a.device.type != "cuda" and not self._any_device:
+            raise UnsupportedError(f"it runs on {a.device.type}, not on a CUDA device")
+        core = Core.of(gemm)
+        if options.contenders == (INDUCTOR,):
+            raise UnsupportedError("Inductor is the only contender")
+        if wants_eager(gemm):
+            raise UnsupportedError("it is marked to run as ATen's own kernel")
+        if self._settings.batch_invariant and INDUCTOR in options.contenders:
+            raise UnsupportedError("batch_invariant is on, and which kernel is faster depends on the number of rows")
+        if plan.sizes.volume == 0:
+            raise UnsupportedError("the GEMM is empty")
+        plan.tuned_at = _sizes_to_tune(a, b, options)
+
+        if not core.product.a.in_kernels:
+            if "cublaslt" not in options.contenders or not importlib.util.find_spec("nvmath"):
+                raise UnsupportedError(
+                    f"its operands are {a.dtype}, which needs the contender cublaslt and nvmath-python"
+                )
+            return self._take(plan, core, replace(rules, epilogues=False))
+        if mixed := with_cast(gemm, self.survey):
+            return self._take(plan, mixed, rules)
+        for joint in self.forms.ending_in(gemm) if rules.several_products and rules.epilogues else ():
+            if joint.product.form is not Form.SUMMED or not rules.round_every_op:
+                try:
+                    return self._take(plan, joint, rules)
+                except UnsupportedError as error:
+                    log.debug("%s are not %s: %s", joint.gemms, joint.product.form.name.lower(), error)
+        return self._take(plan, core, rules)
+
+    def _take(self, plan: Plan, core: Core, rules: Rules) -> None:
+        """Changes nothing if it raises UnsupportedError."""
+        survey, field, sizes = self.survey, self.field(plan.gemm), _sizes_at(core, {})
+        _check_size(max((_sizes_at(core, at) for at in plan.tuned_at), key=lambda each: each.volume), self._options)
+        match = Matcher(core, survey, rules).match()
+        if INDUCTOR in self._options.contenders and not field.raced and not _wins_untimed(match, sizes):
+            raise UnsupportedError("deterministic algorithms are on, and only a race could show that we are faster")
+        variants = Variants(match, plan.tuned_at, survey, field)
+        offered, rival = variants.offered(), variants.rival() if field.raced else None
+
+        reduced = [each.region for each in offered.values() if each.region.reductions]
+        for region in dict.fromkeys([match.whole, *reduced]):
+            placement.reserve(region, survey)
+        placement.claim(match.whole, survey)
+        dynamic = not all(is_static(value_of(argument)) for argument in match.whole.arguments)
+        plan.task = Task(tuple(offered), rival, dynamic, cuda_graphs=bool(inductor_config.triton.cudagraphs))
+        plan.sizes, plan.arrangements, plan.rival = sizes, list(offered.values()), match.rival
+
+
+def plan_graph(graph: Graph, options: Options, rules: Rules, any_device: bool = False) -> list[Plan]:
+    """In the graph's order. Later GEMMs choose first: work that needs two products can only go to the later one."""
+    gemms = [node for node in graph.nodes if getattr(node.target, "overloadpacket", None) in _REPORTED]
+    if not gemms:
+        return []
+    planner, plans = _Planner(graph, gemms, options, rules, any_device), []
+    for gemm in reversed(gemms):
+        if gemm not in planner.survey.claimed:
+            plans.append(plan := Plan(gemm))
+            try:
+                planner.fill(plan)
+            except UnsupportedError as error:
+                log.debug("%s is left to Inductor: %s", gemm, error)
+                plan.reason = str(error)
+    plans.reverse()
+    return (
+        siblings.join(plans, planner.survey, planner.forms.numbers, planner.field) if rules.several_products else plans
+    )

@@ -1,0 +1,1 @@
+"""Translates matched nodes into a Fusion."""
