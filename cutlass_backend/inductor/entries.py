@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from cutlass_backend.autotune.task import INDUCTOR, Decision
 from cutlass_backend.inductor.aten.symbolic import value_of
-from cutlass_backend.inductor.plan.gemm_plan import Plan
+from cutlass_backend.inductor.plan.gemm_plan import GemmPlan
 from cutlass_backend.reporting import Entry
 
 _TORCH = str(Path(torch.__file__).parent)
@@ -26,7 +26,7 @@ def _place(node: Node) -> str:
     return " ".join(filter(None, [module or node.name, "backward" * backward, *lines[-1:]]))
 
 
-def describe(plan: Plan, decision: Decision) -> Entry:
+def describe(plan: GemmPlan, decision: Decision) -> Entry:
     variant = plan.task.variants[decision.variant or 0] if plan.task else None
     return Entry(
         place=_place(plan.gemm),

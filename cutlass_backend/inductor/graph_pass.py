@@ -25,7 +25,7 @@ from cutlass_backend.inductor.entries import describe
 from cutlass_backend.inductor.graph.region import Rules
 from cutlass_backend.inductor.lower.rewrite import Rewriter, restore_saved
 from cutlass_backend.inductor.plan import siblings
-from cutlass_backend.inductor.plan.gemm_plan import Plan
+from cutlass_backend.inductor.plan.gemm_plan import GemmPlan
 from cutlass_backend.inductor.plan.planner import plan_graph
 from cutlass_backend.inductor.prepare import decompose
 from cutlass_backend.inductor.settings import TorchSettings, options_in_effect
@@ -75,12 +75,12 @@ def _real_tensors() -> Iterator[None]:
         yield
 
 
-def decide(plans: Sequence[Plan], options: Options) -> list[Decision]:
+def decide(plans: Sequence[GemmPlan], options: Options) -> list[Decision]:
     """A decision for each plan. Identical layers are one task."""
     by_device = defaultdict(list)
     for plan in plans:
         if plan.task:
-            operands = plan.arrangements[0].fusion.product.multiplied.native
+            operands = plan.layouts[0].fusion.product.multiplied.native
             by_device[value_of(plan.gemm).device.index, options_in_effect(options, operands)].append(plan)
     decisions = {}
     for (index, allowed), group in by_device.items():
@@ -104,7 +104,7 @@ def _can_tune(options: Options) -> bool:
     return not options.frozen
 
 
-def _generate_standalone(plans: Sequence[Plan], decisions: Sequence[Decision], options: Options) -> None:
+def _generate_standalone(plans: Sequence[GemmPlan], decisions: Sequence[Decision], options: Options) -> None:
     samples = {
         Sample(choice.binary.spec, workload, choice.walk)
         for plan, decision in zip(plans, decisions, strict=True)
@@ -141,9 +141,9 @@ class FusionPass(GraphPass):
             for plan, decision, entry in zip(plans, decisions, entries, strict=True):
                 log.debug("%s, %s: %s", entry.place, entry.sizes, entry.reason or entry.winner)
                 if decision.variant is not None:
-                    arrangement = plan.arrangements[decision.variant]
-                    program = Program(arrangement.fusion, decision.choices, decision.pointwise, options)
-                    rewriter.replace(arrangement, program)
+                    choice = plan.layouts[decision.variant]
+                    program = Program(choice.fusion, decision.choices, decision.pointwise, options)
+                    rewriter.replace(choice, program)
             rewriter.finish()
 
         cache = Cache(options.cache_dir)
@@ -155,10 +155,10 @@ class FusionPass(GraphPass):
         if options.generate_standalone and any(entry.taken for entry in entries):
             _generate_standalone(plans, decisions, options)
 
-    def plan(self, graph: Graph, options: Options) -> list[Plan]:
+    def plan(self, graph: Graph, options: Options) -> list[GemmPlan]:
         return plan_graph(graph, options, rules_for(options))
 
-    def decide(self, plans: Sequence[Plan], options: Options) -> list[Decision]:
+    def decide(self, plans: Sequence[GemmPlan], options: Options) -> list[Decision]:
         return decide(plans, options)
 
     def uuid(self) -> Any:

@@ -13,7 +13,7 @@ from cutlass_backend.inductor.graph.graph_info import is_view
 from cutlass_backend.inductor.graph.region import Rules
 from cutlass_backend.inductor.graph_pass import decide
 from cutlass_backend.inductor.lower.rewrite import Rewriter
-from cutlass_backend.inductor.plan.gemm_plan import Plan
+from cutlass_backend.inductor.plan.gemm_plan import GemmPlan
 from cutlass_backend.inductor.plan.planner import plan_graph
 from cutlass_backend.inductor.trace import trace
 from cutlass_backend.jit.cache import Cache
@@ -21,7 +21,7 @@ from cutlass_backend.options import Options
 from cutlass_backend.runtime.program import Program
 
 
-def plan_whole(module: GraphModule, options: Options, any_device: bool = False) -> Plan:
+def plan_whole(module: GraphModule, options: Options, any_device: bool = False) -> GemmPlan:
     """Raises UnsupportedError unless one kernel can do all of the graph's work."""
     plans = plan_graph(module.graph, options, Rules(several_products=False, reductions=False), any_device)
     if len(plans) != 1:
@@ -29,12 +29,12 @@ def plan_whole(module: GraphModule, options: Options, any_device: bool = False) 
     (plan,) = plans
     if not plan.task:
         raise UnsupportedError(f"no kernel can run this matmul: {plan.reason}")
-    arrangement = plan.arrangements[0]
-    if any(arrangement.operands):
+    choice = plan.layouts[0]
+    if any(choice.operands):
         raise UnsupportedError("an operand's pitch is not a multiple of 16 bytes, or its type needs it to be K-major")
-    region = arrangement.region
+    region = choice.region
     for node in module.graph.nodes:
-        fused = node in region.members or node in region.absorbed or node in region.core.prologue
+        fused = node in region.members or node in region.absorbed or node in region.group.prologue
         if node.op == "call_function" and not fused and not is_view(node) and constant_of(node) is None:
             raise UnsupportedError(f"{node.target} cannot be fused into the matmul")
     return plan
@@ -48,10 +48,10 @@ def fuse_whole(function: Callable[..., Any], examples: Sequence[Any], options: O
     reporting.record([describe(plan, decision)], Cache(options.cache_dir))
     if decision.variant is None:
         raise UnsupportedError(f"no kernel can run this matmul: {decision.reason}")
-    arrangement = plan.arrangements[decision.variant]
-    program = Program(arrangement.fusion, decision.choices, decision.pointwise, options)
+    choice = plan.layouts[decision.variant]
+    program = Program(choice.fusion, decision.choices, decision.pointwise, options)
     rewriter = Rewriter(module.graph)
-    rewriter.replace(arrangement, program)
+    rewriter.replace(choice, program)
     rewriter.finish()
     module.recompile()
     return module, program

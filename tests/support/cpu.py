@@ -29,7 +29,7 @@ class CpuPass(FusionPass):
 
     def decide(self, plans, options):
         self.plans.extend(plans)
-        return [Decision(self.variant % len(p.arrangements)) if p.task else Decision(reason=p.reason) for p in plans]
+        return [Decision(self.variant % len(p.layouts)) if p.task else Decision(reason=p.reason) for p in plans]
 
     def uuid(self):
         return None
@@ -40,7 +40,7 @@ class CpuPass(FusionPass):
     @property
     def fusions(self):
         replaced = {part for plan in self.plans for part in plan.instead_of}
-        return [plan.arrangements[0].fusion for plan in self.plans if plan.task and plan not in replaced]
+        return [plan.layouts[0].fusion for plan in self.plans if plan.task and plan not in replaced]
 
     @property
     def leftovers(self):

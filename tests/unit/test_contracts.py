@@ -75,7 +75,7 @@ def test_padding_reaches_nothing_that_could_tell(name):
     arguments = whole(16, 8), whole(8, 36)
     compiled, fusion_pass = cpu.compiled(function, variant=variant_named("padded", function, arguments))
     got, expected = compiled(*arguments), function(*arguments)
-    assert fusion_pass.plans[0].arrangements[fusion_pass.variant].restored
+    assert fusion_pass.plans[0].layouts[fusion_pass.variant].restored
     torch.testing.assert_close(got, expected, rtol=0, atol=0, check_stride=True)
     if name == "the caller":
         assert len({x.untyped_storage().data_ptr() for x in got}) == 1
@@ -102,7 +102,7 @@ def test_an_operand_is_padded_for_the_gemm_alone(reader):
     compiled, fusion_pass = cpu.compiled(function)
     arguments = whole(16, 37), whole(37, 16)
     torch.testing.assert_close(compiled(*arguments), function(*arguments), rtol=0, atol=0, check_stride=True)
-    assert fusion_pass.plans[0].arrangements[0].operands[0].by_copy
+    assert fusion_pass.plans[0].layouts[0].operands[0].by_copy
 
 
 def test_nothing_is_transposed_upstream_of_as_strided():

@@ -124,7 +124,7 @@ def test_the_second_interface_of_scaled_mm():
         return F.scaled_mm(x, w.T, x_scale, rows, w_scale, rows, use_fast_accum=True)
 
     (plan,) = plans_for(function, *(x.to("meta") for x in forms.fp8(M)))
-    fusion = plan.arrangements[0].fusion
+    fusion = plan.layouts[0].fusion
     assert (str(fusion.epilogue), fusion.product.fast_accumulation) == ("mul(mul(acc, in0), in1)", True)
 
 
@@ -320,4 +320,4 @@ def test_a_variance_over_two_ragged_halves():
 def test_with_sm80_alone_operands_stay_as_they_are():
     (plan,) = plans_for(lambda a, b: (a @ b).relu(), r(M, 37), r(37, 99), contenders="sm80")
     assert labels(plan) == ["whole", "plain"]
-    assert all(arrangement.is_natural for arrangement in plan.arrangements)
+    assert all(arrangement.is_natural for arrangement in plan.layouts)

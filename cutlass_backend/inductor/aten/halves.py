@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from cutlass_backend.inductor.aten.symbolic import named_arguments, shape_of, value_of
-from cutlass_backend.inductor.graph.pending_view import Argument, Derived
+from cutlass_backend.inductor.graph.pending_view import Argument, PendingView
 from cutlass_backend.ir.fusion import ALIGNMENT
 
 aten = torch.ops.aten
@@ -64,4 +64,4 @@ def half(node: Node, side: int | None) -> Argument:
     if side is None or not isinstance(value, Tensor) or shape_of(value)[-1:] in ((), (1,)):
         return node
     width = shape_of(value)[-1] // 2
-    return Derived(node, ((aten.slice.Tensor, (value.dim() - 1, side * width, (side + 1) * width)),))
+    return PendingView(node, ((aten.slice.Tensor, (value.dim() - 1, side * width, (side + 1) * width)),))

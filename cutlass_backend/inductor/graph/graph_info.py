@@ -81,7 +81,7 @@ def wants_eager(node: Node) -> bool:
     return bool(node.meta.get("should_fallback") or (node.meta.get("custom") or {}).get("fallback_to_eager"))
 
 
-class Survey:
+class GraphInfo:
     """`claimed` grows as regions are matched. Work can move neither to another segment nor out of a claimed node.
 
     Two nodes are in the same segment if no barrier lies between them, and they use the same stream and memory pool.
@@ -102,7 +102,7 @@ class Survey:
         self.live_bytes = self._live_bytes(nodes)
         self.peak_bytes = max(self.live_bytes)
 
-    def takes_riders(self, node: Node) -> bool:
+    def can_fuse_producers(self, node: Node) -> bool:
         """Whether the node is part of a kernel that could do pointwise work on its inputs at no cost."""
         return is_generated(node) and node not in self.claimed
 
@@ -111,7 +111,7 @@ class Survey:
         source = base(node)
         if not is_generated(source):
             return True
-        return not all(reader in apart_from or self.takes_riders(reader) for reader in readers(source))
+        return not all(reader in apart_from or self.can_fuse_producers(reader) for reader in readers(source))
 
     def is_live(self, node: Node, now: int) -> bool:
         """Whether `live_bytes` counts the node at this position."""

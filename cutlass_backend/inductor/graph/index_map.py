@@ -29,7 +29,7 @@ RESHAPES = (
 
 
 @dataclass(frozen=True)
-class Frame:
+class IndexMap:
     """A shape in which the GEMM's output appears."""
 
     extents: tuple[Size, ...]  # batch, M, N
@@ -40,9 +40,9 @@ class Frame:
     keeps_columns: bool = True  # every view on the way was a reshape that left the last dimension alone
 
     @staticmethod
-    def of(product: Tensor, doubled: bool = False) -> "Frame":
+    def of(product: Tensor, doubled: bool = False) -> "IndexMap":
         shape = _halved(shape_of(product)) if doubled else shape_of(product)
-        return Frame((1, *shape)[-3:], shape, _long_dims(shape), doubled=doubled)
+        return IndexMap((1, *shape)[-3:], shape, _long_dims(shape), doubled=doubled)
 
     @property
     def sides(self) -> tuple[int | None, ...]:
@@ -51,18 +51,18 @@ class Frame:
     def fits(self, tensor: Tensor) -> bool:
         return same_shape(shape_of(tensor), (*self.shape[:-1], 2 * self.shape[-1]) if self.doubled else self.shape)
 
-    def matches(self, other: "Frame") -> bool:
+    def matches(self, other: "IndexMap") -> bool:
         """Whether each index names the same element of the GEMM's output in both."""
         return (self.order, self.doubled) == (other.order, other.doubled) and same_shape(self.shape, other.shape)
 
-    def reshaped(self, shape: tuple[Size, ...], views: tuple[Node, ...] = ()) -> "Frame | None":
+    def reshaped(self, shape: tuple[Size, ...], views: tuple[Node, ...] = ()) -> "IndexMap | None":
         if self.order != tuple(sorted(self.order)) or not same(math.prod(shape), math.prod(self.shape)):
             return None
         keeps_columns = self.keeps_columns and shape[-1:] == self.shape[-1:]
-        return Frame(self.extents, shape, _long_dims(shape), views, self.doubled, keeps_columns)
+        return IndexMap(self.extents, shape, _long_dims(shape), views, self.doubled, keeps_columns)
 
-    def through(self, view: Node) -> "Frame | None":
-        """The frame on the other side of a view, if it still shows each element once."""
+    def through(self, view: Node) -> "IndexMap | None":
+        """The index_map on the other side of a view, if it still shows each element once."""
         if self.doubled and (halves.is_split(view) or halves.side_of(view) is not None):
             return replace(self, doubled=halves.is_split(view))
         if not isinstance(value_of(view), Tensor):
@@ -73,9 +73,13 @@ class Frame:
             return self.reshaped(_halved(shape), views) if fits else None
         if view.target is aten.permute.default:
             sources = [dim % len(shape) for dim in value_of(view.args[1])]
-            return Frame(self.extents, shape, tuple(map(sources.index, self.order)), views, keeps_columns=False)
-        frame = self.reshaped(shape, views) if view.target in RESHAPES else None
-        return frame if not frame or view.target is aten.reshape.default else replace(frame, keeps_columns=False)
+            return IndexMap(self.extents, shape, tuple(map(sources.index, self.order)), views, keeps_columns=False)
+        index_map = self.reshaped(shape, views) if view.target in RESHAPES else None
+        return (
+            index_map
+            if not index_map or view.target is aten.reshape.default
+            else replace(index_map, keeps_columns=False)
+        )
 
     @functools.cached_property
     def axes(self) -> list[list[int]] | None:
@@ -91,7 +95,7 @@ class Frame:
         return axes
 
     def locate(self, tensor: Tensor) -> tuple[Levels, ...]:
-        """How a tensor that broadcasts against this frame is indexed. Its strides decide, and never its lengths."""
+        """How a tensor that broadcasts against this index_map is indexed. Its strides decide, and never its lengths."""
         shape, strides = shape_of(tensor), strides_of(tensor)
         missing = len(self.shape) - len(shape)
         varying = {dim + missing for dim in _long_dims(shape) if strides[dim] != 0}
@@ -120,7 +124,7 @@ class Frame:
         return tuple(result)
 
     def is_column_major(self, tensor: Tensor) -> bool:
-        """For a tensor of this frame's shape, which must be dense in one of the two layouts."""
+        """For a tensor of this index_map's shape, which must be dense in one of the two layouts."""
         if self._is_dense(tensor, list(self.order)):
             return False
         if self.axes and not self.doubled and self._is_dense(tensor, self.axes[0] + self.axes[2] + self.axes[1]):

@@ -11,7 +11,7 @@ from cutlass_backend.inductor.aten.symbolic import value_of
 
 
 @dataclass(frozen=True)
-class Derived:
+class PendingView:
     source: Node
     steps: tuple[tuple[Any, tuple[Any, ...]], ...]  # each view's op, and its arguments after the first
 
@@ -25,4 +25,4 @@ class Derived:
         return {"val": value}
 
 
-Argument = Node | Derived
+Argument = Node | PendingView

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor.aten.symbolic import is_static, named_arguments, shape_of, value_of
-from cutlass_backend.inductor.graph.index_map import Frame
+from cutlass_backend.inductor.graph.index_map import IndexMap
 from cutlass_backend.ir import rounding
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.epilogue import Builder
@@ -33,16 +33,16 @@ _FINISHERS = {Combine.SUM: aten.sum.dim_IntList, Combine.MAX: aten.amax.default,
 
 
 @dataclass(frozen=True)
-class Reduced:
+class FusedReduction:
     """A reduction of a value in the epilogue. Over rows, it runs over the batch too."""
 
     node: Node
-    frame: Frame  # of its source
+    index_map: IndexMap  # of its source
     rows: bool
     columns: bool
 
     @staticmethod
-    def of(node: Node, frame: Frame) -> "Reduced":
+    def of(node: Node, index_map: IndexMap) -> "FusedReduction":
         source = value_of(node.args[0])
         if not is_static(source) or not source.is_floating_point():
             raise UnsupportedError("only floats with static shapes are reduced")
@@ -54,11 +54,14 @@ class Reduced:
         dims = {
             dim % max(source.dim(), 1) for dim in ([named] if isinstance(named, int) else named or range(source.dim()))
         }
-        reduced, kept = [dim for dim in frame.order if dim in dims], [dim for dim in frame.order if dim not in dims]
+        reduced, kept = (
+            [dim for dim in index_map.order if dim in dims],
+            [dim for dim in index_map.order if dim not in dims],
+        )
         if reduced and not kept:
-            return Reduced(node, frame, rows=True, columns=True)
-        if reduced and frame.axes and kept == sorted(kept) and frame.axes[2] in (kept, reduced):
-            return Reduced(node, frame, rows=frame.axes[2] == kept, columns=frame.axes[2] == reduced)
+            return FusedReduction(node, index_map, rows=True, columns=True)
+        if reduced and index_map.axes and kept == sorted(kept) and index_map.axes[2] in (kept, reduced):
+            return FusedReduction(node, index_map, rows=index_map.axes[2] == kept, columns=index_map.axes[2] == reduced)
         raise UnsupportedError("it runs over neither all rows nor all columns")
 
     @property
@@ -80,7 +83,7 @@ class Reduced:
     def outputs(self) -> list[Output]:
         """Its tensors of partial results. A warp's stores are adjacent in this layout."""
         combines = [COMBINES[self.node.target], *[Combine.M2] * self.has_variance]
-        column_major = self.columns and not self.frame.doubled
+        column_major = self.columns and not self.index_map.doubled
         return [Output(DType.F32, column_major, reduction=Reduction(each, not self.columns)) for each in combines]
 
     @property
@@ -134,7 +137,9 @@ class Reduced:
 
     def _group_sizes(self, partial: Node, call: Callable[..., Node]) -> Node | int:
         """How many values each partial result stands for. The last group of a matrix, or of a half, may be short."""
-        group, extent = (GROUP_COLUMNS, self.frame.extents[2]) if self.columns else (GROUP_ROWS, self.frame.extents[1])
+        group, extent = (
+            (GROUP_COLUMNS, self.index_map.extents[2]) if self.columns else (GROUP_ROWS, self.index_map.extents[1])
+        )
         if extent % group == 0:
             return group
         count, device = shape_of(value_of(partial))[-1 if self.columns else -2], value_of(partial).device

@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 
 from torch.fx import Node
 
-from cutlass_backend.inductor.graph.gemm_group import Core
+from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.graph_info import is_view
-from cutlass_backend.inductor.graph.index_map import Frame
+from cutlass_backend.inductor.graph.index_map import IndexMap
 from cutlass_backend.inductor.graph.pending_view import Argument
-from cutlass_backend.inductor.graph.reduction import Reduced
+from cutlass_backend.inductor.graph.reduction import FusedReduction
 from cutlass_backend.ir.fusion import Fusion
 
 # The GEMMs, and pointwise ops and views that depend on them, in the graph's order.
-Members = Mapping[Node, Frame]
+Members = Mapping[Node, IndexMap]
 
 
 @dataclass(frozen=True)
@@ -30,32 +30,32 @@ class Rules:
 
 @dataclass(frozen=True, eq=False)
 class Region:
-    core: Core
+    group: GemmGroup
     members: Members
     absorbed: frozenset[Node]  # producers of its inputs, computed in the epilogue too
     inputs: tuple[Argument, ...]
     results: tuple[Node, ...]  # the members that are the fusion's first outputs
     fusion: Fusion
-    reductions: tuple[Reduced, ...] = ()  # whose partial results are its other outputs
+    reductions: tuple[FusedReduction, ...] = ()  # whose partial results are its other outputs
     shared: frozenset[Node] = frozenset()  # computed for the reductions, and left in the graph for their other users
 
     @property
     def gemm(self) -> Node:
-        return self.core.gemms[0]
+        return self.group.gemms[0]
 
     @property
     def arguments(self) -> tuple[Argument, ...]:
-        return (*self.core.operands, *self.inputs)
+        return (*self.group.operands, *self.inputs)
 
-    def with_core(self, core: Core) -> "Region":
-        return replace(self, core=core, fusion=replace(self.fusion, product=core.product))
+    def with_group(self, group: GemmGroup) -> "Region":
+        return replace(self, group=group, fusion=replace(self.fusion, product=group.product))
 
 
 @dataclass(frozen=True, eq=False)
-class Rival:
+class BaselineRegion:
     """The part of a region that Inductor would run on its own. The rest would ride in its neighbours."""
 
-    core: Core
+    group: GemmGroup
     members: Members
     absorbed: frozenset[Node]
 

@@ -17,7 +17,7 @@ from cutlass_backend.inductor.graph import ordering, strides
 from cutlass_backend.inductor.graph.graph_info import is_view
 from cutlass_backend.inductor.graph.pending_view import Argument
 from cutlass_backend.inductor.lower.op import op_for
-from cutlass_backend.inductor.plan.layouts import Arrangement, Relayout
+from cutlass_backend.inductor.plan.layouts import LayoutChoice, Relayout
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.fusion import matrix_strides
 from cutlass_backend.runtime.program import Program
@@ -78,13 +78,13 @@ class Rewriter:
         self._retired: list[Node] = []
         self._original = set(graph.nodes)
 
-    def replace(self, arrangement: Arrangement, program: Program) -> None:
-        region = arrangement.region
+    def replace(self, choice: LayoutChoice, program: Program) -> None:
+        region = choice.region
         with self._graph.inserting_before(region.gemm):
-            outputs = iter(self._call(arrangement, program))
+            outputs = iter(self._call(choice, program))
             for result in region.results:
                 new = functools.reduce(self._view, region.members[result].views, next(outputs))
-                if result in arrangement.restored:
+                if result in choice.restored:
                     new = copy_as(self._graph, new, value_of(result))
                 # Views inside the region may have users outside it, so they move to the new value too.
                 result.replace_all_uses_with(new, lambda user: user not in region.members or is_view(user))
@@ -98,10 +98,10 @@ class Rewriter:
                 self._retired += [reduced.node, *finished]
         self._retired += [*region.members, *region.absorbed, *region.shared]
 
-    def _call(self, arrangement: Arrangement, program: Program) -> list[Node]:
-        graph, region, gemm = self._graph, arrangement.region, arrangement.region.gemm
+    def _call(self, choice: LayoutChoice, program: Program) -> list[Node]:
+        graph, region, gemm = self._graph, choice.region, choice.region.gemm
         arguments = [self._node(argument, gemm) for argument in region.arguments]
-        for index, relayout in enumerate(arrangement.operands):
+        for index, relayout in enumerate(choice.operands):
             if relayout and relayout.by_copy:  # or Inductor might change the layout for the operand's other readers too
                 arguments[index] = add_call(graph, gemm, aten.clone.default, arguments[index])
         slots = [i for i, node in enumerate(arguments) if not isinstance(value_of(node), Tensor)]
@@ -111,7 +111,7 @@ class Rewriter:
         # Inductor gives the op's inputs the strides of these values, by having their producers write them so.
         wanted = [value for value in map(value_of, region.arguments) if isinstance(value, Tensor)]
         with value_of(gemm).fake_mode:
-            wanted[:2] = map(_as_wanted, wanted, arrangement.operands)
+            wanted[:2] = map(_as_wanted, wanted, choice.operands)
         call.meta["eager_input_vals"] = ((wanted, *torch.fx.map_arg(args[1:], value_of)), {})
         if isinstance(value_of(call), Tensor):
             return [call]

@@ -12,8 +12,8 @@ from torch.fx import Node
 from cutlass_backend.inductor.aten import halves, pointwise
 from cutlass_backend.inductor.aten.gemms import GEMMS, MATMULS, operands, product_of, side_inputs
 from cutlass_backend.inductor.aten.symbolic import SYMBOLIC, expression, same_shape, shape_of, strides_of, value_of
-from cutlass_backend.inductor.graph.gemm_group import Core
-from cutlass_backend.inductor.graph.graph_info import Survey, is_view
+from cutlass_backend.inductor.graph.gemm_group import GemmGroup
+from cutlass_backend.inductor.graph.graph_info import GraphInfo, is_view
 from cutlass_backend.inductor.graph.index_map import RESHAPES
 from cutlass_backend.ir.product import MAX_PARTS, Form
 
@@ -22,7 +22,7 @@ aten = torch.ops.aten
 _REACH = 32  # nodes
 
 
-def value_numbers(survey: Survey) -> dict[Node, Node]:
+def value_numbers(info: GraphInfo) -> dict[Node, Node]:
     """Maps each node to the first one that is the same views and casts of the same tensor."""
     first: dict[Hashable, Node] = {}
     numbers: dict[Node, Node] = {}
@@ -34,11 +34,11 @@ def value_numbers(survey: Survey) -> dict[Node, Node]:
             return (expression(value_of(argument)),)
         return (numbers[argument] if isinstance(argument, Node) else argument,)
 
-    for node in survey.nodes:
+    for node in info.nodes:
         numbers[node] = node
         if is_view(node) or pointwise.is_cast(node):
             arguments = key((node.args, tuple(node.kwargs.items())))
-            numbers[node] = first.setdefault((node.target, survey.segment[node], arguments), node)
+            numbers[node] = first.setdefault((node.target, info.segment[node], arguments), node)
     return numbers
 
 
@@ -66,8 +66,8 @@ def _sums_above(gemm: Node) -> list[Node]:
 
 
 class Forms:
-    def __init__(self, gemms: Iterable[Node], survey: Survey) -> None:
-        self._survey, self.numbers = survey, value_numbers(survey)
+    def __init__(self, gemms: Iterable[Node], info: GraphInfo) -> None:
+        self._info, self.numbers = info, value_numbers(info)
         self._neighbours: dict[Node, list[Node]] = {}  # the last few GEMMs before each that have its `a`
         by_operand = defaultdict[Hashable, list[Node]](list)
         for gemm in (node for node in gemms if node.target in GEMMS):
@@ -75,23 +75,23 @@ class Forms:
             self._neighbours[gemm] = earlier[: -MAX_PARTS - 1 : -1]
             earlier.append(gemm)
 
-    def ending_in(self, gemm: Node) -> Iterator[Core]:
+    def ending_in(self, gemm: Node) -> Iterator[GemmGroup]:
         """Cores whose last GEMM this is. Whether their products do meet in an epilogue is for the matcher to say."""
         yield from self._summed(gemm)
         yield from self._gated(gemm)
         yield from self._chunked(gemm)
 
     def _can_join(self, other: Node, gemm: Node) -> bool:
-        survey = self._survey
+        info = self._info
         return (
-            other not in survey.claimed
-            and survey.position[other] < survey.position[gemm]
-            and survey.segment[other] == survey.segment[gemm]
+            other not in info.claimed
+            and info.position[other] < info.position[gemm]
+            and info.segment[other] == info.segment[gemm]
             and same_shape(shape_of(value_of(other)), shape_of(value_of(gemm)))
             and _kind(other) == _kind(gemm)
         )
 
-    def _summed(self, gemm: Node) -> Iterator[Core]:
+    def _summed(self, gemm: Node) -> Iterator[GemmGroup]:
         def is_term(node: Node) -> bool:
             return node.target in MATMULS and bool(node.kwargs.get("alpha", 1) == 1)
 
@@ -102,7 +102,7 @@ class Forms:
         for node in itertools.islice(tree, 2 * _REACH):  # it grows as it is walked
             tree += [x for x in _addends(node) if len(x.users) == 1 and x not in tree]
         others = [x for x in tree if is_term(x) and self._can_join(x, gemm) and set(_sums_above(x)) & set(path)]
-        others.sort(key=self._survey.position.__getitem__)
+        others.sort(key=self._info.position.__getitem__)
         for count in range(min(len(others), MAX_PARTS - 1), 0, -1):
             gemms = (*others[-count:], gemm)
             paths = [_sums_above(part) for part in gemms]
@@ -110,15 +110,17 @@ class Forms:
             if common:
                 sums = frozenset(node for each in paths for node in each[: each.index(common[0]) + 1])
                 product = replace(product_of(gemm), form=Form.SUMMED, parts=len(gemms))
-                yield Core(product, gemms, tuple(x for part in gemms for x in operands(part)), sums)
+                yield GemmGroup(product, gemms, tuple(x for part in gemms for x in operands(part)), sums)
 
-    def _gated(self, gemm: Node) -> Iterator[Core]:
+    def _gated(self, gemm: Node) -> Iterator[GemmGroup]:
         for other in self._neighbours[gemm]:
             if self._can_join(other, gemm) and product_of(other) == product_of(gemm):
                 (a, first), (_, second) = operands(other), operands(gemm)
-                yield Core(replace(product_of(gemm), form=Form.GATED, parts=2), (other, gemm), (a, first, a, second))
+                yield GemmGroup(
+                    replace(product_of(gemm), form=Form.GATED, parts=2), (other, gemm), (a, first, a, second)
+                )
 
-    def _chunked(self, gemm: Node) -> Iterator[Core]:
+    def _chunked(self, gemm: Node) -> Iterator[GemmGroup]:
         below = [gemm]
         for node in itertools.islice(below, _REACH):
             if node is gemm or node.target in RESHAPES or pointwise.is_pointwise(node):
@@ -127,4 +129,4 @@ class Forms:
         if is_cut and halves.width_of_half(value_of(gemm)):
             a, b = operands(gemm)
             product = replace(product_of(gemm), form=Form.GATED, parts=2)
-            yield Core(product, (gemm,), (a, halves.half(b, 0), a, halves.half(b, 1)))
+            yield GemmGroup(product, (gemm,), (a, halves.half(b, 0), a, halves.half(b, 1)))

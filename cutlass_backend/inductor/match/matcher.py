@@ -12,11 +12,11 @@ from torch.fx import Node
 from cutlass_backend.errors import UnsupportedError, log
 from cutlass_backend.inductor.aten import halves, pointwise
 from cutlass_backend.inductor.aten.symbolic import bytes_of, value_of
-from cutlass_backend.inductor.graph.gemm_group import Core
-from cutlass_backend.inductor.graph.graph_info import Survey, base, is_view, readers
-from cutlass_backend.inductor.graph.index_map import Frame
-from cutlass_backend.inductor.graph.reduction import COMBINES, Reduced
-from cutlass_backend.inductor.graph.region import Members, Region, Rival, Rules, results_of
+from cutlass_backend.inductor.graph.gemm_group import GemmGroup
+from cutlass_backend.inductor.graph.graph_info import GraphInfo, base, is_view, readers
+from cutlass_backend.inductor.graph.index_map import IndexMap
+from cutlass_backend.inductor.graph.reduction import COMBINES, FusedReduction
+from cutlass_backend.inductor.graph.region import BaselineRegion, Members, Region, Rules, results_of
 from cutlass_backend.inductor.match import placement
 from cutlass_backend.inductor.match.producers import Producers, tensors_read
 from cutlass_backend.inductor.translate.translator import Translator, translate
@@ -33,7 +33,7 @@ _Verdict = Callable[[Node, Members, Container[Node]], bool]
 @dataclass(frozen=True)
 class Match:
     whole: Region
-    rival: Rival
+    rival: BaselineRegion
     short: Region | None = None  # if a neighbouring kernel could do the rest
     reduced: Region | None = None  # the whole, and the reductions of its values
     plain: Region | None = None  # the GEMM alone
@@ -47,26 +47,26 @@ def _products_meet(epilogue: Epilogue) -> bool:
 
 
 class Matcher:
-    def __init__(self, core: Core, survey: Survey, rules: Rules) -> None:
-        self._core, self._gemm, self._survey, self._rules = core, core.gemms[0], survey, rules
-        self._producers = Producers(core, survey)
+    def __init__(self, group: GemmGroup, info: GraphInfo, rules: Rules) -> None:
+        self._group, self._gemm, self._info, self._rules = group, group.gemms[0], info, rules
+        self._producers = Producers(group, info)
 
     def match(self) -> Match:
-        core, grown = self._core, self._grow()
-        if not core.nodes.issubset(grown):
+        group, grown = self._group, self._grow()
+        if not group.nodes.issubset(grown):
             raise UnsupportedError("its products cannot be in one epilogue")
         whole = self._longest(grown)
-        if core.product.form is Form.GATED and not _products_meet(whole.fusion.epilogue):
+        if group.product.form is Form.GATED and not _products_meet(whole.fusion.epilogue):
             raise UnsupportedError("its products do not meet")
-        shorter, alone = (self._trim(whole.members, self._could_ride, keep) for keep in (core.nodes, core.gemms))
-        match = Match(whole, Rival(core, alone, self._absorbed(alone)))
+        shorter, alone = (self._trim(whole.members, self._could_ride, keep) for keep in (group.nodes, group.gemms))
+        match = Match(whole, BaselineRegion(group, alone, self._absorbed(alone)))
         if len(shorter) < len(whole.members):
             with contextlib.suppress(UnsupportedError):
                 match = replace(match, short=self._complete(shorter))
-        if core.product.form is Form.SINGLE:
+        if group.product.form is Form.SINGLE:
             with contextlib.suppress(UnsupportedError):
-                plain = translate(core, {self._gemm: grown[self._gemm]}, frozenset(), self._rules)
-                match = replace(match, plain=placement.check(plain, self._survey))
+                plain = translate(group, {self._gemm: grown[self._gemm]}, frozenset(), self._rules)
+                match = replace(match, plain=placement.check(plain, self._info))
         if self._rules.epilogues and self._rules.reductions:
             try:
                 match = replace(match, reduced=self._reduced(whole, grown))
@@ -78,18 +78,18 @@ class Matcher:
         """The region with as many of the first nodes as one kernel can take."""
         members = dict(grown)
         for _ in range(_DROPPED_ONE_BY_ONE):
-            members = self._trim(members, self._is_wasteful, self._core.nodes)
+            members = self._trim(members, self._is_wasteful, self._group.nodes)
             try:
                 return self._complete(members)
             except UnsupportedError as error:
                 last, _ = members.popitem()
-                if last in self._core.nodes:
+                if last in self._group.nodes:
                     raise
                 log.debug("the epilogue of %s stops before %s: %s", self._gemm, last, error)
 
         def first(count: int) -> Region:
             head = dict(itertools.islice(members.items(), count))
-            return self._complete(self._trim(head, self._is_wasteful, self._core.nodes))
+            return self._complete(self._trim(head, self._is_wasteful, self._group.nodes))
 
         def fails(count: int) -> bool:
             try:
@@ -97,47 +97,47 @@ class Matcher:
             except UnsupportedError:
                 return True
 
-        fewest = 1 + max(index for index, node in enumerate(members) if node in self._core.nodes)
+        fewest = 1 + max(index for index, node in enumerate(members) if node in self._group.nodes)
         return first(bisect.bisect_left(range(len(members) + 1), True, lo=fewest + 1, key=fails) - 1)
 
     def _is_free(self, node: Node) -> bool:
-        return node not in self._survey.claimed and self._survey.segment[node] == self._survey.segment[self._gemm]
+        return node not in self._info.claimed and self._info.segment[node] == self._info.segment[self._gemm]
 
-    def _grow(self) -> dict[Node, Frame]:
+    def _grow(self) -> dict[Node, IndexMap]:
         """Follows users in the graph's order, so that all of a node's inputs are settled before it is."""
-        survey, gemms = self._survey, self._core.gemms
-        members: dict[Node, Frame] = {}
-        trial = Translator(self._core, self._rules)
-        seen, frontier = set(gemms), [(survey.position[gemm], gemm) for gemm in gemms]
-        first_exit = len(survey.position)
+        info, gemms = self._info, self._group.gemms
+        members: dict[Node, IndexMap] = {}
+        trial = Translator(self._group, self._rules)
+        seen, frontier = set(gemms), [(info.position[gemm], gemm) for gemm in gemms]
+        first_exit = len(info.position)
         while frontier and len(members) <= 2 * MAX_OPS and len(trial.inputs) <= 2 * MAX_INPUTS:
             _, node = heapq.heappop(frontier)
             try:
-                frame = self._frame_of(node, members)
+                index_map = self._frame_of(node, members)
                 # An input that comes after a use of the region may depend on it.
-                if placement.readiness(placement.needs(node, members), self._gemm, members, survey)[0] >= first_exit:
+                if placement.readiness(placement.needs(node, members), self._gemm, members, info)[0] >= first_exit:
                     raise UnsupportedError("one of its inputs is not ready in time")
-                trial.add(node, frame)
+                trial.add(node, index_map)
             except UnsupportedError as error:
                 if node in gemms:
                     raise
                 log.debug("%s is not fused into %s: %s", node, self._gemm, error)
-                first_exit = min(first_exit, survey.earliest[node])
+                first_exit = min(first_exit, info.earliest[node])
                 continue
-            members[node] = frame
+            members[node] = index_map
             for user in node.users.keys() - seen if self._rules.epilogues else ():
                 seen.add(user)
-                heapq.heappush(frontier, (survey.position[user], user))
+                heapq.heappush(frontier, (info.position[user], user))
         return members
 
-    def _frame_of(self, node: Node, members: Members) -> Frame:
+    def _frame_of(self, node: Node, members: Members) -> IndexMap:
         if not self._is_free(node):
             raise UnsupportedError("it belongs to another GEMM, or lies beyond a mutation or on another stream")
-        is_gemm = node in self._core.gemms
-        frames = [Frame.of(value_of(node), self._core.is_chunked)] if is_gemm else []
+        is_gemm = node in self._group.gemms
+        frames = [IndexMap.of(value_of(node), self._group.is_chunked)] if is_gemm else []
         first, *others = frames + [members[source] for source in node.all_input_nodes if source in members]
-        if is_view(node) and (frame := first.through(node)):
-            return frame
+        if is_view(node) and (index_map := first.through(node)):
+            return index_map
         if not all(map(first.matches, others)):
             raise UnsupportedError("it reads other elements of the product than its own")
         if first.doubled and halves.is_glu(node):
@@ -151,7 +151,7 @@ class Matcher:
             raise UnsupportedError("it reads other elements of the product than its own")
         return first
 
-    def _trim(self, members: Members, should_go: _Verdict, keep: Container[Node]) -> dict[Node, Frame]:
+    def _trim(self, members: Members, should_go: _Verdict, keep: Container[Node]) -> dict[Node, IndexMap]:
         """Drops nodes from the region's ends while `should_go` says so. Views at an end always go."""
         kept, stored, count = dict(members), set(results_of(members)), None
         while count != len(kept):  # dropping one branch has its source stored, which may make another branch wasteful
@@ -165,11 +165,11 @@ class Matcher:
 
     def _could_ride(self, node: Node, members: Members, stored: Container[Node]) -> bool:
         """Whether one of Inductor's kernels reads the node anyway, and could compute it in passing."""
-        return any(map(self._survey.takes_riders, readers(node)))
+        return any(map(self._info.can_fuse_producers, readers(node)))
 
     def _is_wasteful(self, node: Node, members: Members, stored: Container[Node]) -> bool:
         """Whether storing the node moves no fewer bytes than letting its readers compute it."""
-        if self._survey.is_stored(node):
+        if self._info.is_stored(node):
             return False
         instead = 0
         for source in tensors_read(node):
@@ -185,8 +185,8 @@ class Matcher:
     def _complete(self, members: Members) -> Region:
         if absorbed := self._absorbed(members):
             with contextlib.suppress(UnsupportedError):
-                return placement.check(translate(self._core, members, absorbed, self._rules), self._survey)
-        return placement.check(translate(self._core, members, frozenset(), self._rules), self._survey)
+                return placement.check(translate(self._group, members, absorbed, self._rules), self._info)
+        return placement.check(translate(self._group, members, frozenset(), self._rules), self._info)
 
     def _reduced(self, whole: Region, grown: Members) -> Region | None:
         """Of the reductions in one direction we take all or none: one that is left would read the values anyway."""
@@ -197,10 +197,10 @@ class Matcher:
             if is_read or costly.intersection(node.all_input_nodes):
                 costly.add(node)
         found = []
-        for node, frame in grown.items():
+        for node, index_map in grown.items():
             for user in (user for user in node.users if user.target in COMBINES and self._is_free(user)):
                 with contextlib.suppress(UnsupportedError):
-                    found.append(Reduced.of(user, frame))
+                    found.append(FusedReduction.of(user, index_map))
         left = {(each.rows, each.columns) for each in found if each.source in costly}
         reductions = [each for each in found if (each.rows, each.columns) not in left]
         if not reductions:
@@ -212,6 +212,6 @@ class Matcher:
             if node in needed and node not in ours:
                 needed.update(node.all_input_nodes)
                 (ours if ours.issuperset(node.users) else shared).add(node)
-        members = {node: frame for node, frame in grown.items() if node in needed}
-        region = translate(self._core, members, whole.absorbed, self._rules, reductions, frozenset(shared))
-        return placement.check(region, self._survey)
+        members = {node: index_map for node, index_map in grown.items() if node in needed}
+        region = translate(self._group, members, whole.absorbed, self._rules, reductions, frozenset(shared))
+        return placement.check(region, self._info)

@@ -7,7 +7,7 @@ from torch.fx import Node
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor.aten.gemms import operands
 from cutlass_backend.inductor.aten.symbolic import bytes_of, value_of
-from cutlass_backend.inductor.graph.graph_info import Survey, base, is_generated, is_view
+from cutlass_backend.inductor.graph.graph_info import GraphInfo, base, is_generated, is_view
 from cutlass_backend.inductor.graph.ordering import is_movable
 from cutlass_backend.inductor.graph.region import Region, outside_users
 from cutlass_backend.ir.epilogue import MAX_OPS
@@ -22,55 +22,55 @@ def needs(node: Node, inside: Container[Node]) -> list[Node]:
     return [] if is_view(node) else [source for source in node.all_input_nodes if source not in inside]
 
 
-def readiness(sources: Iterable[Node], first: Node, inside: Container[Node], survey: Survey) -> tuple[int, set[Node]]:
+def readiness(sources: Iterable[Node], first: Node, inside: Container[Node], info: GraphInfo) -> tuple[int, set[Node]]:
     """The position after which the first GEMM and `sources` can all be had, and the nodes that must move up for that.
 
     Views, pointwise ops and sums of sizes can run as soon as their inputs have, wherever the graph lists them.
     """
-    start = place = survey.position[first]
+    start = place = info.position[first]
     stack, moved = list(sources), set[Node]()
     while stack:
         node = stack.pop()
         if node in inside:
-            return len(survey.position), moved
-        if not is_movable(node) or node in survey.claimed or survey.position[node] < start or len(moved) > 4 * MAX_OPS:
-            place = max(place, survey.latest[node], survey.latest[base(node)])
+            return len(info.position), moved
+        if not is_movable(node) or node in info.claimed or info.position[node] < start or len(moved) > 4 * MAX_OPS:
+            place = max(place, info.latest[node], info.latest[base(node)])
         elif node not in moved:
             moved.add(node)
             stack += node.all_input_nodes
     return place, moved
 
 
-def _place(region: Region, survey: Survey) -> tuple[int, set[Node]]:
+def _place(region: Region, info: GraphInfo) -> tuple[int, set[Node]]:
     inside = region.shared.union(region.members)
     sources = [source for node in inside for source in needs(node, inside)]
-    if any(operand in inside for gemm in region.core.gemms for operand in operands(gemm)):
+    if any(operand in inside for gemm in region.group.gemms for operand in operands(gemm)):
         raise UnsupportedError("one product is an operand of another")
-    return readiness(sources, region.gemm, inside, survey)
+    return readiness(sources, region.gemm, inside, info)
 
 
 def _replaced(region: Region) -> list[Node]:
     return [*region.members, *(node for reduced in region.reductions for node in (reduced.node, *reduced.results))]
 
 
-def _check_memory(region: Region, place: int, survey: Survey) -> None:
+def _check_memory(region: Region, place: int, info: GraphInfo) -> None:
     """From the call to the last GEMM, its results stand in for the products that the graph has made by then."""
-    gemms, position = region.core.gemms, survey.position
+    gemms, position = region.group.gemms, info.position
     first, last = place, max(place, position[gemms[-1]])
     made_at, operands_held = first, set[Node]()
-    if region.core.product.form is Form.SUMMED:  # it runs last, and the earlier parts' operands wait for it
+    if region.group.product.form is Form.SUMMED:  # it runs last, and the earlier parts' operands wait for it
         first, made_at = position[gemms[0]], last
         operands_held = {base(x) for gemm in gemms[:-1] for x in operands(gemm)}
     if last - first > _MAX_SPAN:
         raise UnsupportedError("its GEMMs are too far apart")
     # Inductor merges and reorders its own kernels, so while operands wait, only its calls of libraries are firm points.
     for now in range(first, last + 1):
-        if now < made_at and is_generated(survey.nodes[now]):
+        if now < made_at and is_generated(info.nodes[now]):
             continue
         more = [*(x for x in operands_held if position[x] <= now), *(region.results if now >= made_at else ())]
-        growth = _bytes(node for node in more if not survey.is_live(node, now))
-        growth -= _bytes(gemm for gemm in gemms if survey.is_live(gemm, now) and gemm not in more)
-        if growth > 0 and survey.live_bytes[now] + growth > survey.peak_bytes * _MEMORY_ALLOWANCE:
+        growth = _bytes(node for node in more if not info.is_live(node, now))
+        growth -= _bytes(gemm for gemm in gemms if info.is_live(gemm, now) and gemm not in more)
+        if growth > 0 and info.live_bytes[now] + growth > info.peak_bytes * _MEMORY_ALLOWANCE:
             raise UnsupportedError("it would raise peak memory")
 
 
@@ -78,26 +78,26 @@ def _bytes(nodes: Iterable[Node]) -> int:
     return sum(bytes_of(value_of(node)) for node in nodes)
 
 
-def check(region: Region, survey: Survey) -> Region:
-    (place, _), replaced = _place(region, survey), set(_replaced(region))
+def check(region: Region, info: GraphInfo) -> Region:
+    (place, _), replaced = _place(region, info), set(_replaced(region))
     users = [user for node in replaced if not is_view(node) for user in outside_users(node, replaced)]
-    if place == len(survey.position) or any(survey.earliest[user] <= place for user in users):
+    if place == len(info.position) or any(info.earliest[user] <= place for user in users):
         raise UnsupportedError("a result is needed before all inputs are ready")
-    _check_memory(region, place, survey)
+    _check_memory(region, place, info)
     return region
 
 
-def reserve(region: Region, survey: Survey) -> None:
+def reserve(region: Region, info: GraphInfo) -> None:
     """Notes when the region's work may now run, so that no other call comes to wait for it in a circle."""
-    place, moved = _place(region, survey)
+    place, moved = _place(region, info)
     for node in [*_replaced(region), *moved]:
-        survey.earliest[node] = min(survey.earliest[node], place)
+        info.earliest[node] = min(info.earliest[node], place)
     for node in [*_replaced(region), *region.shared]:
-        survey.latest[node] = max(survey.latest[node], place)
+        info.latest[node] = max(info.latest[node], place)
 
 
-def claim(region: Region, survey: Survey) -> None:
-    survey.claimed.update(region.members)
-    for node in sorted(region.absorbed, key=survey.position.__getitem__, reverse=True):
-        if survey.claimed.issuperset(node.users):
-            survey.claimed.add(node)
+def claim(region: Region, info: GraphInfo) -> None:
+    info.claimed.update(region.members)
+    for node in sorted(region.absorbed, key=info.position.__getitem__, reverse=True):
+        if info.claimed.issuperset(node.users):
+            info.claimed.add(node)

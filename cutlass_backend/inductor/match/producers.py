@@ -7,8 +7,8 @@ from torch.fx import Node
 from cutlass_backend.inductor.aten import halves, pointwise
 from cutlass_backend.inductor.aten.gemms import GEMMS, operands, side_inputs
 from cutlass_backend.inductor.aten.symbolic import bytes_of, value_of
-from cutlass_backend.inductor.graph.gemm_group import Core
-from cutlass_backend.inductor.graph.graph_info import Survey, base, is_view
+from cutlass_backend.inductor.graph.gemm_group import GemmGroup
+from cutlass_backend.inductor.graph.graph_info import GraphInfo, base, is_view
 from cutlass_backend.inductor.graph.index_map import RESHAPES
 from cutlass_backend.inductor.graph.region import Members
 from cutlass_backend.ir.epilogue import MAX_OPS
@@ -23,11 +23,11 @@ def tensors_read(node: Node) -> list[Node]:
 
 
 class Producers:
-    def __init__(self, core: Core, survey: Survey) -> None:
-        self._gemm, self._survey = core.gemms[0], survey
-        self._operands = {base(operand) for gemm in core.gemms for operand in operands(gemm)}
+    def __init__(self, group: GemmGroup, info: GraphInfo) -> None:
+        self._gemm, self._info = group.gemms[0], info
+        self._operands = {base(operand) for gemm in group.gemms for operand in operands(gemm)}
         product = value_of(self._gemm)
-        self._elements = bytes_of(product) // product.element_size() // (2 if core.is_chunked else 1)
+        self._elements = bytes_of(product) // product.element_size() // (2 if group.is_chunked else 1)
 
     def is_full(self, node: Node) -> bool:
         """Whether it is as large as the product."""
@@ -43,7 +43,7 @@ class Producers:
                 found.add(node)
                 stack += [(source, depth + 1) for source in tensors_read(node) if depth < _MAX_DEPTH]
 
-        ordered = sorted(found, key=self._survey.position.__getitem__)
+        ordered = sorted(found, key=self._info.position.__getitem__)
         while True:
             keep = self._worthwhile([node for node in ordered if node in found], members)
             if keep == found:
@@ -51,13 +51,13 @@ class Producers:
             found = keep
 
     def _may_absorb(self, node: Node, members: Members) -> bool:
-        survey, gemm = self._survey, self._gemm
-        if survey.segment[node] != survey.segment[gemm] or value_of(node).device != value_of(gemm).device:
+        info, gemm = self._info, self._gemm
+        if info.segment[node] != info.segment[gemm] or value_of(node).device != value_of(gemm).device:
             return False
         if node.target in RESHAPES or (node.target is torch.ops.aten.slice.Tensor and halves.side_of(node) is not None):
             return self.is_full(node) and self.is_full(node.all_input_nodes[0])
         epilogue = () if node in self._operands else members
-        if not pointwise.is_pointwise(node) or node in survey.claimed or survey.is_stored(node, epilogue):
+        if not pointwise.is_pointwise(node) or node in info.claimed or info.is_stored(node, epilogue):
             return False
         # Combining a GEMM's output with another matrix is work for that GEMM's own epilogue.
         full = [x for x in tensors_read(node) if self.is_full(x)]
@@ -68,7 +68,7 @@ class Producers:
         roots: dict[Node, set[Node]] = {}
         for node in candidates:
             sources = [x for x in tensors_read(node) if pointwise.constant_of(x) is None]
-            if all(x in roots or (self._survey.is_stored(x) and not is_view(node)) for x in sources):
+            if all(x in roots or (self._info.is_stored(x) and not is_view(node)) for x in sources):
                 roots[node] = set().union(*(roots.get(x, {base(x)}) for x in sources))
         keep: set[Node] = set()
         for node in reversed(list(roots)):

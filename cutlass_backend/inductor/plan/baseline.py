@@ -16,7 +16,7 @@ from cutlass_backend.inductor.aten import pointwise
 from cutlass_backend.inductor.aten.gemms import operand_slots, operands
 from cutlass_backend.inductor.aten.symbolic import SYMBOLIC, Values, concrete, layout_at, value_of
 from cutlass_backend.inductor.graph import ordering
-from cutlass_backend.inductor.graph.region import Rival, results_of
+from cutlass_backend.inductor.graph.region import BaselineRegion, results_of
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.product import Form
 
@@ -27,18 +27,18 @@ _SETTINGS = {"post_grad_custom_post_pass": None, "triton.cudagraphs": False, "cp
 class _Extraction:
     """The region as a graph of its own, with fixed sizes. `requests` describes its inputs."""
 
-    def __init__(self, rival: Rival, values: Values) -> None:
+    def __init__(self, rival: BaselineRegion, values: Values) -> None:
         self._rival, self._values = rival, values
         self._graph = Graph()
         self._copies: dict[Node, Any] = {}
         self._placeholders: list[Node] = []
         self.requests: list[Request] = []
-        self.device: torch.device = value_of(rival.core.gemms[0]).device
+        self.device: torch.device = value_of(rival.group.gemms[0]).device
 
         self._operands: dict[Node, list[Node]] = {}
-        for gemm in rival.core.gemms:
+        for gemm in rival.group.gemms:
             a, b = operands(gemm)
-            shared = list(self._operands.values())[:1] if rival.core.product.form is not Form.SUMMED else []
+            shared = list(self._operands.values())[:1] if rival.group.product.form is not Form.SUMMED else []
             terms = layout_at(value_of(a), values).shape[-1]
             self._operands[gemm] = [shared[0][0] if shared else self._operand(a), self._operand(b, terms)]
         for node in ordering.inputs_first(rival.members, follow=rival.absorbed.__contains__):  # so that none recurses
@@ -47,7 +47,7 @@ class _Extraction:
         self.module = GraphModule(torch.nn.Module(), self._graph)
 
     def _operand(self, node: Node, terms: int = 1) -> Node:
-        prologue = self._rival.core.prologue
+        prologue = self._rival.group.prologue
         # Inductor knows int8 weights by a pattern, of which the other operand's reshape is a part.
         is_reshaped = prologue and node.target is torch.ops.aten.reshape.default
         steps = prologue if node in prologue else (node,) if is_reshaped else ()
@@ -87,13 +87,13 @@ class _Extraction:
         return self._copies[node]
 
 
-def compile_rival(rival: Rival, values: Values) -> Callable[[Tensors], Callable[[], object]]:
+def compile_baseline(rival: BaselineRegion, values: Values) -> Callable[[Tensors], Callable[[], object]]:
     """Must be called outside the fake mode and the tracing context of the graph that is being compiled."""
     inductor_meta_from_config()  # hashes Triton once: half a second that is better spent while our kernels build
     extraction = _Extraction(rival, values)
     run: Callable[..., object] = extraction.module
     # For a GEMM alone, Inductor's code is one call of the same ATen op, unless it is tuning templates of its own.
-    is_alone = len(rival.members) == 1 and not rival.absorbed and not rival.core.prologue
+    is_alone = len(rival.members) == 1 and not rival.absorbed and not rival.group.prologue
     if not is_alone or inductor_config.max_autotune or inductor_config.max_autotune_gemm:
         try:
             examples: list[Any] = [

@@ -27,7 +27,7 @@ class Relayout:
 
 
 @dataclass(frozen=True, eq=False)
-class Arrangement:
+class LayoutChoice:
     label: str
     region: Region
     fusion: Fusion  # the region's, but for its outputs' layouts and the order of its operands
@@ -77,8 +77,8 @@ def _has_free_layout(operand: Argument, transposed: bool, strides: StrideFreedom
     return whole and is_generated(source) and makes_new_tensor(source) and strides.allows(source, transposed)
 
 
-def _with_padding(arrangement: Arrangement, strides: StrideFreedom) -> Iterator[Arrangement]:
-    region, fusion = arrangement.region, arrangement.fusion
+def _with_padding(choice: LayoutChoice, strides: StrideFreedom) -> Iterator[LayoutChoice]:
+    region, fusion = choice.region, choice.fusion
     extents = region.members[region.gemm].extents
     outputs = []
     for output in fusion.outputs:
@@ -89,48 +89,48 @@ def _with_padding(arrangement: Arrangement, strides: StrideFreedom) -> Iterator[
     wholes = [output for output in outputs if output.half is not Half.RIGHT]
     changed = {result for result, output in zip(region.results, wholes, strict=False) if output.padded}
     padded = replace(
-        arrangement,
-        label=arrangement.label + ", output padded",
+        choice,
+        label=choice.label + ", output padded",
         fusion=replace(fusion, outputs=tuple(outputs)),
         restored=frozenset(changed - strides.paddable),
     )
-    yield from [arrangement] if not changed else [arrangement, padded] if padded.restored else [padded, arrangement]
+    yield from [choice] if not changed else [choice, padded] if padded.restored else [padded, choice]
 
 
-def _transposed(usual: Arrangement, label: str, strides: StrideFreedom) -> Iterator[Arrangement]:
+def _transposed(usual: LayoutChoice, label: str, strides: StrideFreedom) -> Iterator[LayoutChoice]:
     region, fusion, repairs = usual.region, usual.fusion, usual.operands
-    for index, operand in enumerate(region.core.operands):
+    for index, operand in enumerate(region.group.operands):
         flipped = _laid_out(operand, not is_column_major(operand), strides)
         if not flipped.by_copy and value_of(operand).element_size() == 2:
             operands = (*repairs[:index], flipped, *repairs[index + 1 :])
-            yield Arrangement(f"{label}, {'AB'[index]} transposed", region, fusion, operands)
+            yield LayoutChoice(f"{label}, {'AB'[index]} transposed", region, fusion, operands)
     is_simple = not any(output.half or output.reduction for output in fusion.outputs)
     if is_simple and strides.reorderable.issuperset(region.results):
         outputs = tuple(replace(out, column_major=not out.column_major) for out in fusion.outputs)
         yield replace(usual, label=usual.label + ", output transposed", fusion=replace(fusion, outputs=outputs))
 
 
-def _has_few_rows(arrangement: Arrangement, sizes: Sequence[Values]) -> bool:
+def _has_few_rows(choice: LayoutChoice, sizes: Sequence[Values]) -> bool:
     """As the kernel sees them: with a column-major output, they are the columns."""
-    shapes = [arrangement.workload(values).output_layouts[0].shape[-2:] for values in sizes]
-    seen = [shape[::-1] if arrangement.fusion.transposed else shape for shape in shapes]
+    shapes = [choice.workload(values).output_layouts[0].shape[-2:] for values in sizes]
+    seen = [shape[::-1] if choice.fusion.transposed else shape for shape in shapes]
     return any(rows <= _FEW_ROWS < columns for rows, columns in seen)
 
 
-def arrangements(
+def layout_choices(
     region: Region, label: str, sizes: Sequence[Values], thorough: bool, strides: StrideFreedom
-) -> Iterator[Arrangement]:
+) -> Iterator[LayoutChoice]:
     """The likeliest to win comes first."""
     fusion, product = region.fusion, region.fusion.product
-    natural = Arrangement(label, region, fusion)
+    natural = LayoutChoice(label, region, fusion)
     if not product.a.in_kernels or product.form is Form.SIBLINGS:
         yield natural
         return
     if product.form is not Form.SINGLE:
         yield from _with_padding(natural, strides)
         return
-    repairs = tuple(_repair(operand, index == 1, strides) for index, operand in enumerate(region.core.operands))
-    usual = Arrangement(label + ", operands realigned" * any(repairs), region, fusion, repairs)
+    repairs = tuple(_repair(operand, index == 1, strides) for index, operand in enumerate(region.group.operands))
+    usual = LayoutChoice(label + ", operands realigned" * any(repairs), region, fusion, repairs)
     yield from _with_padding(usual, strides)
     if any(repairs):
         yield natural

@@ -7,11 +7,11 @@ from torch.fx import Node
 
 from cutlass_backend.autotune.task import Surcharge
 from cutlass_backend.inductor.aten.symbolic import Values, bytes_of, layout_at, value_of
-from cutlass_backend.inductor.graph.gemm_group import Core
-from cutlass_backend.inductor.graph.graph_info import Survey, base, is_view, readers
+from cutlass_backend.inductor.graph.gemm_group import GemmGroup
+from cutlass_backend.inductor.graph.graph_info import GraphInfo, base, is_view, readers
 from cutlass_backend.inductor.graph.pending_view import Argument
 from cutlass_backend.inductor.graph.region import Members, Region, results_of
-from cutlass_backend.inductor.plan.layouts import Arrangement, is_column_major
+from cutlass_backend.inductor.plan.layouts import LayoutChoice, is_column_major
 from cutlass_backend.ir.fusion import Half
 
 # Inductor's reductions over rows ran at 52% to 75% of an H200's peak bandwidth, in ViT's backward pass.
@@ -28,59 +28,59 @@ def _stored_sources(nodes: Iterable[Node], computed: Container[Node]) -> set[Nod
     return {base(node) for node in seen if node not in computed}
 
 
-def _neighbours_traffic(members: Members, region: Region, survey: Survey, values: Values) -> int:
+def _neighbours_traffic(members: Members, region: Region, info: GraphInfo, values: Values) -> int:
     """Bytes that Inductor's kernels move if only `members` are fused, and the rest of the region is left to them."""
     whole = region.members
     left = [node for node in whole if node not in members and not is_view(node)]
     read = _stored_sources(left, region.absorbed).difference(whole)
     for result in results_of(members):
-        if any(r not in members and (r in whole or survey.takes_riders(r)) for r in readers(result)):
+        if any(r not in members and (r in whole or info.can_fuse_producers(r)) for r in readers(result)):
             read.add(result)
-    written = [node for node in left if survey.is_stored(node, apart_from=whole)]
+    written = [node for node in left if info.is_stored(node, apart_from=whole)]
     return sum(bytes_of(value_of(node), values) for node in [*read, *written])
 
 
-def riding(members: Members, whole: Region, survey: Survey, values: Values) -> Surcharge:
+def riding(members: Members, whole: Region, info: GraphInfo, values: Values) -> Surcharge:
     """What neighbouring kernels pay to do the work that `members` leave out."""
-    moved, moved_anyway = (_neighbours_traffic(each, whole, survey, values) for each in (members, whole.members))
+    moved, moved_anyway = (_neighbours_traffic(each, whole, info, values) for each in (members, whole.members))
     return Surcharge(max(moved - moved_anyway, 0))
 
 
-def layouts(arrangement: Arrangement, values: Values) -> Surcharge:
+def layouts(choice: LayoutChoice, values: Values) -> Surcharge:
     """What producers and consumers pay for layouts other than the graph's.
 
     A copy reads and writes the tensor in a launch of its own. A generated kernel takes padding for nothing, and is
     charged one more pass over a tensor that it must transpose on the way.
     """
-    region, total = arrangement.region, Surcharge()
+    region, total = choice.region, Surcharge()
 
     def charge(node: Argument, free: bool, transposed: bool) -> Surcharge:
         size = bytes_of(value_of(node), values)
         return Surcharge(size * transposed) if free else Surcharge(size * (2 + transposed), launches=1)
 
-    for operand, relayout in zip(region.core.operands, arrangement.operands, strict=False):
+    for operand, relayout in zip(region.group.operands, choice.operands, strict=False):
         if relayout:
             total += charge(operand, not relayout.by_copy, relayout.column_major != is_column_major(operand))
-    pairs = zip(region.fusion.outputs, arrangement.fusion.outputs, strict=True)
+    pairs = zip(region.fusion.outputs, choice.fusion.outputs, strict=True)
     wholes = [(natural, output) for natural, output in pairs if output.half is not Half.RIGHT]
     for node, (natural, output) in zip(region.results, wholes, strict=False):
         if output != natural:
-            total += charge(node, node not in arrangement.restored, output.column_major != natural.column_major)
+            total += charge(node, node not in choice.restored, output.column_major != natural.column_major)
     return total
 
 
-def casting(core: Core, values: Values) -> Surcharge:
-    """The kernel that widens an operand, for a contender that does not do the core's prologue itself."""
-    if not core.prologue:
+def casting(group: GemmGroup, values: Values) -> Surcharge:
+    """The kernel that widens an operand, for a contender that does not do the group's prologue itself."""
+    if not group.prologue:
         return Surcharge()
-    cast = core.prologue[0]
+    cast = group.prologue[0]
     return Surcharge(bytes_of([value_of(cast), value_of(cast.args[0])], values), launches=1)
 
 
 def finishing(region: Region) -> Surcharge:
     """The kernel that reads the partial results."""
     fusion = region.fusion
-    shapes = fusion.output_layouts([layout_at(value_of(operand)).shape for operand in region.core.operands])
+    shapes = fusion.output_layouts([layout_at(value_of(operand)).shape for operand in region.group.operands])
     partials = [
         math.prod(x.shape) * out.dtype.size for out, x in zip(fusion.outputs, shapes, strict=True) if out.reduction
     ]
@@ -90,7 +90,7 @@ def finishing(region: Region) -> Surcharge:
     )
 
 
-def reducing(reduced: Region, whole: Region, survey: Survey) -> Surcharge:
+def reducing(reduced: Region, whole: Region, info: GraphInfo) -> Surcharge:
     """The passes over memory that Inductor needs for the reductions of `reduced`, after `whole` has run.
 
     A reduction over columns lives in any kernel that goes on to use its result on the same rows, as a norm does.
@@ -101,7 +101,7 @@ def reducing(reduced: Region, whole: Region, survey: Survey) -> Surcharge:
     for each in reduced.reductions:
         read = _stored_sources([each.node], computed).intersection(whole.results)
         others = [reader for node in read for reader in readers(node) if reader not in taken]
-        if each.rows or not any(map(survey.takes_riders, others)):
+        if each.rows or not any(map(info.can_fuse_producers, others)):
             passes.setdefault((each.rows, each.columns), set()).update(read)
     size = sum(bytes_of(value_of(node)) for read in passes.values() for node in read)
     return Surcharge(round(size * _REDUCTION_SLOWDOWN), launches=len(passes))

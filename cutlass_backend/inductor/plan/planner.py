@@ -12,15 +12,15 @@ from cutlass_backend.errors import UnsupportedError, log
 from cutlass_backend.inductor.aten import symbolic
 from cutlass_backend.inductor.aten.gemms import GEMMS, operands
 from cutlass_backend.inductor.aten.symbolic import Values, concrete, is_static, value_of
-from cutlass_backend.inductor.graph.gemm_group import Core, with_cast
-from cutlass_backend.inductor.graph.graph_info import Survey, wants_eager
+from cutlass_backend.inductor.graph.gemm_group import GemmGroup, with_cast
+from cutlass_backend.inductor.graph.graph_info import GraphInfo, wants_eager
 from cutlass_backend.inductor.graph.region import Rules
 from cutlass_backend.inductor.match import placement
 from cutlass_backend.inductor.match.forms import Forms
 from cutlass_backend.inductor.match.matcher import Match, Matcher
 from cutlass_backend.inductor.plan import siblings
-from cutlass_backend.inductor.plan.gemm_plan import Plan
-from cutlass_backend.inductor.plan.variants import Field, Variants
+from cutlass_backend.inductor.plan.gemm_plan import GemmPlan
+from cutlass_backend.inductor.plan.variants import Contenders, Variants
 from cutlass_backend.inductor.settings import TorchSettings
 from cutlass_backend.ir.problem import Sizes, joined, sizes_of
 from cutlass_backend.ir.product import Form
@@ -48,9 +48,9 @@ def _sizes_to_tune(a: Tensor, b: Tensor, options: Options) -> list[Values]:
     return list(distinct.values()) or [{}]
 
 
-def _sizes_at(core: Core, values: Values) -> Sizes:
-    shapes = [[concrete(size, values) for size in value_of(operand).shape] for operand in core.operands]
-    return joined(list(map(sizes_of, shapes[::2], shapes[1::2])), core.product.form)[0]
+def _sizes_at(group: GemmGroup, values: Values) -> Sizes:
+    shapes = [[concrete(size, values) for size in value_of(operand).shape] for operand in group.operands]
+    return joined(list(map(sizes_of, shapes[::2], shapes[1::2])), group.product.form)[0]
 
 
 def _check_size(sizes: Sizes, options: Options) -> None:
@@ -71,17 +71,19 @@ def _wins_untimed(match: Match, sizes: Sizes) -> bool:
 class _Planner:
     def __init__(self, graph: Graph, gemms: list[Node], options: Options, rules: Rules, any_device: bool) -> None:
         self._options, self._rules, self._any_device = options, rules, any_device
-        self.survey = Survey(graph)
-        self.forms, self._settings = Forms(gemms, self.survey), TorchSettings.current()
+        self.info = GraphInfo(graph)
+        self.forms, self._settings = Forms(gemms, self.info), TorchSettings.current()
 
-    def field(self, gemm: Node) -> Field:
+    def field(self, gemm: Node) -> Contenders:
         options = self._options
         arch = _HOPPER if self._any_device else describe_device(value_of(gemm).device.index).arch
         # Our kernels all give the same bits, but not cuBLAS's, so a race between the two must not decide.
         raced = INDUCTOR in options.contenders and not self._settings.deterministic
-        return Field(tuple(name for name in options.contenders if name in FAMILIES), arch, raced, options.max_autotune)
+        return Contenders(
+            tuple(name for name in options.contenders if name in FAMILIES), arch, raced, options.max_autotune
+        )
 
-    def fill(self, plan: Plan) -> None:
+    def fill(self, plan: GemmPlan) -> None:
         gemm, options, rules = plan.gemm, self._options, self._rules
         if gemm.target not in GEMMS:
             raise UnsupportedError(f"{gemm.target} is not supported")
@@ -89,7 +91,7 @@ class _Planner:
         plan.sizes = sizes_of(*([concrete(size) for size in operand.shape] for operand in (a, b)))
         if a.device.type != "cuda" and not self._any_device:
             raise UnsupportedError(f"it runs on {a.device.type}, not on a CUDA device")
-        core = Core.of(gemm)
+        group = GemmGroup.of(gemm)
         if options.contenders == (INDUCTOR,):
             raise UnsupportedError("Inductor is the only contender")
         if wants_eager(gemm):
@@ -100,13 +102,13 @@ class _Planner:
             raise UnsupportedError("the GEMM is empty")
         plan.tuned_at = _sizes_to_tune(a, b, options)
 
-        if not core.product.a.in_kernels:
+        if not group.product.a.in_kernels:
             if "cublaslt" not in options.contenders or not importlib.util.find_spec("nvmath"):
                 raise UnsupportedError(
                     f"its operands are {a.dtype}, which needs the contender cublaslt and nvmath-python"
                 )
-            return self._take(plan, core, replace(rules, epilogues=False))
-        if mixed := with_cast(gemm, self.survey):
+            return self._take(plan, group, replace(rules, epilogues=False))
+        if mixed := with_cast(gemm, self.info):
             return self._take(plan, mixed, rules)
         for joint in self.forms.ending_in(gemm) if rules.several_products and rules.epilogues else ():
             if joint.product.form is not Form.SUMMED or not rules.round_every_op:
@@ -114,42 +116,40 @@ class _Planner:
                     return self._take(plan, joint, rules)
                 except UnsupportedError as error:
                     log.debug("%s are not %s: %s", joint.gemms, joint.product.form.name.lower(), error)
-        return self._take(plan, core, rules)
+        return self._take(plan, group, rules)
 
-    def _take(self, plan: Plan, core: Core, rules: Rules) -> None:
+    def _take(self, plan: GemmPlan, group: GemmGroup, rules: Rules) -> None:
         """Changes nothing if it raises UnsupportedError."""
-        survey, field, sizes = self.survey, self.field(plan.gemm), _sizes_at(core, {})
-        _check_size(max((_sizes_at(core, at) for at in plan.tuned_at), key=lambda each: each.volume), self._options)
-        match = Matcher(core, survey, rules).match()
+        info, field, sizes = self.info, self.field(plan.gemm), _sizes_at(group, {})
+        _check_size(max((_sizes_at(group, at) for at in plan.tuned_at), key=lambda each: each.volume), self._options)
+        match = Matcher(group, info, rules).match()
         if INDUCTOR in self._options.contenders and not field.raced and not _wins_untimed(match, sizes):
             raise UnsupportedError("deterministic algorithms are on, and only a race could show that we are faster")
-        variants = Variants(match, plan.tuned_at, survey, field)
+        variants = Variants(match, plan.tuned_at, info, field)
         offered, rival = variants.offered(), variants.rival() if field.raced else None
 
         reduced = [each.region for each in offered.values() if each.region.reductions]
         for region in dict.fromkeys([match.whole, *reduced]):
-            placement.reserve(region, survey)
-        placement.claim(match.whole, survey)
+            placement.reserve(region, info)
+        placement.claim(match.whole, info)
         dynamic = not all(is_static(value_of(argument)) for argument in match.whole.arguments)
         plan.task = Task(tuple(offered), rival, dynamic, cuda_graphs=bool(inductor_config.triton.cudagraphs))
-        plan.sizes, plan.arrangements, plan.rival = sizes, list(offered.values()), match.rival
+        plan.sizes, plan.layouts, plan.rival = sizes, list(offered.values()), match.rival
 
 
-def plan_graph(graph: Graph, options: Options, rules: Rules, any_device: bool = False) -> list[Plan]:
+def plan_graph(graph: Graph, options: Options, rules: Rules, any_device: bool = False) -> list[GemmPlan]:
     """In the graph's order. Later GEMMs choose first: work that needs two products can only go to the later one."""
     gemms = [node for node in graph.nodes if getattr(node.target, "overloadpacket", None) in _REPORTED]
     if not gemms:
         return []
     planner, plans = _Planner(graph, gemms, options, rules, any_device), []
     for gemm in reversed(gemms):
-        if gemm not in planner.survey.claimed:
-            plans.append(plan := Plan(gemm))
+        if gemm not in planner.info.claimed:
+            plans.append(plan := GemmPlan(gemm))
             try:
                 planner.fill(plan)
             except UnsupportedError as error:
                 log.debug("%s is left to Inductor: %s", gemm, error)
                 plan.reason = str(error)
     plans.reverse()
-    return (
-        siblings.join(plans, planner.survey, planner.forms.numbers, planner.field) if rules.several_products else plans
-    )
+    return siblings.join(plans, planner.info, planner.forms.numbers, planner.field) if rules.several_products else plans

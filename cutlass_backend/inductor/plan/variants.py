@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from cutlass_backend.autotune.task import Surcharge, Variant
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor.aten.symbolic import Values
-from cutlass_backend.inductor.graph.gemm_group import Core
-from cutlass_backend.inductor.graph.graph_info import Survey
+from cutlass_backend.inductor.graph.gemm_group import GemmGroup
+from cutlass_backend.inductor.graph.graph_info import GraphInfo
 from cutlass_backend.inductor.graph.region import Members, Region
 from cutlass_backend.inductor.match.matcher import Match
 from cutlass_backend.inductor.plan import overheads
-from cutlass_backend.inductor.plan.layouts import Arrangement, arrangements
+from cutlass_backend.inductor.plan.layouts import LayoutChoice, layout_choices
 from cutlass_backend.ir.fusion import Workload
 from cutlass_backend.ir.problem import classify, geometry_of
 from cutlass_backend.ir.product import Form
@@ -22,7 +22,7 @@ _WANT_TMA = ("lean", "collective")
 
 
 @dataclass(frozen=True)
-class Field:
+class Contenders:
     """Who competes for a GEMM."""
 
     families: tuple[str, ...]
@@ -30,7 +30,7 @@ class Field:
     raced: bool  # against Inductor
     thorough: bool = False
 
-    def takers(self, workload: Workload) -> list[str]:
+    def supporting(self, workload: Workload) -> list[str]:
         problem, able = classify(workload.fusion, geometry_of(workload)), []
         for name in self.families:
             with contextlib.suppress(UnsupportedError):
@@ -42,11 +42,11 @@ class Field:
 class Variants:
     """All charges are relative to the whole region, with its prologue and its reductions done for nothing."""
 
-    def __init__(self, match: Match, sizes: Sequence[Values], survey: Survey, field: Field) -> None:
-        self._match, self._sizes, self._survey, self._field = match, sizes, survey, field
+    def __init__(self, match: Match, sizes: Sequence[Values], info: GraphInfo, field: Contenders) -> None:
+        self._match, self._sizes, self._info, self._field = match, sizes, info, field
         self._reduced, self._reducing = match.reduced, Surcharge()
         if match.reduced:
-            saved, spent = overheads.reducing(match.reduced, match.whole, survey), overheads.finishing(match.reduced)
+            saved, spent = overheads.reducing(match.reduced, match.whole, info), overheads.finishing(match.reduced)
             can_win = saved.bytes > 2 * spent.bytes and saved.launches >= spent.launches  # we write them, too
             if (can_win or not field.raced) and self._taken(match.reduced, "reduced"):
                 self._reducing = saved
@@ -56,22 +56,22 @@ class Variants:
     def rival(self) -> tuple[Surcharge, ...]:
         return tuple(self._leaving(self._match.rival.members, values) for values in self._sizes)
 
-    def offered(self) -> dict[Variant, Arrangement]:
+    def offered(self) -> dict[Variant, LayoutChoice]:
         """Raises UnsupportedError, with the first variant's reason, if there is none."""
-        match, found = self._match, dict[Variant, Arrangement]()
+        match, found = self._match, dict[Variant, LayoutChoice]()
         for label, region in self._regions():
-            is_common = region.core.product.parts == 1 and not region.reductions
+            is_common = region.group.product.parts == 1 and not region.reductions
             found |= self._variants(region, label) if is_common else self._taken(region, label)
         if not found:
-            natural = Arrangement("", match.whole, match.whole.fusion)
+            natural = LayoutChoice("", match.whole, match.whole.fusion)
             for values in self._sizes:
-                self._field.takers(natural.workload(values))
+                self._field.supporting(natural.workload(values))
             raise UnsupportedError("no contender has a kernel for it")
         if not self._field.raced:
             chosen = self._unraced(found)
             found = {chosen: found[chosen]}
         if match.plain:
-            plain = self._variants(match.plain.with_core(Core.of(match.plain.gemm)), "plain")
+            plain = self._variants(match.plain.with_group(GemmGroup.of(match.plain.gemm)), "plain")
             last = self._unraced(plain) if plain else None
             if last and all(last.workloads != variant.workloads for variant in found):
                 found[replace(last, reserve=True)] = plain[last]
@@ -82,32 +82,32 @@ class Variants:
         if self._reduced:
             yield "reduced", self._reduced
         yield "whole", match.whole
-        if match.whole.core.prologue:
-            yield "whole, cast apart", match.whole.with_core(Core.of(match.whole.gemm))
+        if match.whole.group.prologue:
+            yield "whole, cast apart", match.whole.with_group(GemmGroup.of(match.whole.gemm))
         if match.short:
             yield "short", match.short
 
-    def _variants(self, region: Region, label: str) -> dict[Variant, Arrangement]:
-        form, found = region.core.product.form, {}
+    def _variants(self, region: Region, label: str) -> dict[Variant, LayoutChoice]:
+        form, found = region.group.product.form, {}
         label = label if form is Form.SINGLE else f"{form.name.lower()}, {label}"
         thorough = self._field.thorough and self._field.raced and region is self._match.whole
-        for arrangement in arrangements(region, label, self._sizes, thorough, self._survey.strides):
+        for choice in layout_choices(region, label, self._sizes, thorough, self._info.strides):
             with contextlib.suppress(UnsupportedError):
-                workloads = tuple(map(arrangement.workload, self._sizes))
+                workloads = tuple(map(choice.workload, self._sizes))
                 for workload in workloads:
                     classify(workload.fusion, geometry_of(workload))
-                costs = tuple(self._charge(arrangement, values) for values in self._sizes)
-                found[Variant(arrangement.label, workloads, costs)] = arrangement
+                costs = tuple(self._charge(choice, values) for values in self._sizes)
+                found[Variant(choice.label, workloads, costs)] = choice
         return found
 
-    def _taken(self, region: Region, label: str) -> dict[Variant, Arrangement]:
+    def _taken(self, region: Region, label: str) -> dict[Variant, LayoutChoice]:
         """Those for which a contender has kernels."""
         found = self._variants(region, label)
-        return {variant: found[variant] for variant in found if all(map(self._field.takers, variant.workloads))}
+        return {variant: found[variant] for variant in found if all(map(self._field.supporting, variant.workloads))}
 
-    def _unraced(self, found: dict[Variant, Arrangement]) -> Variant:
+    def _unraced(self, found: dict[Variant, LayoutChoice]) -> Variant:
         """The first region that a family can run. A family that takes any layout gets the graph's own."""
-        takers = {variant: self._field.takers(variant.workloads[0]) for variant in found}
+        takers = {variant: self._field.supporting(variant.workloads[0]) for variant in found}
         first = next((variant for variant in found if takers[variant]), next(iter(found)))
         alike = [variant for variant in found if found[variant].region is found[first].region]
         if set(takers[first]).intersection(_WANT_TMA):
@@ -115,14 +115,14 @@ class Variants:
         return next((v for v in alike if found[v].is_natural and takers[v] == takers[first]), first)
 
     def _leaving(self, members: Members, values: Values) -> Surcharge:
-        return overheads.riding(members, self._match.whole, self._survey, values) + self._reducing
+        return overheads.riding(members, self._match.whole, self._info, values) + self._reducing
 
-    def _charge(self, arrangement: Arrangement, values: Values) -> Surcharge:
-        region, match = arrangement.region, self._match
-        total = overheads.layouts(arrangement, values)
+    def _charge(self, choice: LayoutChoice, values: Values) -> Surcharge:
+        region, match = choice.region, self._match
+        total = overheads.layouts(choice, values)
         total += overheads.finishing(region) if region.reductions else self._leaving(region.members, values)
-        if not region.core.prologue:
-            total += overheads.casting(match.whole.core, values)
+        if not region.group.prologue:
+            total += overheads.casting(match.whole.group, values)
         if len(region.members) < len(match.rival.members):  # what is left has no neighbour to ride in
             total += Surcharge(launches=1)
         return total
