@@ -119,6 +119,6 @@ def workload(sizes: tuple[int, ...], arguments: argparse.Namespace, options: "Op
     except (SyntaxError, ValueError, TypeError, RuntimeError, ArithmeticError) as error:
         raise OptionError(f"cannot use the epilogue {arguments.epilogue[:80]!r}: {cause_of(error)}") from None
     try:
-        return plan_whole(module, options, any_device=True).arrangements[0].workload({})
+        return plan_whole(module, options, any_device=True).layouts[0].workload({})
     except UnsupportedError as error:
         raise UnsupportedError(f"cannot build for {'x'.join(map(str, sizes))}: {error}") from None

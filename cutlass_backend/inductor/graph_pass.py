@@ -3,16 +3,10 @@
 import contextlib
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch._guards import tracing
-from torch._inductor import config as inductor_config
-from torch._inductor import custom_graph_pass
-from torch._inductor.custom_graph_pass import CustomGraphPass
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph
 
 from cutlass_backend import reporting, serial
@@ -21,13 +15,14 @@ from cutlass_backend.autotune.gpu import Gpu
 from cutlass_backend.autotune.task import Decision, Sample
 from cutlass_backend.errors import CacheError, CutlassBackendError, ToolchainError, log, warn_once
 from cutlass_backend.inductor.aten.symbolic import value_of
+from cutlass_backend.inductor.compat import CustomGraphPass, InferenceAwarePass, inductor_config, real_tensors
 from cutlass_backend.inductor.entries import describe
 from cutlass_backend.inductor.graph.region import Rules
-from cutlass_backend.inductor.lower.rewrite import Rewriter, restore_saved
-from cutlass_backend.inductor.plan import siblings
+from cutlass_backend.inductor.lower.rewrite import Rewriter
+from cutlass_backend.inductor.plan import alternatives
 from cutlass_backend.inductor.plan.gemm_plan import GemmPlan
 from cutlass_backend.inductor.plan.planner import plan_graph
-from cutlass_backend.inductor.prepare import decompose
+from cutlass_backend.inductor.prepare import decompose, saved
 from cutlass_backend.inductor.settings import TorchSettings, options_in_effect
 from cutlass_backend.jit import toolchain
 from cutlass_backend.jit.cache import Cache, Kind
@@ -37,15 +32,13 @@ from cutlass_backend.options import Options
 from cutlass_backend.runtime.program import Program
 from cutlass_backend.version import fingerprint
 
-# From torch 2.14 on, a pass of this class is told whether its graph is for inference.
-_InferenceAwarePass: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", None)
-GraphPass: Any = _InferenceAwarePass or CustomGraphPass
+GraphPass: Any = InferenceAwarePass or CustomGraphPass
 
 
 def run_passes(passes: Sequence[Callable[..., None]], graph: Graph, is_inference: bool) -> None:
     """Calls the user's own passes as Inductor would."""
     for each in passes:
-        if _InferenceAwarePass and isinstance(each, _InferenceAwarePass):
+        if InferenceAwarePass and isinstance(each, InferenceAwarePass):
             each(graph, is_inference=is_inference)
         else:
             each(graph)
@@ -69,12 +62,6 @@ def rules_for(options: Options) -> Rules:
     )
 
 
-@contextlib.contextmanager
-def _real_tensors() -> Iterator[None]:
-    with unset_fake_temporarily(), tracing(None), torch.autocast("cuda", enabled=False):
-        yield
-
-
 def decide(plans: Sequence[GemmPlan], options: Options) -> list[Decision]:
     """A decision for each plan. Identical layers are one task."""
     by_device = defaultdict(list)
@@ -90,7 +77,7 @@ def decide(plans: Sequence[GemmPlan], options: Options) -> list[Decision]:
             warn_once(f'the model runs on Inductor: {reason}. On this GPU, use backend="inductor"')
             decisions.update({plan: Decision(reason=reason) for plan in group})
             continue
-        with _real_tensors():
+        with real_tensors():
             decided = tuner.decide({plan.task: plan.baseline for plan in group if plan.task}, allowed, gpu)
         decisions.update({plan: decided[plan.task] for plan in group if plan.task})
     return [decisions.get(plan) or Decision(reason=plan.reason) for plan in plans]
@@ -130,12 +117,12 @@ class FusionPass(GraphPass):
     def __call__(self, graph: Graph, is_inference: bool = False) -> None:
         run_passes(self.previous, graph, is_inference)
         options = options_in_effect(self.options)
-        restore_saved(graph)
+        saved.restore_strides(graph)
         with decompose.taken_apart(graph):
             plans = self.plan(graph, options)
             decided = dict(zip(plans, self.decide(plans, options), strict=True))
-            settled = siblings.settle(decided)
-            plans, decisions = list(settled), list(settled.values())
+            kept = alternatives.keep_best(decided)
+            plans, decisions = list(kept), list(kept.values())
             entries = [describe(plan, decision) for plan, decision in zip(plans, decisions, strict=True)]
             rewriter = Rewriter(graph)
             for plan, decision, entry in zip(plans, decisions, entries, strict=True):
@@ -151,7 +138,7 @@ class FusionPass(GraphPass):
             reporting.record(entries, cache)
         if not all(decision.lasting for decision in decided.values()) and _can_tune(options):
             with contextlib.suppress(CacheError):
-                cache.end_epoch()  # or Inductor's own cache would make the failure permanent
+                cache.end_epoch()  # changes our uuid, so that Inductor's cache does not keep this unfused graph
         if options.generate_standalone and any(entry.taken for entry in entries):
             _generate_standalone(plans, decisions, options)
 
@@ -166,7 +153,7 @@ class FusionPass(GraphPass):
         if (earlier := uuid_of(self.previous)) is None:
             return None
         cache = Cache(self.options.cache_dir)
-        # Without tuning, a graph is as good as the decisions that were there when it was compiled.
         epoch = cache.epoch()
+        # If nothing can be tuned, the graph depends on which decisions are stored.
         stored = None if _can_tune(self.options) and os.access(cache.root, os.W_OK) else cache.keys(Kind.DECISION)
         return serial.digest(fingerprint(), self.options, TorchSettings.current(), epoch, stored, earlier)

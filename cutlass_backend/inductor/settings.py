@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 
 import torch
-from torch._inductor import config as inductor_config
 
+from cutlass_backend.inductor.compat import batch_invariant, inductor_config
 from cutlass_backend.options import Options
 from cutlass_backend.runtime.kernel import sm_carveout
 
@@ -24,7 +24,7 @@ class TorchSettings:
 
     @staticmethod
     def current() -> "TorchSettings":
-        invariant = bool(getattr(inductor_config, "batch_invariant", False))  # new in torch 2.14
+        invariant = batch_invariant()
         matmul = torch.backends.cuda.matmul
         may_split = {
             str(torch.bfloat16): matmul.allow_bf16_reduced_precision_reduction_split_k,

@@ -8,8 +8,8 @@ from torch.fx import GraphModule
 from cutlass_backend import reporting
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor.aten.pointwise import constant_of
+from cutlass_backend.inductor.aten.views import is_view
 from cutlass_backend.inductor.entries import describe
-from cutlass_backend.inductor.graph.graph_info import is_view
 from cutlass_backend.inductor.graph.region import Rules
 from cutlass_backend.inductor.graph_pass import decide
 from cutlass_backend.inductor.lower.rewrite import Rewriter

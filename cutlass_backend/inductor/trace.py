@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._inductor.decomposition import select_decomp_table
-from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
+
+from cutlass_backend.inductor.compat import select_decomp_table, view_to_reshape
 
 
 def trace(function: Callable[..., Any], arguments: Sequence[Any], dynamic: bool = False) -> GraphModule:

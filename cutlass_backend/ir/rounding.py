@@ -26,11 +26,15 @@ def _can_see(observer: Observer, rounded_to: DType) -> bool:
     return observer is EXACT or (observer is not rounded_to and not (observer and observer.is_fp8))
 
 
-def _visible_roundings(epilogue: Epilogue, observers: Sequence[Observer]) -> set[int]:
+def _visible_roundings(epilogue: Epilogue, observers: Sequence[Observer], outputs: Sequence[DType]) -> set[int]:
     seen_by: list[set[Observer]] = [set() for _ in epilogue.nodes]
     for result, observer in zip(epilogue.results, observers, strict=True):
         seen_by[result].add(observer)
-    visible = set()
+    # A value that is stored is rounded for its other users too, so that what is saved agrees with what followed it.
+    stored = zip(epilogue.results, outputs, strict=True)
+    visible = {
+        i for i, dtype in stored if (epilogue.nodes[i].op, epilogue.nodes[i].literal) == ("rounding", dtype.value)
+    }
     for index, node in reversed(list(enumerate(epilogue.nodes))):
         passed_on = seen_by[index]
         if node.op == "rounding" and any(_can_see(observer, DType(node.literal)) for observer in passed_on):
@@ -48,7 +52,7 @@ def _visible_roundings(epilogue: Epilogue, observers: Sequence[Observer]) -> set
 
 def keep_visible(epilogue: Epilogue, observers: Sequence[Observer], outputs: Sequence[DType]) -> Epilogue:
     """Turns each `rounding` node into a cast, or drops it. Each result has an observer and an output type."""
-    visible, builder, values = _visible_roundings(epilogue, observers), Builder(), list[int]()
+    visible, builder, values = _visible_roundings(epilogue, observers, outputs), Builder(), list[int]()
     for index, node in enumerate(epilogue.nodes):
         args = tuple(values[arg] for arg in node.args)
         if node.op == "rounding":

@@ -10,7 +10,7 @@ from torch._inductor.utils import run_and_get_code
 from cutlass_backend import config
 from cutlass_backend.autotune.measure.tensors import Tensors
 from cutlass_backend.autotune.task import INDUCTOR, Decision, Overhead, Trial
-from cutlass_backend.inductor.plan import planner, siblings
+from cutlass_backend.inductor.plan import alternatives, planner
 from cutlass_backend.inductor.trace import trace
 from cutlass_backend.ir.fusion import Half
 from cutlass_backend.ir.problem import classify, geometry_of
@@ -255,7 +255,7 @@ def test_siblings_must_beat_our_own_separate_kernels(together, kept):
     race = (Trial(INDUCTOR, "", plans[0].sizes, 10.0, final=True),)
     joint = Decision(0, speedup=together) if together else Decision(speedup=0.9)
     decisions = [joint, Decision(0, speedup=1.25, trials=race), Decision(speedup=0.8, trials=race)]  # 1.11 apart
-    assert len(siblings.settle(dict(zip(plans, decisions, strict=True)))) == kept
+    assert len(alternatives.keep_best(dict(zip(plans, decisions, strict=True)))) == kept
 
 
 # Reductions

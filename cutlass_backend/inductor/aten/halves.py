@@ -7,12 +7,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from cutlass_backend.inductor.aten.symbolic import named_arguments, shape_of, value_of
-from cutlass_backend.inductor.graph.pending_view import Argument, PendingView
-from cutlass_backend.ir.fusion import ALIGNMENT
+from cutlass_backend.ir.fusion import ALIGNMENT, Half
 
 aten = torch.ops.aten
-
-SIDES = (0, 1)
 
 
 def _along_last(node: Node) -> bool:
@@ -22,7 +19,7 @@ def _along_last(node: Node) -> bool:
 
 
 def width_of_half(tensor: Tensor) -> int | None:
-    """None unless each half is whole vectors: a store to the left one must not spill into the right."""
+    """None unless each half is a whole number of 16-byte stores, or one into the left would spill into the right."""
     width = shape_of(tensor)[-1]
     fits = isinstance(width, int) and width > 2 and width * tensor.element_size() % (2 * ALIGNMENT) == 0
     return width // 2 if fits else None
@@ -35,14 +32,14 @@ def is_split(node: Node) -> bool:
     return len(widths) == 2 and widths[0] == widths[1]
 
 
-def side_of(node: Node) -> int | None:
+def half_of(node: Node) -> Half | None:
     """Which half of its source the node is, if it is one."""
     if node.target is operator.getitem and is_split(node.all_input_nodes[0]):
-        return int(value_of(node.args[1])) % 2
+        return Half.RIGHT if value_of(node.args[1]) % 2 else Half.LEFT
     if node.target is aten.slice.Tensor and _along_last(node):
         given, width = named_arguments(node), shape_of(value_of(node))[-1]
         if isinstance(width, int) and given["step"] == 1 and shape_of(value_of(node.args[0]))[-1] == 2 * width:
-            return {None: 0, 0: 0, width: 1, -width: 1}.get(given["start"])
+            return {None: Half.LEFT, 0: Half.LEFT, width: Half.RIGHT, -width: Half.RIGHT}.get(given["start"])
     return None
 
 
@@ -50,18 +47,10 @@ def is_glu(node: Node) -> bool:
     return node.target is aten.glu.default and _along_last(node)
 
 
-def joined_by(node: Node) -> list[Node]:
+def joined_by(node: Node) -> dict[Half, Node]:
     """The halves that the node concatenates, or nothing."""
     if node.target is not aten.cat.default or not _along_last(node) or not width_of_half(value_of(node)):
-        return []
+        return {}
     pieces: list[Node] = list(named_arguments(node)["tensors"])
-    return pieces if len(pieces) == 2 and all(value_of(x).dtype is value_of(node).dtype for x in pieces) else []
-
-
-def half(node: Node, side: int | None) -> Argument:
-    """One half of a tensor, or all of it if it is broadcast along the last dimension."""
-    value = value_of(node)
-    if side is None or not isinstance(value, Tensor) or shape_of(value)[-1:] in ((), (1,)):
-        return node
-    width = shape_of(value)[-1] // 2
-    return PendingView(node, ((aten.slice.Tensor, (value.dim() - 1, side * width, (side + 1) * width)),))
+    fits = len(pieces) == 2 and all(value_of(piece).dtype is value_of(node).dtype for piece in pieces)
+    return dict(zip(Half, pieces, strict=True)) if fits else {}

@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor.aten.symbolic import SYMBOLIC, value_of
+from cutlass_backend.inductor.compat import python_type, schema_of
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.epilogue import Builder
 from cutlass_backend.ir.ops import OPS, Typing
@@ -106,7 +107,7 @@ _CONSTANTS = {"aten::full": 1, "aten::scalar_tensor": 0}  # with the argument th
 
 
 def _name(node: Node) -> str:
-    return node.target._schema.name if isinstance(node.target, torch._ops.OpOverload) else ""
+    return schema.name if (schema := schema_of(node)) else ""
 
 
 def _row(node: Node) -> str | None:
@@ -130,7 +131,7 @@ def constant_of(node: Node) -> bool | int | float | None:
 
 
 def _promoted(node: Node) -> torch.dtype:
-    values = [value.node.pytype(0) if isinstance(value, SYMBOLIC) else value for value in map(value_of, node.args)]
+    values = [python_type(value)(0) if isinstance(value, SYMBOLIC) else value for value in map(value_of, node.args)]
     dtype: torch.dtype = torch.result_type(*values) if len(values) == 2 else values[0].dtype
     return dtype
 

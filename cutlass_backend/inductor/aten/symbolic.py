@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.inductor import compat
 from cutlass_backend.ir.fusion import ALIGNMENT, Layout
 
 Size = Any  # an int or a sympy expression
@@ -24,15 +25,16 @@ def value_of(argument: Any) -> Any:
 
 def named_arguments(node: Node) -> dict[str, Any]:
     """All arguments of a call of an ATen op, with the defaults filled in."""
-    assert isinstance(node.target, torch._ops.OpOverload)
-    defaults = {argument.name: argument.default_value for argument in node.target._schema.arguments}
+    schema = compat.schema_of(node)
+    assert schema
+    defaults = {argument.name: argument.default_value for argument in schema.arguments}
     return defaults | dict(zip(defaults, node.args, strict=False)) | node.kwargs
 
 
 def expression(size: Any) -> Size:
     if not isinstance(size, SYMBOLIC):
         return size
-    simplified = size.node.shape_env.simplify(size.node.expr)
+    simplified = compat.simplified_expression(size)
     return int(simplified) if simplified.is_Integer else simplified
 
 
@@ -59,15 +61,14 @@ def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
 
 
 def concrete(size: Any, values: Values | None = None) -> Any:
+    """The size as a number. Raises UnsupportedError if it depends on the data."""
     if not isinstance(size, SYMBOLIC):
         return size
-    shape_env = size.node.shape_env
-    traced = shape_env.backed_var_to_val
-    result = expression(size) if values else size.node.expr
-    result = sympy.sympify(result).xreplace({**traced, **(values or {})})
+    result = expression(size) if values else compat.raw_expression(size)
+    result = sympy.sympify(result).xreplace({**compat.traced_values(size), **(values or {})})
     if result.free_symbols:
         raise UnsupportedError("a size depends on the data, so there is no value to tune for")
-    return size.node.pytype(result)
+    return compat.python_type(size)(result)
 
 
 def layout_at(tensor: Any, values: Values | None = None) -> Layout:
@@ -98,7 +99,7 @@ def solve(size: Any, wanted: int, values: Values) -> dict[sympy.Symbol, Any]:
     free = sorted(getattr(expression(size), "free_symbols", set()) - values.keys(), key=str)
     if not free:
         return dict(values)
-    traced = size.node.shape_env.backed_var_to_val
+    traced = compat.traced_values(size)
     symbol = max(free, key=lambda name: traced[name])  # the largest factor gives the finest steps
     at_one, at_two = (concrete(size, {**values, symbol: sympy.Integer(n)}) for n in (1024, 2048))
     slope = max((at_two - at_one) / 1024, 1e-9)

@@ -10,7 +10,8 @@ from torch.fx import Graph, Node
 
 from cutlass_backend.inductor.aten import pointwise
 from cutlass_backend.inductor.aten.symbolic import SYMBOLIC, value_of
-from cutlass_backend.inductor.graph.graph_info import is_view
+from cutlass_backend.inductor.aten.views import is_view
+from cutlass_backend.inductor.compat import OperatorBase
 
 aten = torch.ops.aten
 
@@ -22,7 +23,7 @@ def is_movable(node: Node) -> bool:
     if node.op != "call_function":
         return node.op == "get_attr"
     if isinstance(value_of(node), SYMBOLIC):  # arithmetic on sizes is plain Python
-        return node.target in _SIZE_QUERIES or not isinstance(node.target, torch._ops.OperatorBase)
+        return node.target in _SIZE_QUERIES or not isinstance(node.target, OperatorBase)
     return is_view(node) or pointwise.is_pointwise(node) or pointwise.constant_of(node) is not None
 
 

@@ -8,6 +8,7 @@ import torch
 from torch.fx import Node
 
 from cutlass_backend.inductor.aten.symbolic import value_of
+from cutlass_backend.inductor.compat import fake_mode_of
 
 
 @dataclass(frozen=True)
@@ -17,9 +18,9 @@ class PendingView:
 
     @functools.cached_property
     def meta(self) -> dict[str, Any]:
-        """As a node's."""
+        """Holds the view's fake value, as a node's `meta` does."""
         value = value_of(self.source)
-        with value.fake_mode:
+        with fake_mode_of(value):
             for target, args in self.steps:
                 value = target(value, *torch.fx.map_arg(args, value_of))
         return {"val": value}

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from torch.fx import Node
 
+from cutlass_backend.inductor.aten.views import is_view
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
-from cutlass_backend.inductor.graph.graph_info import is_view
 from cutlass_backend.inductor.graph.index_map import IndexMap
 from cutlass_backend.inductor.graph.pending_view import Argument
 from cutlass_backend.inductor.graph.reduction import FusedReduction
@@ -24,8 +24,8 @@ class Rules:
     aux_inputs: bool = True
     round_every_op: bool = False  # Inductor's emulate_precision_casts
     host_tensors: bool = True  # not under CUDA graphs, which would freeze their values
-    several_products: bool = True  # where a contender has such a kernel for the card
-    reductions: bool = True  # likewise
+    several_products: bool = True  # only if a contender has such kernels
+    reductions: bool = True  # only if a contender has such kernels
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +53,7 @@ class Region:
 
 @dataclass(frozen=True, eq=False)
 class BaselineRegion:
-    """The part of a region that Inductor would run on its own. The rest would ride in its neighbours."""
+    """The part of a region for which Inductor would launch kernels. It would fuse the rest into neighbouring ones."""
 
     group: GemmGroup
     members: Members
@@ -73,4 +73,5 @@ def outside_users(node: Node, inside: Container[Node]) -> list[Node]:
 
 
 def results_of(members: Members) -> list[Node]:
+    """The members that must be stored."""
     return [node for node in members if not is_view(node) and outside_users(node, members)]

@@ -8,14 +8,12 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor
-from torch._inductor import ir, lowering
-from torch._inductor.virtualized import V
-from torch._prims_common import is_contiguous_or_false
 from torch.fx import Node
 
 from cutlass_backend import serial
 from cutlass_backend.inductor.aten.symbolic import bytes_of, expression, shape_of, strides_of, value_of
-from cutlass_backend.inductor.graph.graph_info import base, is_view
+from cutlass_backend.inductor.aten.views import base, is_view
+from cutlass_backend.inductor.compat import OpOverload, V, ir, is_contiguous_or_false, lowering
 from cutlass_backend.ir.fusion import Fusion, Half, Output
 from cutlass_backend.runtime import call
 from cutlass_backend.runtime.program import decode
@@ -35,9 +33,9 @@ def _allocated(fusion: Fusion) -> list[Output]:
     return [output for output in fusion.outputs if output.half is not Half.RIGHT]
 
 
-def op_for(fusion: Fusion) -> torch._ops.OpOverload:
+def op_for(fusion: Fusion) -> OpOverload:
     ops = torch.ops.cutlass_backend
-    op: torch._ops.OpOverload = ops.gemm.default if len(_allocated(fusion)) == 1 else ops.gemm_multi.default
+    op: OpOverload = ops.gemm.default if len(_allocated(fusion)) == 1 else ops.gemm_multi.default
     return op
 
 
@@ -64,7 +62,7 @@ def _run(tensors: list[Tensor], numbers: list[Any], number_slots: list[int], pro
 
 
 class _Launch(ir.ExternKernelOut):
-    """One line of the Python wrapper. Inductor allocates all outputs; those after the first count as mutated."""
+    """One line of the Python wrapper. Inductor allocates all outputs, and sees all but the first as mutated."""
 
     def __init__(
         self,
@@ -123,8 +121,8 @@ def _lower(tensors: list[Any], numbers: list[Any], number_slots: list[int], prog
 def _constrain(node: Node, tensors: list[Any], *others: Any) -> tuple[Sequence[Any], dict[str, Any]]:
     """Gives each tensor the strides that the rewrite asked for.
 
-    Inductor would compute a view of unwritten values into a buffer of its own, and then compute them again for their
-    next reader. So where the view is wanted as it is, what it shows is written first.
+    Given a view of values that it has not stored yet, Inductor would compute them once for the view, and again for
+    their next reader. So if the view keeps its strides, the tensor behind it is stored first.
     """
     (wanted, *_), _ = node.meta["eager_input_vals"]
     for tensor, source, value in zip(tensors, typing.cast(list[Node], node.args[0]), wanted, strict=True):

@@ -10,11 +10,13 @@ import torch
 from torch.fx import Node
 
 from cutlass_backend.inductor.aten import halves, pointwise
-from cutlass_backend.inductor.aten.gemms import GEMMS, MATMULS, operands, product_of, side_inputs
+from cutlass_backend.inductor.aten.gemms import GEMM_OPS, operands, product_of
 from cutlass_backend.inductor.aten.symbolic import SYMBOLIC, expression, same_shape, shape_of, strides_of, value_of
+from cutlass_backend.inductor.aten.views import RESHAPES, is_view
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
-from cutlass_backend.inductor.graph.graph_info import GraphInfo, is_view
-from cutlass_backend.inductor.graph.index_map import RESHAPES
+from cutlass_backend.inductor.graph.graph_info import GraphInfo
+from cutlass_backend.inductor.graph.index_map import piece_of
+from cutlass_backend.ir.fusion import Half
 from cutlass_backend.ir.product import MAX_PARTS, Form
 
 aten = torch.ops.aten
@@ -49,8 +51,8 @@ def _kind(gemm: Node) -> Hashable:
 
 def _addends(node: Node) -> list[Node]:
     """The inputs that reach the node's value with nothing done to them but addition."""
-    if node.target in MATMULS:
-        return side_inputs(node) if node.kwargs.get("beta", 1) == 1 else []
+    if node.target in GEMM_OPS:
+        return GEMM_OPS[node.target].addends(node)
     if node.target in RESHAPES or (pointwise.is_cast(node) and value_of(node).dtype is torch.float32):
         return node.all_input_nodes[:1]
     is_sum = node.target is aten.add.Tensor and node.kwargs.get("alpha", 1) == 1 and node.args[0] is not node.args[1]
@@ -68,15 +70,15 @@ def _sums_above(gemm: Node) -> list[Node]:
 class Forms:
     def __init__(self, gemms: Iterable[Node], info: GraphInfo) -> None:
         self._info, self.numbers = info, value_numbers(info)
-        self._neighbours: dict[Node, list[Node]] = {}  # the last few GEMMs before each that have its `a`
+        self._neighbours: dict[Node, list[Node]] = {}  # for each GEMM, the last few before it that have the same A
         by_operand = defaultdict[Hashable, list[Node]](list)
-        for gemm in (node for node in gemms if node.target in GEMMS):
+        for gemm in (node for node in gemms if node.target in GEMM_OPS):
             earlier = by_operand[self.numbers[operands(gemm)[0]]]
             self._neighbours[gemm] = earlier[: -MAX_PARTS - 1 : -1]
             earlier.append(gemm)
 
     def ending_in(self, gemm: Node) -> Iterator[GemmGroup]:
-        """Cores whose last GEMM this is. Whether their products do meet in an epilogue is for the matcher to say."""
+        """The groups whose last GEMM this is. The matcher then checks that their products fit into one epilogue."""
         yield from self._summed(gemm)
         yield from self._gated(gemm)
         yield from self._chunked(gemm)
@@ -92,8 +94,10 @@ class Forms:
         )
 
     def _summed(self, gemm: Node) -> Iterator[GemmGroup]:
+        """`a @ b + c @ d`, with the most terms first."""
+
         def is_term(node: Node) -> bool:
-            return node.target in MATMULS and bool(node.kwargs.get("alpha", 1) == 1)
+            return node.target in GEMM_OPS and GEMM_OPS[node.target].adds_product(node)
 
         if not is_term(gemm):
             return
@@ -113,6 +117,7 @@ class Forms:
                 yield GemmGroup(product, gemms, tuple(x for part in gemms for x in operands(part)), sums)
 
     def _gated(self, gemm: Node) -> Iterator[GemmGroup]:
+        """`f(a @ b, a @ c)`."""
         for other in self._neighbours[gemm]:
             if self._can_join(other, gemm) and product_of(other) == product_of(gemm):
                 (a, first), (_, second) = operands(other), operands(gemm)
@@ -121,12 +126,13 @@ class Forms:
                 )
 
     def _chunked(self, gemm: Node) -> Iterator[GemmGroup]:
+        """`f(*(a @ b).chunk(2, -1))`, which is a gate whose two weights are the halves of `b`."""
         below = [gemm]
         for node in itertools.islice(below, _REACH):
             if node is gemm or node.target in RESHAPES or pointwise.is_pointwise(node):
                 below += itertools.islice(node.users, _REACH)
-        is_cut = any(halves.is_split(node) or halves.is_glu(node) or halves.side_of(node) is not None for node in below)
+        is_cut = any(halves.is_split(node) or halves.is_glu(node) or halves.half_of(node) for node in below)
         if is_cut and halves.width_of_half(value_of(gemm)):
             a, b = operands(gemm)
             product = replace(product_of(gemm), form=Form.GATED, parts=2)
-            yield GemmGroup(product, (gemm,), (a, halves.half(b, 0), a, halves.half(b, 1)))
+            yield GemmGroup(product, (gemm,), (a, piece_of(b, Half.LEFT), a, piece_of(b, Half.RIGHT)))

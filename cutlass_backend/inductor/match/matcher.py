@@ -1,4 +1,8 @@
-"""Decides which nodes are fused into a GEMM: grow forwards, trim what does not pay, absorb producers, reduce."""
+"""Decides which nodes are fused into a group of GEMMs.
+
+A region first grows along the GEMMs' users as far as it can. Then its ends are trimmed until it pays and fits into one
+kernel. Last, it absorbs the pointwise producers of its inputs, and reductions of its values.
+"""
 
 import bisect
 import contextlib
@@ -12,16 +16,17 @@ from torch.fx import Node
 from cutlass_backend.errors import UnsupportedError, log
 from cutlass_backend.inductor.aten import halves, pointwise
 from cutlass_backend.inductor.aten.symbolic import bytes_of, value_of
+from cutlass_backend.inductor.aten.views import base, is_view, readers
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
-from cutlass_backend.inductor.graph.graph_info import GraphInfo, base, is_view, readers
+from cutlass_backend.inductor.graph.graph_info import GraphInfo
 from cutlass_backend.inductor.graph.index_map import IndexMap
 from cutlass_backend.inductor.graph.reduction import COMBINES, FusedReduction
 from cutlass_backend.inductor.graph.region import BaselineRegion, Members, Region, Rules, results_of
 from cutlass_backend.inductor.match import placement
 from cutlass_backend.inductor.match.producers import Producers, tensors_read
-from cutlass_backend.inductor.translate.translator import Translator, translate
+from cutlass_backend.inductor.translate.assemble import assemble
+from cutlass_backend.inductor.translate.translator import Translator
 from cutlass_backend.ir.epilogue import MAX_INPUTS, MAX_OPS, Epilogue
-from cutlass_backend.ir.product import Form
 
 # A region that is too large loses its last nodes one at a time, and after this many it is cut by bisection.
 _DROPPED_ONE_BY_ONE = 12
@@ -32,14 +37,17 @@ _Verdict = Callable[[Node, Members, Container[Node]], bool]
 
 @dataclass(frozen=True)
 class Match:
-    whole: Region
-    rival: BaselineRegion
-    short: Region | None = None  # if a neighbouring kernel could do the rest
+    """The regions that one kernel could compute for a group."""
+
+    whole: Region  # all the pointwise work that pays
+    baseline: BaselineRegion
+    short: Region | None = None  # without the work that a neighbouring kernel could do in passing
     reduced: Region | None = None  # the whole, and the reductions of its values
     plain: Region | None = None  # the GEMM alone
 
 
 def _products_meet(epilogue: Epilogue) -> bool:
+    """Whether some value depends on more than one accumulator."""
     read: list[set[str]] = []
     for node in epilogue.nodes:
         read.append({node.literal} if node.op == "acc" else set().union(*(read[arg] for arg in node.args)))
@@ -49,24 +57,26 @@ def _products_meet(epilogue: Epilogue) -> bool:
 class Matcher:
     def __init__(self, group: GemmGroup, info: GraphInfo, rules: Rules) -> None:
         self._group, self._gemm, self._info, self._rules = group, group.gemms[0], info, rules
-        self._producers = Producers(group, info)
+        self._producers, self._translator = Producers(group, info), Translator(group, rules)
 
     def match(self) -> Match:
+        """Raises UnsupportedError if no kernel could compute the group."""
         group, grown = self._group, self._grow()
         if not group.nodes.issubset(grown):
             raise UnsupportedError("its products cannot be in one epilogue")
         whole = self._longest(grown)
-        if group.product.form is Form.GATED and not _products_meet(whole.fusion.epilogue):
+        if group.product.accumulators > 1 and not _products_meet(whole.fusion.epilogue):
             raise UnsupportedError("its products do not meet")
-        shorter, alone = (self._trim(whole.members, self._could_ride, keep) for keep in (group.nodes, group.gemms))
-        match = Match(whole, BaselineRegion(group, alone, self._absorbed(alone)))
+        shorter = self._trim(whole.members, self._neighbour_could_compute, keep=group.nodes)
+        inductors = self._trim(whole.members, self._neighbour_could_compute, keep=group.gemms)
+        match = Match(whole, BaselineRegion(group, inductors, self._absorbed(inductors)))
         if len(shorter) < len(whole.members):
             with contextlib.suppress(UnsupportedError):
                 match = replace(match, short=self._complete(shorter))
-        if group.product.form is Form.SINGLE:
+        if group.product.parts == 1:
             with contextlib.suppress(UnsupportedError):
-                plain = translate(group, {self._gemm: grown[self._gemm]}, frozenset(), self._rules)
-                match = replace(match, plain=placement.check(plain, self._info))
+                is_plain = len(whole.members) == 1 and not whole.absorbed
+                match = replace(match, plain=whole if is_plain else self._region({self._gemm: grown[self._gemm]}))
         if self._rules.epilogues and self._rules.reductions:
             try:
                 match = replace(match, reduced=self._reduced(whole, grown))
@@ -104,20 +114,19 @@ class Matcher:
         return node not in self._info.claimed and self._info.segment[node] == self._info.segment[self._gemm]
 
     def _grow(self) -> dict[Node, IndexMap]:
-        """Follows users in the graph's order, so that all of a node's inputs are settled before it is."""
+        """Visits users in the graph's order, so that each node comes after all of its inputs."""
         info, gemms = self._info, self._group.gemms
         members: dict[Node, IndexMap] = {}
-        trial = Translator(self._group, self._rules)
         seen, frontier = set(gemms), [(info.position[gemm], gemm) for gemm in gemms]
-        first_exit = len(info.position)
-        while frontier and len(members) <= 2 * MAX_OPS and len(trial.inputs) <= 2 * MAX_INPUTS:
+        first_exit = len(info.position)  # the position of the first user that stays outside
+        while frontier and len(members) <= 2 * MAX_OPS and len(self._translator.inputs) <= 2 * MAX_INPUTS:
             _, node = heapq.heappop(frontier)
             try:
-                index_map = self._frame_of(node, members)
-                # An input that comes after a use of the region may depend on it.
+                index_map = self._map_of(node, members)
+                # An input that is computed after such a user might depend on the region itself.
                 if placement.readiness(placement.needs(node, members), self._gemm, members, info)[0] >= first_exit:
                     raise UnsupportedError("one of its inputs is not ready in time")
-                trial.add(node, index_map)
+                self._translator.add(node, index_map)
             except UnsupportedError as error:
                 if node in gemms:
                     raise
@@ -130,26 +139,19 @@ class Matcher:
                 heapq.heappush(frontier, (info.position[user], user))
         return members
 
-    def _frame_of(self, node: Node, members: Members) -> IndexMap:
+    def _map_of(self, node: Node, members: Members) -> IndexMap:
+        """Raises UnsupportedError if the node cannot join these members."""
         if not self._is_free(node):
             raise UnsupportedError("it belongs to another GEMM, or lies beyond a mutation or on another stream")
-        is_gemm = node in self._group.gemms
-        frames = [IndexMap.of(value_of(node), self._group.is_chunked)] if is_gemm else []
-        first, *others = frames + [members[source] for source in node.all_input_nodes if source in members]
-        if is_view(node) and (index_map := first.through(node)):
-            return index_map
-        if not all(map(first.matches, others)):
-            raise UnsupportedError("it reads other elements of the product than its own")
-        if first.doubled and halves.is_glu(node):
-            return replace(first, doubled=False)
-        pieces = halves.joined_by(node)
-        if pieces and first.keeps_columns and not first.doubled and all(piece in members for piece in pieces):
-            first = replace(first, doubled=True)
-        elif not is_gemm and not pointwise.is_pointwise(node):
+        maps = [members[source] for source in node.all_input_nodes if source in members]
+        joined = halves.joined_by(node).values()
+        if node in self._group.gemms:
+            maps.insert(0, IndexMap.of(value_of(node), self._group.is_chunked))
+        elif not (is_view(node) or pointwise.is_pointwise(node) or halves.is_glu(node) or joined):
             raise UnsupportedError("it is not in the op table")
-        if not first.fits(value_of(node)):
-            raise UnsupportedError("it reads other elements of the product than its own")
-        return first
+        if not all(piece in members for piece in joined):
+            raise UnsupportedError("it joins the product with another tensor")
+        return maps[0].after(node, maps[1:])
 
     def _trim(self, members: Members, should_go: _Verdict, keep: Container[Node]) -> dict[Node, IndexMap]:
         """Drops nodes from the region's ends while `should_go` says so. Views at an end always go."""
@@ -163,7 +165,7 @@ class Matcher:
                     stored.update(base(source) for source in node.all_input_nodes if source in kept)
         return kept
 
-    def _could_ride(self, node: Node, members: Members, stored: Container[Node]) -> bool:
+    def _neighbour_could_compute(self, node: Node, members: Members, stored: Container[Node]) -> bool:
         """Whether one of Inductor's kernels reads the node anyway, and could compute it in passing."""
         return any(map(self._info.can_fuse_producers, readers(node)))
 
@@ -182,15 +184,22 @@ class Matcher:
     def _absorbed(self, members: Members) -> frozenset[Node]:
         return self._producers.of(members) if self._rules.epilogues else frozenset()
 
+    def _region(self, members: Members, absorbed: frozenset[Node] = frozenset()) -> Region:
+        return placement.check(assemble(self._translator, members, absorbed), self._info)
+
     def _complete(self, members: Members) -> Region:
+        """The region of these members, with their producers absorbed if that fits."""
         if absorbed := self._absorbed(members):
             with contextlib.suppress(UnsupportedError):
-                return placement.check(translate(self._group, members, absorbed, self._rules), self._info)
-        return placement.check(translate(self._group, members, frozenset(), self._rules), self._info)
+                return self._region(members, absorbed)
+        return self._region(members)
 
     def _reduced(self, whole: Region, grown: Members) -> Region | None:
-        """Of the reductions in one direction we take all or none: one that is left would read the values anyway."""
-        costly: set[Node] = set()  # those that would have a matrix stored, or read, for their sake
+        """`whole` with the reductions of its values.
+
+        In each direction we take all of them or none, because one that stayed behind would read the values anyway.
+        """
+        costly: set[Node] = set()  # the nodes outside `whole` that need another full-size intermediate tensor
         for node in grown:
             full = [x for x in tensors_read(node) if x not in grown and self._producers.is_full(x)]
             is_read = node not in whole.members and any(base(x).op != "placeholder" for x in full)
@@ -206,6 +215,7 @@ class Matcher:
         if not reductions:
             return None
 
+        # The nodes between `whole` and the reductions join the region. One that has other users stays in the graph too.
         needed = {*whole.members, *(each.source for each in reductions)}
         ours, shared = {*whole.members, *(each.node for each in reductions)}, set[Node]()
         for node in reversed(list(grown)):
@@ -213,5 +223,5 @@ class Matcher:
                 needed.update(node.all_input_nodes)
                 (ours if ours.issuperset(node.users) else shared).add(node)
         members = {node: index_map for node, index_map in grown.items() if node in needed}
-        region = translate(self._group, members, whole.absorbed, self._rules, reductions, frozenset(shared))
+        region = assemble(self._translator, members, whole.absorbed, reductions, frozenset(shared))
         return placement.check(region, self._info)

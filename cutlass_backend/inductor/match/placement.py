@@ -7,7 +7,8 @@ from torch.fx import Node
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor.aten.gemms import operands
 from cutlass_backend.inductor.aten.symbolic import bytes_of, value_of
-from cutlass_backend.inductor.graph.graph_info import GraphInfo, base, is_generated, is_view
+from cutlass_backend.inductor.aten.views import base, is_view
+from cutlass_backend.inductor.graph.graph_info import GraphInfo, is_generated
 from cutlass_backend.inductor.graph.ordering import is_movable
 from cutlass_backend.inductor.graph.region import Region, outside_users
 from cutlass_backend.ir.epilogue import MAX_OPS
@@ -18,7 +19,7 @@ _MAX_SPAN = 256  # nodes from a call's first GEMM to its last
 
 
 def needs(node: Node, inside: Container[Node]) -> list[Node]:
-    """What the fused call must wait for on a member's account. A view's sizes are needed only afterwards."""
+    """The inputs of a member that the fused call must wait for. A view is applied after the call, so it has none."""
     return [] if is_view(node) else [source for source in node.all_input_nodes if source not in inside]
 
 
@@ -54,7 +55,7 @@ def _replaced(region: Region) -> list[Node]:
 
 
 def _check_memory(region: Region, place: int, info: GraphInfo) -> None:
-    """From the call to the last GEMM, its results stand in for the products that the graph has made by then."""
+    """A fused call makes all of its results at once, and a sum keeps all operands until its last GEMM."""
     gemms, position = region.group.gemms, info.position
     first, last = place, max(place, position[gemms[-1]])
     made_at, operands_held = first, set[Node]()
@@ -63,14 +64,14 @@ def _check_memory(region: Region, place: int, info: GraphInfo) -> None:
         operands_held = {base(x) for gemm in gemms[:-1] for x in operands(gemm)}
     if last - first > _MAX_SPAN:
         raise UnsupportedError("its GEMMs are too far apart")
-    # Inductor merges and reorders its own kernels, so while operands wait, only its calls of libraries are firm points.
     for now in range(first, last + 1):
+        # Inductor merges and reorders its own kernels, so the estimate holds only where it calls a library.
         if now < made_at and is_generated(info.nodes[now]):
             continue
         more = [*(x for x in operands_held if position[x] <= now), *(region.results if now >= made_at else ())]
-        growth = _bytes(node for node in more if not info.is_live(node, now))
-        growth -= _bytes(gemm for gemm in gemms if info.is_live(gemm, now) and gemm not in more)
-        if growth > 0 and info.live_bytes[now] + growth > info.peak_bytes * _MEMORY_ALLOWANCE:
+        growth = _bytes(node for node in more if not info.memory.is_live(node, now))
+        growth -= _bytes(gemm for gemm in gemms if info.memory.is_live(gemm, now) and gemm not in more)
+        if growth > 0 and info.memory.live_bytes[now] + growth > info.memory.peak_bytes * _MEMORY_ALLOWANCE:
             raise UnsupportedError("it would raise peak memory")
 
 
@@ -79,6 +80,7 @@ def _bytes(nodes: Iterable[Node]) -> int:
 
 
 def check(region: Region, info: GraphInfo) -> Region:
+    """Returns the region, or raises UnsupportedError if there is no place for its call."""
     (place, _), replaced = _place(region, info), set(_replaced(region))
     users = [user for node in replaced if not is_view(node) for user in outside_users(node, replaced)]
     if place == len(info.position) or any(info.earliest[user] <= place for user in users):
@@ -87,8 +89,8 @@ def check(region: Region, info: GraphInfo) -> Region:
     return region
 
 
-def reserve(region: Region, info: GraphInfo) -> None:
-    """Notes when the region's work may now run, so that no other call comes to wait for it in a circle."""
+def record(region: Region, info: GraphInfo) -> None:
+    """Notes where the region's nodes may now run, so that two fused calls never end up waiting for each other."""
     place, moved = _place(region, info)
     for node in [*_replaced(region), *moved]:
         info.earliest[node] = min(info.earliest[node], place)
@@ -97,6 +99,7 @@ def reserve(region: Region, info: GraphInfo) -> None:
 
 
 def claim(region: Region, info: GraphInfo) -> None:
+    """Keeps the region's nodes out of all other regions."""
     info.claimed.update(region.members)
     for node in sorted(region.absorbed, key=info.position.__getitem__, reverse=True):
         if info.claimed.issuperset(node.users):

@@ -1,15 +1,15 @@
-"""Finds the pointwise producers of a region's inputs that are better computed in it than stored for it."""
+"""Finds the pointwise ops that feed a region, and that the epilogue should compute instead of reading their results."""
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
 from cutlass_backend.inductor.aten import halves, pointwise
-from cutlass_backend.inductor.aten.gemms import GEMMS, operands, side_inputs
+from cutlass_backend.inductor.aten.gemms import GEMM_OPS, operands, side_inputs
 from cutlass_backend.inductor.aten.symbolic import bytes_of, value_of
+from cutlass_backend.inductor.aten.views import RESHAPES, base, is_view
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
-from cutlass_backend.inductor.graph.graph_info import GraphInfo, base, is_view
-from cutlass_backend.inductor.graph.index_map import RESHAPES
+from cutlass_backend.inductor.graph.graph_info import GraphInfo
 from cutlass_backend.inductor.graph.region import Members
 from cutlass_backend.ir.epilogue import MAX_OPS
 
@@ -17,8 +17,8 @@ _MAX_DEPTH = 32  # of a chain of producers, which the translator follows by recu
 
 
 def tensors_read(node: Node) -> list[Node]:
-    """By the epilogue: a GEMM's operands are not among them."""
-    sources = side_inputs(node) if node.target in GEMMS else node.all_input_nodes
+    """The tensors that an epilogue reads for this node. A GEMM's operands are not among them."""
+    sources = side_inputs(node) if node.target in GEMM_OPS else node.all_input_nodes
     return [source for source in sources if isinstance(value_of(source), Tensor)]
 
 
@@ -54,17 +54,17 @@ class Producers:
         info, gemm = self._info, self._gemm
         if info.segment[node] != info.segment[gemm] or value_of(node).device != value_of(gemm).device:
             return False
-        if node.target in RESHAPES or (node.target is torch.ops.aten.slice.Tensor and halves.side_of(node) is not None):
+        if node.target in RESHAPES or (node.target is torch.ops.aten.slice.Tensor and halves.half_of(node)):
             return self.is_full(node) and self.is_full(node.all_input_nodes[0])
         epilogue = () if node in self._operands else members
         if not pointwise.is_pointwise(node) or node in info.claimed or info.is_stored(node, epilogue):
             return False
         # Combining a GEMM's output with another matrix is work for that GEMM's own epilogue.
         full = [x for x in tensors_read(node) if self.is_full(x)]
-        return len(full) < 2 or not any(base(x).target in GEMMS for x in full)
+        return len(full) < 2 or not any(base(x).target in GEMM_OPS for x in full)
 
     def _worthwhile(self, candidates: list[Node], members: Members) -> set[Node]:
-        """Those that read only what is in memory anyway, and that are ours alone or as cheap to compute again."""
+        """Those whose inputs are stored anyway, and that either nothing else uses or are cheap to repeat."""
         roots: dict[Node, set[Node]] = {}
         for node in candidates:
             sources = [x for x in tensors_read(node) if pointwise.constant_of(x) is None]

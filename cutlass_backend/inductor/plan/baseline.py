@@ -1,13 +1,10 @@
-"""Inductor's own code for a region, as a rival in the final race."""
+"""Compiles Inductor's own code for a region. It is the baseline that our kernels must beat."""
 
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch._inductor
-from torch._inductor import config as inductor_config
-from torch._inductor.runtime.autotune_cache import inductor_meta_from_config
 from torch.fx import Graph, GraphModule, Node
 
 from cutlass_backend.autotune.tensors import Request, Tensors
@@ -15,6 +12,7 @@ from cutlass_backend.errors import UnsupportedError, cause_of
 from cutlass_backend.inductor.aten import pointwise
 from cutlass_backend.inductor.aten.gemms import operand_slots, operands
 from cutlass_backend.inductor.aten.symbolic import SYMBOLIC, Values, concrete, layout_at, value_of
+from cutlass_backend.inductor.compat import inductor, inductor_config, inductor_meta_from_config
 from cutlass_backend.inductor.graph import ordering
 from cutlass_backend.inductor.graph.region import BaselineRegion, results_of
 from cutlass_backend.ir.dtypes import DType
@@ -27,28 +25,30 @@ _SETTINGS = {"post_grad_custom_post_pass": None, "triton.cudagraphs": False, "cp
 class _Extraction:
     """The region as a graph of its own, with fixed sizes. `requests` describes its inputs."""
 
-    def __init__(self, rival: BaselineRegion, values: Values) -> None:
-        self._rival, self._values = rival, values
+    def __init__(self, region: BaselineRegion, values: Values) -> None:
+        self._region, self._values = region, values
         self._graph = Graph()
         self._copies: dict[Node, Any] = {}
         self._placeholders: list[Node] = []
         self.requests: list[Request] = []
-        self.device: torch.device = value_of(rival.group.gemms[0]).device
+        self.device: torch.device = value_of(region.group.gemms[0]).device
 
         self._operands: dict[Node, list[Node]] = {}
-        for gemm in rival.group.gemms:
+        for gemm in region.group.gemms:
             a, b = operands(gemm)
-            shared = list(self._operands.values())[:1] if rival.group.product.form is not Form.SUMMED else []
+            shared = list(self._operands.values())[:1] if region.group.product.form is not Form.SUMMED else []
             terms = layout_at(value_of(a), values).shape[-1]
             self._operands[gemm] = [shared[0][0] if shared else self._operand(a), self._operand(b, terms)]
-        for node in ordering.inputs_first(rival.members, follow=rival.absorbed.__contains__):  # so that none recurses
+        for node in ordering.inputs_first(
+            region.members, follow=region.absorbed.__contains__
+        ):  # `_copy` then never recurses far
             self._copy(node)
-        self._graph.output(tuple(map(self._copy, results_of(rival.members))))
+        self._graph.output(tuple(map(self._copy, results_of(region.members))))
         self.module = GraphModule(torch.nn.Module(), self._graph)
 
     def _operand(self, node: Node, terms: int = 1) -> Node:
-        prologue = self._rival.group.prologue
-        # Inductor knows int8 weights by a pattern, of which the other operand's reshape is a part.
+        prologue = self._region.group.prologue
+        # Inductor's pattern for int8 weights includes the other operand's reshape, so that is copied too.
         is_reshaped = prologue and node.target is torch.ops.aten.reshape.default
         steps = prologue if node in prologue else (node,) if is_reshaped else ()
         copy = self._placeholder(steps[0].all_input_nodes[0] if steps else node, terms)
@@ -77,7 +77,9 @@ class _Extraction:
                 copy = concrete(value, self._values)
             elif node in self._operands:
                 copy = self._call(node, operand_slots(node), self._operands[node])
-            elif node in self._rival.members or node in self._rival.absorbed or pointwise.constant_of(node) is not None:
+            elif (
+                node in self._region.members or node in self._region.absorbed or pointwise.constant_of(node) is not None
+            ):
                 copy = self._call(node)
             elif value.device != self.device:  # a scalar on the host
                 copy = self._graph.call_function(torch.ops.aten.scalar_tensor.default, (1,), {"dtype": value.dtype})
@@ -87,13 +89,13 @@ class _Extraction:
         return self._copies[node]
 
 
-def compile_baseline(rival: BaselineRegion, values: Values) -> Callable[[Tensors], Callable[[], object]]:
+def compile_baseline(region: BaselineRegion, values: Values) -> Callable[[Tensors], Callable[[], object]]:
     """Must be called outside the fake mode and the tracing context of the graph that is being compiled."""
-    inductor_meta_from_config()  # hashes Triton once: half a second that is better spent while our kernels build
-    extraction = _Extraction(rival, values)
+    inductor_meta_from_config()  # the first call takes half a second, and now it overlaps with our builds
+    extraction = _Extraction(region, values)
     run: Callable[..., object] = extraction.module
     # For a GEMM alone, Inductor's code is one call of the same ATen op, unless it is tuning templates of its own.
-    is_alone = len(rival.members) == 1 and not rival.absorbed and not rival.group.prologue
+    is_alone = len(region.members) == 1 and not region.absorbed and not region.group.prologue
     if not is_alone or inductor_config.max_autotune or inductor_config.max_autotune_gemm:
         try:
             examples: list[Any] = [
@@ -101,7 +103,7 @@ def compile_baseline(rival: BaselineRegion, values: Values) -> Callable[[Tensors
                 for dtype, layout, _ in extraction.requests
             ]
             with torch.no_grad():
-                run = torch._inductor.compile(extraction.module, examples, options=_SETTINGS)
+                run = inductor.compile(extraction.module, examples, options=_SETTINGS)
         except Exception as error:
             reason = f"Inductor's code for the region could not be built for the race: {cause_of(error)}"
             raise UnsupportedError(reason) from error

@@ -15,18 +15,18 @@ from cutlass_backend.ir.problem import Sizes
 
 @dataclass(eq=False)
 class GemmPlan:
-    """For one launch: a task with an choice for each of its variants, or a reason."""
+    """For one launch: a task for the tuner, or the reason why there is none."""
 
     gemm: Node
     sizes: Sizes | None = None
     reason: str | None = None
     task: Task | None = None
-    layouts: list[LayoutChoice] = field(default_factory=list)
-    rival: BaselineRegion | None = None
+    layouts: list[LayoutChoice] = field(default_factory=list)  # one for each of the task's variants
+    baseline_region: BaselineRegion | None = None
     tuned_at: Sequence[Values] = ()
-    instead_of: Sequence["GemmPlan"] = ()  # either it is carried out, or they are
+    instead_of: Sequence["GemmPlan"] = ()  # the plans that this one is an alternative to
 
     @property
     def baseline(self) -> Baseline | None:
-        rival = self.rival
-        return (lambda index: compile_baseline(rival, self.tuned_at[index])) if rival else None
+        region = self.baseline_region
+        return (lambda index: compile_baseline(region, self.tuned_at[index])) if region else None

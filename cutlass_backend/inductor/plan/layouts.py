@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from torch.fx import Node
 
 from cutlass_backend.inductor.aten.symbolic import Values, bytes_of, layout_at, shape_of, value_of
-from cutlass_backend.inductor.graph.graph_info import base, is_generated
+from cutlass_backend.inductor.aten.views import base
+from cutlass_backend.inductor.graph.graph_info import is_generated
 from cutlass_backend.inductor.graph.pending_view import Argument
 from cutlass_backend.inductor.graph.region import Region
 from cutlass_backend.inductor.graph.strides import StrideFreedom, makes_new_tensor
@@ -28,6 +29,8 @@ class Relayout:
 
 @dataclass(frozen=True, eq=False)
 class LayoutChoice:
+    """A region, with the layouts in which its kernel is to read the operands and write the results."""
+
     label: str
     region: Region
     fusion: Fusion  # the region's, but for its outputs' layouts and the order of its operands
@@ -36,6 +39,7 @@ class LayoutChoice:
 
     @property
     def is_natural(self) -> bool:
+        """Whether every tensor keeps the layout that it has in the graph."""
         return self.fusion == self.region.fusion and not any(self.operands)
 
     def workload(self, values: Values) -> Workload:
@@ -111,7 +115,7 @@ def _transposed(usual: LayoutChoice, label: str, strides: StrideFreedom) -> Iter
 
 
 def _has_few_rows(choice: LayoutChoice, sizes: Sequence[Values]) -> bool:
-    """As the kernel sees them: with a column-major output, they are the columns."""
+    """Rows as the kernel sees them. With a column-major output, those are the columns."""
     shapes = [choice.workload(values).output_layouts[0].shape[-2:] for values in sizes]
     seen = [shape[::-1] if choice.fusion.transposed else shape for shape in shapes]
     return any(rows <= _FEW_ROWS < columns for rows, columns in seen)

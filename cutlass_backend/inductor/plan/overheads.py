@@ -1,4 +1,4 @@
-"""What each contender costs outside its own kernels, so that a race of unlike regions is fair."""
+"""What each contender costs outside its own kernels, so that regions of different sizes can be compared."""
 
 import math
 from collections.abc import Container, Iterable
@@ -7,8 +7,9 @@ from torch.fx import Node
 
 from cutlass_backend.autotune.task import Surcharge
 from cutlass_backend.inductor.aten.symbolic import Values, bytes_of, layout_at, value_of
+from cutlass_backend.inductor.aten.views import base, is_view, readers
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
-from cutlass_backend.inductor.graph.graph_info import GraphInfo, base, is_view, readers
+from cutlass_backend.inductor.graph.graph_info import GraphInfo
 from cutlass_backend.inductor.graph.pending_view import Argument
 from cutlass_backend.inductor.graph.region import Members, Region, results_of
 from cutlass_backend.inductor.plan.layouts import LayoutChoice, is_column_major
@@ -40,7 +41,7 @@ def _neighbours_traffic(members: Members, region: Region, info: GraphInfo, value
     return sum(bytes_of(value_of(node), values) for node in [*read, *written])
 
 
-def riding(members: Members, whole: Region, info: GraphInfo, values: Values) -> Surcharge:
+def leftover(members: Members, whole: Region, info: GraphInfo, values: Values) -> Surcharge:
     """What neighbouring kernels pay to do the work that `members` leave out."""
     moved, moved_anyway = (_neighbours_traffic(each, whole, info, values) for each in (members, whole.members))
     return Surcharge(max(moved - moved_anyway, 0))
@@ -70,7 +71,7 @@ def layouts(choice: LayoutChoice, values: Values) -> Surcharge:
 
 
 def casting(group: GemmGroup, values: Values) -> Surcharge:
-    """The kernel that widens an operand, for a contender that does not do the group's prologue itself."""
+    """The kernel that widens an operand, for a contender that does not cast it while loading."""
     if not group.prologue:
         return Surcharge()
     cast = group.prologue[0]
@@ -93,7 +94,7 @@ def finishing(region: Region) -> Surcharge:
 def reducing(reduced: Region, whole: Region, info: GraphInfo) -> Surcharge:
     """The passes over memory that Inductor needs for the reductions of `reduced`, after `whole` has run.
 
-    A reduction over columns lives in any kernel that goes on to use its result on the same rows, as a norm does.
+    A reduction over columns needs no pass if another kernel reads the same rows anyway, as a norm's does.
     """
     passes: dict[tuple[bool, bool], set[Node]] = {}
     taken = {*reduced.members, *(each.node for each in reduced.reductions)}

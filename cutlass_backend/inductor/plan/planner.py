@@ -4,23 +4,25 @@ import importlib.util
 from dataclasses import replace
 
 from torch import Tensor
-from torch._inductor import config as inductor_config
 from torch.fx import Graph, Node
 
 from cutlass_backend.autotune.task import INDUCTOR, Task
 from cutlass_backend.errors import UnsupportedError, log
 from cutlass_backend.inductor.aten import symbolic
-from cutlass_backend.inductor.aten.gemms import GEMMS, operands
+from cutlass_backend.inductor.aten.gemms import is_gemm_like, operands
 from cutlass_backend.inductor.aten.symbolic import Values, concrete, is_static, value_of
-from cutlass_backend.inductor.graph.gemm_group import GemmGroup, with_cast
+from cutlass_backend.inductor.compat import inductor_config
+from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.graph_info import GraphInfo, wants_eager
 from cutlass_backend.inductor.graph.region import Rules
 from cutlass_backend.inductor.match import placement
+from cutlass_backend.inductor.match.casts import with_cast
 from cutlass_backend.inductor.match.forms import Forms
 from cutlass_backend.inductor.match.matcher import Match, Matcher
 from cutlass_backend.inductor.plan import siblings
+from cutlass_backend.inductor.plan.contenders import Contenders
 from cutlass_backend.inductor.plan.gemm_plan import GemmPlan
-from cutlass_backend.inductor.plan.variants import Contenders, Variants
+from cutlass_backend.inductor.plan.variants import Variants
 from cutlass_backend.inductor.settings import TorchSettings
 from cutlass_backend.ir.problem import Sizes, joined, sizes_of
 from cutlass_backend.ir.product import Form
@@ -28,7 +30,6 @@ from cutlass_backend.kernels import FAMILIES
 from cutlass_backend.options import Options
 from cutlass_backend.runtime.call import describe_device
 
-_REPORTED = {gemm.overloadpacket for gemm in GEMMS}  # with the overloads that we do not take
 _WORTH_TUNING = 2**30  # multiply-adds
 _LARGE_OPERAND = 2**23  # elements: reading them takes as long, however few rows the other operand has
 _FILLS_A_GPU = 2**22  # output elements: about two waves of tiles
@@ -64,8 +65,8 @@ def _wins_untimed(match: Match, sizes: Sizes) -> bool:
     """Whether fusing surely saves a whole pass over memory, on a GEMM that is large enough to run well."""
     fusion = match.whole.fusion
     saves_a_pass = fusion.epilogue.ops not in ([], ["add"]) or any(read.is_full for read in fusion.inputs)
-    could_ride = len(match.rival.members) < len(match.whole.members)
-    return saves_a_pass and not could_ride and sizes.batch * sizes.m * sizes.n >= _FILLS_A_GPU
+    neighbour_helps = len(match.baseline.members) < len(match.whole.members)
+    return saves_a_pass and not neighbour_helps and sizes.batch * sizes.m * sizes.n >= _FILLS_A_GPU
 
 
 class _Planner:
@@ -74,10 +75,10 @@ class _Planner:
         self.info = GraphInfo(graph)
         self.forms, self._settings = Forms(gemms, self.info), TorchSettings.current()
 
-    def field(self, gemm: Node) -> Contenders:
+    def contenders(self, gemm: Node) -> Contenders:
         options = self._options
         arch = _HOPPER if self._any_device else describe_device(value_of(gemm).device.index).arch
-        # Our kernels all give the same bits, but not cuBLAS's, so a race between the two must not decide.
+        # Our kernels round differently from cuBLAS's, so where results must repeat, no timing may choose between them.
         raced = INDUCTOR in options.contenders and not self._settings.deterministic
         return Contenders(
             tuple(name for name in options.contenders if name in FAMILIES), arch, raced, options.max_autotune
@@ -85,8 +86,6 @@ class _Planner:
 
     def fill(self, plan: GemmPlan) -> None:
         gemm, options, rules = plan.gemm, self._options, self._rules
-        if gemm.target not in GEMMS:
-            raise UnsupportedError(f"{gemm.target} is not supported")
         a, b = map(value_of, operands(gemm))
         plan.sizes = sizes_of(*([concrete(size) for size in operand.shape] for operand in (a, b)))
         if a.device.type != "cuda" and not self._any_device:
@@ -120,26 +119,29 @@ class _Planner:
 
     def _take(self, plan: GemmPlan, group: GemmGroup, rules: Rules) -> None:
         """Changes nothing if it raises UnsupportedError."""
-        info, field, sizes = self.info, self.field(plan.gemm), _sizes_at(group, {})
+        info, contenders, sizes = self.info, self.contenders(plan.gemm), _sizes_at(group, {})
         _check_size(max((_sizes_at(group, at) for at in plan.tuned_at), key=lambda each: each.volume), self._options)
         match = Matcher(group, info, rules).match()
-        if INDUCTOR in self._options.contenders and not field.raced and not _wins_untimed(match, sizes):
+        if INDUCTOR in self._options.contenders and not contenders.raced and not _wins_untimed(match, sizes):
             raise UnsupportedError("deterministic algorithms are on, and only a race could show that we are faster")
-        variants = Variants(match, plan.tuned_at, info, field)
-        offered, rival = variants.offered(), variants.rival() if field.raced else None
+        variants = Variants(match, plan.tuned_at, info, contenders)
+        offered, rival = variants.offered(), variants.baseline_overheads() if contenders.raced else None
 
         reduced = [each.region for each in offered.values() if each.region.reductions]
         for region in dict.fromkeys([match.whole, *reduced]):
-            placement.reserve(region, info)
+            placement.record(region, info)
         placement.claim(match.whole, info)
         dynamic = not all(is_static(value_of(argument)) for argument in match.whole.arguments)
         plan.task = Task(tuple(offered), rival, dynamic, cuda_graphs=bool(inductor_config.triton.cudagraphs))
-        plan.sizes, plan.layouts, plan.rival = sizes, list(offered.values()), match.rival
+        plan.sizes, plan.layouts, plan.baseline_region = sizes, list(offered.values()), match.baseline
 
 
 def plan_graph(graph: Graph, options: Options, rules: Rules, any_device: bool = False) -> list[GemmPlan]:
-    """In the graph's order. Later GEMMs choose first: work that needs two products can only go to the later one."""
-    gemms = [node for node in graph.nodes if getattr(node.target, "overloadpacket", None) in _REPORTED]
+    """The plans, in the graph's order.
+
+    GEMMs are matched from last to first, because an op that reads two products can only be fused into the later one.
+    """
+    gemms = [node for node in graph.nodes if is_gemm_like(node)]
     if not gemms:
         return []
     planner, plans = _Planner(graph, gemms, options, rules, any_device), []
@@ -152,4 +154,8 @@ def plan_graph(graph: Graph, options: Options, rules: Rules, any_device: bool = 
                 log.debug("%s is left to Inductor: %s", gemm, error)
                 plan.reason = str(error)
     plans.reverse()
-    return siblings.join(plans, planner.info, planner.forms.numbers, planner.field) if rules.several_products else plans
+    return (
+        siblings.join(plans, planner.info, planner.forms.numbers, planner.contenders)
+        if rules.several_products
+        else plans
+    )

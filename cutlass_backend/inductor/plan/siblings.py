@@ -1,4 +1,4 @@
-"""Joins projections of one tensor, such as Q, K and V, into one launch, and keeps that launch only where it wins."""
+"""Joins projections of one tensor, such as Q, K and V, into one launch. It is an alternative to separate ones."""
 
 import contextlib
 import functools
@@ -10,8 +10,8 @@ from typing import Any
 
 from torch.fx import Node
 
-from cutlass_backend.autotune.task import INDUCTOR, MARGIN, Decision, Surcharge, Variant
-from cutlass_backend.errors import UnsupportedError, log
+from cutlass_backend.autotune.task import Surcharge, Variant
+from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.graph_info import GraphInfo
 from cutlass_backend.inductor.graph.region import BaselineRegion, Region
@@ -43,36 +43,42 @@ def _merged(regions: Sequence[Region]) -> Region:
     )
 
 
-def _totals(charges: Sequence[Sequence[Surcharge]]) -> tuple[Surcharge, ...]:
-    return tuple(functools.reduce(operator.add, at_size) for at_size in zip(*charges, strict=True))
+def _totals(overheads: Sequence[Sequence[Surcharge]]) -> tuple[Surcharge, ...]:
+    return tuple(functools.reduce(operator.add, at_size) for at_size in zip(*overheads, strict=True))
 
 
-def _joint(plans: Sequence[GemmPlan], info: GraphInfo, field: Contenders) -> GemmPlan:
+def _joint(plans: Sequence[GemmPlan], info: GraphInfo, contenders: Contenders) -> GemmPlan:
     first, regions = plans[0], [plan.layouts[0].region for plan in plans]
-    tasks, rivals = [plan.task for plan in plans if plan.task], [plan.rival for plan in plans if plan.rival]
+    tasks, baselines = (
+        [plan.task for plan in plans if plan.task],
+        [plan.baseline_region for plan in plans if plan.baseline_region],
+    )
     region = _merged(regions)
     for each in regions:
         if any(x in region.members for node in each.members for x in placement.needs(node, each.members)):
             raise UnsupportedError("one of them reads another")
     choice = LayoutChoice("siblings", placement.check(region, info), region.fusion)
     workloads = tuple(map(choice.workload, first.tuned_at))
-    if not all(map(field.supporting, workloads)):
+    if not all(map(contenders.supporting, workloads)):
         raise UnsupportedError("no contender has a kernel for it")
-    placement.reserve(region, info)
+    placement.record(region, info)
 
     variant = Variant(choice.label, workloads, _totals([task.variants[0].surcharges for task in tasks]))
-    charge = _totals([task.rival for task in tasks if task.rival]) or None
-    task = replace(tasks[0], variants=(variant,), rival=charge, dynamic=any(task.dynamic for task in tasks))
-    members = {node: index_map for rival in rivals for node, index_map in rival.members.items()}
-    rival = BaselineRegion(region.group, members, frozenset().union(*(rival.absorbed for rival in rivals)))
+    overhead = _totals([task.rival for task in tasks if task.rival]) or None
+    task = replace(tasks[0], variants=(variant,), rival=overhead, dynamic=any(task.dynamic for task in tasks))
+    members = {node: index_map for each in baselines for node, index_map in each.members.items()}
+    baseline = BaselineRegion(region.group, members, frozenset().union(*(each.absorbed for each in baselines)))
     sizes = geometry_of(choice.workload({})).sizes
-    return GemmPlan(first.gemm, sizes, None, task, [choice], rival, first.tuned_at, plans)
+    return GemmPlan(first.gemm, sizes, None, task, [choice], baseline, first.tuned_at, plans)
 
 
 def join(
-    plans: Sequence[GemmPlan], info: GraphInfo, numbers: Mapping[Any, Node], field_of: Callable[[Node], Contenders]
+    plans: Sequence[GemmPlan],
+    info: GraphInfo,
+    numbers: Mapping[Any, Node],
+    contenders_for: Callable[[Node], Contenders],
 ) -> list[GemmPlan]:
-    """`plans`, with a joint one before each group of siblings. Where nothing is raced, it takes the group's place."""
+    """`plans`, with a joint plan before each group of siblings. If there is no race, the group's own plans go."""
     groups = defaultdict[Hashable, list[GemmPlan]](list)
     for plan in plans:
         if plan.task and _can_join(first := plan.layouts[0]):
@@ -83,29 +89,8 @@ def join(
         while len(group) > 1:
             for count in range(min(len(group), MAX_PARTS), 1, -1):
                 with contextlib.suppress(UnsupportedError):
-                    joints[group[0]] = _joint(group[:count], info, field_of(group[0].gemm))
+                    joints[group[0]] = _joint(group[:count], info, contenders_for(group[0].gemm))
                     break
             del group[: len(joints[group[0]].instead_of) if group[0] in joints else 1]
     unraced = {plan for joint in joints.values() if joint.task and not joint.task.rival for plan in joint.instead_of}
     return [each for plan in plans for each in (joints.get(plan), plan) if each and each not in unraced]
-
-
-def _speedup_apart(decisions: Sequence[Decision]) -> float:
-    """Over Inductor. Clocks drift between races, so the times only weigh each race's own ratio."""
-    theirs = [next((t.microseconds for t in d.trials if t.contender == INDUCTOR), None) or 1 for d in decisions]
-    speedups = [d.speedup or 1 if d.variant is not None else 1 for d in decisions]
-    return sum(theirs) / sum(map(operator.truediv, theirs, speedups))
-
-
-def settle(decided: dict[GemmPlan, Decision]) -> dict[GemmPlan, Decision]:
-    """Keeps either a joint plan or the separate ones."""
-    dropped: set[GemmPlan] = set()
-    for plan, decision in decided.items():
-        if parts := [part for part in plan.instead_of if part in decided]:
-            apart = _speedup_apart([decided[part] for part in parts])
-            wins = decision.variant is not None and (decision.speedup is None or decision.speedup >= apart * MARGIN)
-            log.debug(
-                "the siblings of %s: a speedup of %s together, and of %.3f apart", plan.gemm, decision.speedup, apart
-            )
-            dropped.update(parts if wins else [plan])
-    return {plan: decision for plan, decision in decided.items() if plan not in dropped}

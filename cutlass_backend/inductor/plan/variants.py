@@ -1,8 +1,8 @@
-"""The ways to take a GEMM that are worth a race: its regions, each in some layouts, and what each is charged."""
+"""The ways to take a GEMM that are worth a race: each of its regions in a few layouts, with its overhead."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from cutlass_backend.autotune.task import Surcharge, Variant
 from cutlass_backend.errors import UnsupportedError
@@ -12,62 +12,45 @@ from cutlass_backend.inductor.graph.graph_info import GraphInfo
 from cutlass_backend.inductor.graph.region import Members, Region
 from cutlass_backend.inductor.match.matcher import Match
 from cutlass_backend.inductor.plan import overheads
+from cutlass_backend.inductor.plan.contenders import Contenders
 from cutlass_backend.inductor.plan.layouts import LayoutChoice, layout_choices
-from cutlass_backend.ir.fusion import Workload
 from cutlass_backend.ir.problem import classify, geometry_of
 from cutlass_backend.ir.product import Form
-from cutlass_backend.kernels import FAMILIES
 
 _WANT_TMA = ("lean", "collective")
 
 
-@dataclass(frozen=True)
-class Contenders:
-    """Who competes for a GEMM."""
-
-    families: tuple[str, ...]
-    arch: int
-    raced: bool  # against Inductor
-    thorough: bool = False
-
-    def supporting(self, workload: Workload) -> list[str]:
-        problem, able = classify(workload.fusion, geometry_of(workload)), []
-        for name in self.families:
-            with contextlib.suppress(UnsupportedError):
-                FAMILIES[name].adapt(problem, self.arch)
-                able.append(name)
-        return able
-
-
 class Variants:
-    """All charges are relative to the whole region, with its prologue and its reductions done for nothing."""
+    """Overheads are counted from an ideal kernel that does the whole region, its cast and its reductions."""
 
-    def __init__(self, match: Match, sizes: Sequence[Values], info: GraphInfo, field: Contenders) -> None:
-        self._match, self._sizes, self._info, self._field = match, sizes, info, field
+    def __init__(self, match: Match, sizes: Sequence[Values], info: GraphInfo, contenders: Contenders) -> None:
+        self._match, self._sizes, self._info, self._contenders = match, sizes, info, contenders
         self._reduced, self._reducing = match.reduced, Surcharge()
         if match.reduced:
             saved, spent = overheads.reducing(match.reduced, match.whole, info), overheads.finishing(match.reduced)
-            can_win = saved.bytes > 2 * spent.bytes and saved.launches >= spent.launches  # we write them, too
-            if (can_win or not field.raced) and self._taken(match.reduced, "reduced"):
+            # The partial results are both written and read.
+            can_win = saved.bytes > 2 * spent.bytes and saved.launches >= spent.launches
+            if (can_win or not contenders.raced) and self._supported(match.reduced, "reduced"):
                 self._reducing = saved
             else:
                 self._reduced = None
 
-    def rival(self) -> tuple[Surcharge, ...]:
-        return tuple(self._leaving(self._match.rival.members, values) for values in self._sizes)
+    def baseline_overheads(self) -> tuple[Surcharge, ...]:
+        """Inductor's, at each size."""
+        return tuple(self._overhead_of_leaving(self._match.baseline.members, values) for values in self._sizes)
 
     def offered(self) -> dict[Variant, LayoutChoice]:
         """Raises UnsupportedError, with the first variant's reason, if there is none."""
         match, found = self._match, dict[Variant, LayoutChoice]()
         for label, region in self._regions():
             is_common = region.group.product.parts == 1 and not region.reductions
-            found |= self._variants(region, label) if is_common else self._taken(region, label)
+            found |= self._variants(region, label) if is_common else self._supported(region, label)
         if not found:
             natural = LayoutChoice("", match.whole, match.whole.fusion)
             for values in self._sizes:
-                self._field.supporting(natural.workload(values))
+                self._contenders.supporting(natural.workload(values))
             raise UnsupportedError("no contender has a kernel for it")
-        if not self._field.raced:
+        if not self._contenders.raced:
             chosen = self._unraced(found)
             found = {chosen: found[chosen]}
         if match.plain:
@@ -90,39 +73,42 @@ class Variants:
     def _variants(self, region: Region, label: str) -> dict[Variant, LayoutChoice]:
         form, found = region.group.product.form, {}
         label = label if form is Form.SINGLE else f"{form.name.lower()}, {label}"
-        thorough = self._field.thorough and self._field.raced and region is self._match.whole
+        thorough = self._contenders.thorough and self._contenders.raced and region is self._match.whole
         for choice in layout_choices(region, label, self._sizes, thorough, self._info.strides):
             with contextlib.suppress(UnsupportedError):
                 workloads = tuple(map(choice.workload, self._sizes))
                 for workload in workloads:
                     classify(workload.fusion, geometry_of(workload))
-                costs = tuple(self._charge(choice, values) for values in self._sizes)
+                costs = tuple(self._overhead(choice, values) for values in self._sizes)
                 found[Variant(choice.label, workloads, costs)] = choice
         return found
 
-    def _taken(self, region: Region, label: str) -> dict[Variant, LayoutChoice]:
-        """Those for which a contender has kernels."""
+    def _supported(self, region: Region, label: str) -> dict[Variant, LayoutChoice]:
+        """The region's variants for which a contender has kernels."""
         found = self._variants(region, label)
-        return {variant: found[variant] for variant in found if all(map(self._field.supporting, variant.workloads))}
+        return {
+            variant: found[variant] for variant in found if all(map(self._contenders.supporting, variant.workloads))
+        }
 
     def _unraced(self, found: dict[Variant, LayoutChoice]) -> Variant:
-        """The first region that a family can run. A family that takes any layout gets the graph's own."""
-        takers = {variant: self._field.supporting(variant.workloads[0]) for variant in found}
-        first = next((variant for variant in found if takers[variant]), next(iter(found)))
+        """The variant to take with no race: the first that a family can run, in the graph's own layouts if they do."""
+        families = {variant: self._contenders.supporting(variant.workloads[0]) for variant in found}
+        first = next((variant for variant in found if families[variant]), next(iter(found)))
         alike = [variant for variant in found if found[variant].region is found[first].region]
-        if set(takers[first]).intersection(_WANT_TMA):
+        if set(families[first]).intersection(_WANT_TMA):
             return first
-        return next((v for v in alike if found[v].is_natural and takers[v] == takers[first]), first)
+        return next((v for v in alike if found[v].is_natural and families[v] == families[first]), first)
 
-    def _leaving(self, members: Members, values: Values) -> Surcharge:
-        return overheads.riding(members, self._match.whole, self._info, values) + self._reducing
+    def _overhead_of_leaving(self, members: Members, values: Values) -> Surcharge:
+        """For fusing only `members`, and leaving the rest of the work to Inductor's neighbouring kernels."""
+        return overheads.leftover(members, self._match.whole, self._info, values) + self._reducing
 
-    def _charge(self, choice: LayoutChoice, values: Values) -> Surcharge:
+    def _overhead(self, choice: LayoutChoice, values: Values) -> Surcharge:
         region, match = choice.region, self._match
         total = overheads.layouts(choice, values)
-        total += overheads.finishing(region) if region.reductions else self._leaving(region.members, values)
+        total += overheads.finishing(region) if region.reductions else self._overhead_of_leaving(region.members, values)
         if not region.group.prologue:
             total += overheads.casting(match.whole.group, values)
-        if len(region.members) < len(match.rival.members):  # what is left has no neighbour to ride in
+        if len(region.members) < len(match.baseline.members):  # Inductor needs a kernel for what is left
             total += Surcharge(launches=1)
         return total

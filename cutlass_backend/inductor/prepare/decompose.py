@@ -8,11 +8,11 @@ import torch
 from torch.fx import Graph, Node
 
 from cutlass_backend.inductor.aten.symbolic import same_shape, shape_of, value_of
-from cutlass_backend.inductor.lower.rewrite import add_call
+from cutlass_backend.inductor.graph.edits import add_call
 
 aten = torch.ops.aten
 
-# Adds the nodes that compute a composite, its value last. Returns where each of its arguments went: a node and a slot.
+# For each argument of a composite, the new node that takes it and the position at which it does.
 Uses = dict[str, tuple[Node, int]]
 Call = Callable[..., Node]
 
@@ -47,6 +47,7 @@ def _int8_weights(node: Node, call: Call) -> Uses:
     return {"x": (flat, 0), "weight": (wide, 0), "scales": (scaled, 1)}
 
 
+# Each function adds the nodes that compute a composite. The last of them has its value.
 _COMPOSITES = {"mm_plus_mm": _sum_of_products, "woq_int8": _int8_weights}
 
 

@@ -1,0 +1,103 @@
+"""The private names of torch and Inductor that the pass uses. When a new torch moves one, only this file changes."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import sympy
+import torch
+import torch._inductor
+from torch import Tensor
+from torch._guards import tracing
+from torch._inductor import config as inductor_config
+from torch._inductor import custom_graph_pass, inductor_prims, ir, lowering
+from torch._inductor.compile_fx import compile_fx
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.fx_passes.post_grad import view_to_reshape
+from torch._inductor.runtime.autotune_cache import inductor_meta_from_config
+from torch._inductor.virtualized import V
+from torch._ops import HigherOrderOperator, OperatorBase, OpOverload
+from torch._prims_common import is_contiguous_or_false
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx import Node
+from torch.utils._pytree import tree_leaves
+
+__all__ = [
+    "CustomGraphPass",
+    "HigherOrderOperator",
+    "InferenceAwarePass",
+    "OpOverload",
+    "OperatorBase",
+    "V",
+    "compile_fx",
+    "inductor",
+    "inductor_config",
+    "inductor_meta_from_config",
+    "inductor_prims",
+    "ir",
+    "is_contiguous_or_false",
+    "lowering",
+    "select_decomp_table",
+    "tree_leaves",
+    "view_to_reshape",
+]
+
+inductor = torch._inductor  # for `compile`, `list_options` and `list_mode_options`
+CustomGraphPass = custom_graph_pass.CustomGraphPass
+
+# From torch 2.14 on, a pass of this class is told whether its graph is for inference. Before that it is None.
+InferenceAwarePass: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", None)
+
+
+def batch_invariant() -> bool:
+    """Inductor's setting of that name, which is new in torch 2.14."""
+    return bool(getattr(inductor_config, "batch_invariant", False))
+
+
+def schema_of(node: Node) -> torch.FunctionSchema | None:
+    """None unless the node calls a registered op."""
+    return node.target._schema if isinstance(node.target, OpOverload) else None
+
+
+def fake_mode_of(fake: Tensor) -> Any:
+    return fake.fake_mode  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def real_tensors() -> Iterator[None]:
+    """Leaves the compilation that is under way, so that real tensors can be made and other graphs compiled."""
+    with unset_fake_temporarily(), tracing(None), torch.autocast("cuda", enabled=False):
+        yield
+
+
+def reset_cudagraph_trees() -> None:
+    from torch._inductor import cudagraph_trees  # importing it is slow
+
+    cudagraph_trees.reset_cudagraph_trees()
+
+
+# Each of these takes a SymInt, a SymFloat or a SymBool.
+
+
+def raw_expression(size: Any) -> sympy.Expr:
+    return size.node.expr
+
+
+def simplified_expression(size: Any) -> sympy.Expr:
+    return size.node.shape_env.simplify(size.node.expr)
+
+
+def python_type(size: Any) -> type:
+    kind: type = size.node.pytype
+    return kind
+
+
+def traced_values(size: Any) -> dict[sympy.Symbol, Any]:
+    """The value that each symbol of the size's graph had in the first call."""
+    values: dict[sympy.Symbol, Any] = size.node.shape_env.backed_var_to_val
+    return values
+
+
+def upper_bound(size: Any, symbol: sympy.Symbol) -> float:
+    """The largest value that the graph's guards allow for one of its symbols."""
+    return float(size.node.shape_env.var_to_range[symbol].upper)

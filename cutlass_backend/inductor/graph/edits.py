@@ -1,0 +1,41 @@
+"""Adds nodes to a graph."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from cutlass_backend.inductor.aten.symbolic import layout_at, value_of
+from cutlass_backend.inductor.compat import fake_mode_of, inductor_prims
+
+aten = torch.ops.aten
+
+_PROVENANCE = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "from_node", "custom")
+
+
+def add_call(graph: Graph, like: Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+    """A new node with its fake value. It gets the place in the model, and the stream, that `like` has."""
+    node = graph.call_function(target, args, kwargs)
+    node.meta.update({key: like.meta[key] for key in _PROVENANCE if key in like.meta})
+    with fake_mode_of(value_of(like)):
+        node.meta["val"] = target(*torch.fx.map_arg(args, value_of), **kwargs)
+    return node
+
+
+def add_copy(graph: Graph, source: Node, wanted: Tensor) -> Node:
+    """A copy of `source` in new memory, with the strides of `wanted`, which is dense.
+
+    Inductor chooses the strides of a clone itself, and may pad them. So the copy is flat, and is then viewed.
+    """
+    call, traced = functools.partial(add_call, graph, source), layout_at(wanted).strides
+    order = sorted(range(wanted.dim()), key=lambda dim: -traced[dim])
+    sizes = [
+        size if isinstance(size, int) else call(aten.sym_size.int, source, dim) for dim, size in enumerate(wanted.shape)
+    ]
+    flat = call(aten.reshape.default, call(aten.permute.default, source, order), [-1])
+    written = call(inductor_prims.force_stride_order, call(aten.clone.default, flat), [1])
+    shaped = call(aten.reshape.default, written, [sizes[dim] for dim in order])
+    return call(aten.permute.default, shaped, [order.index(dim) for dim in range(wanted.dim())])

@@ -1,0 +1,71 @@
+"""Makes a region, with its Fusion, out of nodes that have been translated."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from torch.fx import Node
+
+from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.inductor.aten.symbolic import value_of
+from cutlass_backend.inductor.graph.reduction import FusedReduction
+from cutlass_backend.inductor.graph.region import Members, Region, results_of
+from cutlass_backend.inductor.translate.translator import Translator
+from cutlass_backend.ir import rounding
+from cutlass_backend.ir.epilogue import MAX_INPUTS, MAX_OPS, MAX_OUTPUTS
+from cutlass_backend.ir.fusion import Fusion, Output
+from cutlass_backend.ir.product import Form
+from cutlass_backend.ir.simplify import simplify
+
+_LIMITS = f"the limits are {MAX_OPS} ops, {MAX_INPUTS} inputs and {MAX_OUTPUTS} outputs"
+
+
+@dataclass(frozen=True)
+class _Store:
+    output: Output
+    value: int
+    observer: rounding.Observer
+
+
+def _stores(
+    translator: Translator, members: Members, results: Sequence[Node], reductions: Sequence[FusedReduction]
+) -> list[_Store]:
+    stores = []
+    for node in results:
+        output = Output(translator.dtype_of(node), members[node].is_column_major(value_of(node)))
+        for piece in members[node].pieces:
+            stores.append(_Store(replace(output, half=piece), translator.values[node, piece], output.dtype))
+    for reduction in reductions:
+        for output in reduction.outputs:
+            for piece in reduction.index_map.pieces:
+                term = reduction.term(translator.builder, translator.values[reduction.source, piece])
+                stores.append(_Store(replace(output, half=piece), term, reduction.observer))
+    return stores
+
+
+def assemble(
+    translator: Translator,
+    members: Members,
+    absorbed: frozenset[Node] = frozenset(),
+    reductions: Sequence[FusedReduction] = (),
+    shared: frozenset[Node] = frozenset(),
+) -> Region:
+    """Raises UnsupportedError if no kernel could compute these nodes. `members` includes those in `shared`."""
+    group, own = translator.group, {node: index_map for node, index_map in members.items() if node not in shared}
+    results = [node for node in results_of(own | {each.node: each.index_map for each in reductions}) if node in own]
+    if len(results) > MAX_OUTPUTS:
+        raise UnsupportedError(_LIMITS)
+    # The first output decides whether the kernel computes the transposed GEMM, so the main result goes there.
+    results.sort(key=lambda node: (not value_of(node).is_floating_point(), -list(members).index(node)))
+    stores = _stores(translator, members, results, reductions)
+    outputs = tuple(store.output for store in stores)
+
+    part, values = translator.extract([store.value for store in stores], absorbed)
+    observers, dtypes = [store.observer for store in stores], [output.dtype for output in outputs]
+    epilogue = simplify(rounding.keep_visible(part.builder.finish(values), observers, dtypes))
+    if not 1 <= len(outputs) <= MAX_OUTPUTS or len(part.inputs) > MAX_INPUTS or len(epilogue.ops) > MAX_OPS:
+        raise UnsupportedError(_LIMITS)
+    if results and outputs[0].column_major and (reductions or group.product.form is Form.GATED):
+        raise UnsupportedError("its first result is not row-major")
+    fusion = Fusion(group.product, tuple(read for _, read in part.inputs), outputs, epilogue)
+    inputs = tuple(argument for argument, _ in part.inputs)
+    return Region(group, own, absorbed, inputs, tuple(results), fusion, tuple(reductions), shared)
