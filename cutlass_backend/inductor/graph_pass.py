@@ -11,7 +11,7 @@ from torch.fx import Graph
 
 from cutlass_backend import reporting, serial
 from cutlass_backend.autotune import standalone, tuner
-from cutlass_backend.autotune.gpu import Gpu
+from cutlass_backend.autotune.measure.gpu import Gpu
 from cutlass_backend.autotune.task import Decision, Sample
 from cutlass_backend.errors import CacheError, CutlassBackendError, ToolchainError, log, warn_once
 from cutlass_backend.inductor.aten.symbolic import value_of
@@ -136,7 +136,7 @@ class FusionPass(GraphPass):
         cache = Cache(options.cache_dir)
         if entries:
             reporting.record(entries, cache)
-        if not all(decision.lasting for decision in decided.values()) and _can_tune(options):
+        if not all(decision.cacheable for decision in decided.values()) and _can_tune(options):
             with contextlib.suppress(CacheError):
                 cache.end_epoch()  # changes our uuid, so that Inductor's cache does not keep this unfused graph
         if options.generate_standalone and any(entry.taken for entry in entries):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from cutlass_backend.autotune.tensors import Request, Tensors
+from cutlass_backend.autotune.measure.tensors import Request, Tensors
 from cutlass_backend.errors import UnsupportedError, cause_of
 from cutlass_backend.inductor.aten import pointwise
 from cutlass_backend.inductor.aten.gemms import operand_slots, operands

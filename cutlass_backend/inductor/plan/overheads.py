@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable
 
 from torch.fx import Node
 
-from cutlass_backend.autotune.task import Surcharge
+from cutlass_backend.autotune.task import Overhead
 from cutlass_backend.inductor.aten.symbolic import Values, bytes_of, layout_at, value_of
 from cutlass_backend.inductor.aten.views import base, is_view, readers
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
@@ -41,23 +41,23 @@ def _neighbours_traffic(members: Members, region: Region, info: GraphInfo, value
     return sum(bytes_of(value_of(node), values) for node in [*read, *written])
 
 
-def leftover(members: Members, whole: Region, info: GraphInfo, values: Values) -> Surcharge:
+def leftover(members: Members, whole: Region, info: GraphInfo, values: Values) -> Overhead:
     """What neighbouring kernels pay to do the work that `members` leave out."""
     moved, moved_anyway = (_neighbours_traffic(each, whole, info, values) for each in (members, whole.members))
-    return Surcharge(max(moved - moved_anyway, 0))
+    return Overhead(max(moved - moved_anyway, 0))
 
 
-def layouts(choice: LayoutChoice, values: Values) -> Surcharge:
+def layouts(choice: LayoutChoice, values: Values) -> Overhead:
     """What producers and consumers pay for layouts other than the graph's.
 
     A copy reads and writes the tensor in a launch of its own. A generated kernel takes padding for nothing, and is
     charged one more pass over a tensor that it must transpose on the way.
     """
-    region, total = choice.region, Surcharge()
+    region, total = choice.region, Overhead()
 
-    def charge(node: Argument, free: bool, transposed: bool) -> Surcharge:
+    def charge(node: Argument, free: bool, transposed: bool) -> Overhead:
         size = bytes_of(value_of(node), values)
-        return Surcharge(size * transposed) if free else Surcharge(size * (2 + transposed), launches=1)
+        return Overhead(size * transposed) if free else Overhead(size * (2 + transposed), launches=1)
 
     for operand, relayout in zip(region.group.operands, choice.operands, strict=False):
         if relayout:
@@ -70,28 +70,28 @@ def layouts(choice: LayoutChoice, values: Values) -> Surcharge:
     return total
 
 
-def casting(group: GemmGroup, values: Values) -> Surcharge:
+def casting(group: GemmGroup, values: Values) -> Overhead:
     """The kernel that widens an operand, for a contender that does not cast it while loading."""
     if not group.prologue:
-        return Surcharge()
+        return Overhead()
     cast = group.prologue[0]
-    return Surcharge(bytes_of([value_of(cast), value_of(cast.args[0])], values), launches=1)
+    return Overhead(bytes_of([value_of(cast), value_of(cast.args[0])], values), launches=1)
 
 
-def finishing(region: Region) -> Surcharge:
+def finishing(region: Region) -> Overhead:
     """The kernel that reads the partial results."""
     fusion = region.fusion
     shapes = fusion.output_layouts([layout_at(value_of(operand)).shape for operand in region.group.operands])
     partials = [
         math.prod(x.shape) * out.dtype.size for out, x in zip(fusion.outputs, shapes, strict=True) if out.reduction
     ]
-    return Surcharge(
+    return Overhead(
         round(sum(partials) * _REDUCTION_SLOWDOWN),
         launches=len({(each.rows, each.columns) for each in region.reductions}),
     )
 
 
-def reducing(reduced: Region, whole: Region, info: GraphInfo) -> Surcharge:
+def reducing(reduced: Region, whole: Region, info: GraphInfo) -> Overhead:
     """The passes over memory that Inductor needs for the reductions of `reduced`, after `whole` has run.
 
     A reduction over columns needs no pass if another kernel reads the same rows anyway, as a norm's does.
@@ -105,4 +105,4 @@ def reducing(reduced: Region, whole: Region, info: GraphInfo) -> Surcharge:
         if each.rows or not any(map(info.can_fuse_producers, others)):
             passes.setdefault((each.rows, each.columns), set()).update(read)
     size = sum(bytes_of(value_of(node)) for read in passes.values() for node in read)
-    return Surcharge(round(size * _REDUCTION_SLOWDOWN), launches=len(passes))
+    return Overhead(round(size * _REDUCTION_SLOWDOWN), launches=len(passes))

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from cutlass_backend.autotune.task import Surcharge, Variant
+from cutlass_backend.autotune.task import Overhead, Variant
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.graph_info import GraphInfo
@@ -43,7 +43,7 @@ def _merged(regions: Sequence[Region]) -> Region:
     )
 
 
-def _totals(overheads: Sequence[Sequence[Surcharge]]) -> tuple[Surcharge, ...]:
+def _totals(overheads: Sequence[Sequence[Overhead]]) -> tuple[Overhead, ...]:
     return tuple(functools.reduce(operator.add, at_size) for at_size in zip(*overheads, strict=True))
 
 
@@ -63,7 +63,7 @@ def _joint(plans: Sequence[GemmPlan], info: GraphInfo, contenders: Contenders) -
         raise UnsupportedError("no contender has a kernel for it")
     placement.record(region, info)
 
-    variant = Variant(choice.label, workloads, _totals([task.variants[0].surcharges for task in tasks]))
+    variant = Variant(choice.label, workloads, _totals([task.variants[0].overheads for task in tasks]))
     overhead = _totals([task.rival for task in tasks if task.rival]) or None
     task = replace(tasks[0], variants=(variant,), rival=overhead, dynamic=any(task.dynamic for task in tasks))
     members = {node: index_map for each in baselines for node, index_map in each.members.items()}

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from cutlass_backend.autotune.task import Surcharge, Variant
+from cutlass_backend.autotune.task import Overhead, Variant
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor.aten.symbolic import Values
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
@@ -25,7 +25,7 @@ class Variants:
 
     def __init__(self, match: Match, sizes: Sequence[Values], info: GraphInfo, contenders: Contenders) -> None:
         self._match, self._sizes, self._info, self._contenders = match, sizes, info, contenders
-        self._reduced, self._reducing = match.reduced, Surcharge()
+        self._reduced, self._reducing = match.reduced, Overhead()
         if match.reduced:
             saved, spent = overheads.reducing(match.reduced, match.whole, info), overheads.finishing(match.reduced)
             # The partial results are both written and read.
@@ -35,7 +35,7 @@ class Variants:
             else:
                 self._reduced = None
 
-    def baseline_overheads(self) -> tuple[Surcharge, ...]:
+    def baseline_overheads(self) -> tuple[Overhead, ...]:
         """Inductor's, at each size."""
         return tuple(self._overhead_of_leaving(self._match.baseline.members, values) for values in self._sizes)
 
@@ -57,7 +57,7 @@ class Variants:
             plain = self._variants(match.plain.with_group(GemmGroup.of(match.plain.gemm)), "plain")
             last = self._unraced(plain) if plain else None
             if last and all(last.workloads != variant.workloads for variant in found):
-                found[replace(last, reserve=True)] = plain[last]
+                found[replace(last, backup=True)] = plain[last]
         return found
 
     def _regions(self) -> Iterator[tuple[str, Region]]:
@@ -99,16 +99,16 @@ class Variants:
             return first
         return next((v for v in alike if found[v].is_natural and families[v] == families[first]), first)
 
-    def _overhead_of_leaving(self, members: Members, values: Values) -> Surcharge:
+    def _overhead_of_leaving(self, members: Members, values: Values) -> Overhead:
         """For fusing only `members`, and leaving the rest of the work to Inductor's neighbouring kernels."""
         return overheads.leftover(members, self._match.whole, self._info, values) + self._reducing
 
-    def _overhead(self, choice: LayoutChoice, values: Values) -> Surcharge:
+    def _overhead(self, choice: LayoutChoice, values: Values) -> Overhead:
         region, match = choice.region, self._match
         total = overheads.layouts(choice, values)
         total += overheads.finishing(region) if region.reductions else self._overhead_of_leaving(region.members, values)
         if not region.group.prologue:
             total += overheads.casting(match.whole.group, values)
         if len(region.members) < len(match.baseline.members):  # Inductor needs a kernel for what is left
-            total += Surcharge(launches=1)
+            total += Overhead(launches=1)
         return total
