@@ -27,7 +27,7 @@ from cutlass_backend.inductor.settings import TorchSettings, options_in_effect
 from cutlass_backend.jit import toolchain
 from cutlass_backend.jit.cache import Cache, Kind
 from cutlass_backend.jit.pool import Pool
-from cutlass_backend.kernels import OLDEST_ARCH
+from cutlass_backend.kernels import FAMILIES, OLDEST_ARCH
 from cutlass_backend.options import Options
 from cutlass_backend.runtime.program import Program
 from cutlass_backend.version import fingerprint
@@ -51,14 +51,14 @@ def uuid_of(passes: Sequence[Callable[..., None]]) -> str | None:
 
 
 def rules_for(options: Options) -> Rules:
+    families = [family for name, family in FAMILIES.items() if name in options.contenders]
     return Rules(
         epilogues=options.epilogue_fusion,
         aux_inputs=options.aux_inputs,
         round_every_op=inductor_config.emulate_precision_casts,
         host_tensors=not inductor_config.triton.cudagraphs,
-        several_products="lean" in options.contenders,
-        reductions=not {"lean", "collective"}.isdisjoint(options.contenders)
-        and not TorchSettings.current().batch_invariant,
+        forms=frozenset(form for family in families for form in family.forms),
+        reductions=any(family.reduces for family in families) and not TorchSettings.current().batch_invariant,
     )
 
 

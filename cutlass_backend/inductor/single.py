@@ -23,14 +23,14 @@ from cutlass_backend.runtime.program import Program
 
 def plan_whole(module: GraphModule, options: Options, any_device: bool = False) -> GemmPlan:
     """Raises UnsupportedError unless one kernel can do all of the graph's work."""
-    plans = plan_graph(module.graph, options, Rules(several_products=False, reductions=False), any_device)
+    plans = plan_graph(module.graph, options, Rules(forms=frozenset(), reductions=False), any_device)
     if len(plans) != 1:
         raise UnsupportedError(f"the function must have exactly one matmul, and has {len(plans)}")
     (plan,) = plans
     if not plan.task:
         raise UnsupportedError(f"no kernel can run this matmul: {plan.reason}")
     choice = plan.layouts[0]
-    if any(choice.operands):
+    if choice.relayouts:
         raise UnsupportedError("an operand's pitch is not a multiple of 16 bytes, or its type needs it to be K-major")
     region = choice.region
     for node in module.graph.nodes:

@@ -102,7 +102,7 @@ def test_an_operand_is_padded_for_the_gemm_alone(reader):
     compiled, fusion_pass = cpu.compiled(function)
     arguments = whole(16, 37), whole(37, 16)
     torch.testing.assert_close(compiled(*arguments), function(*arguments), rtol=0, atol=0, check_stride=True)
-    assert fusion_pass.plans[0].layouts[0].operands[0].by_copy
+    assert fusion_pass.plans[0].layouts[0].relayouts[0].by_copy
 
 
 def test_nothing_is_transposed_upstream_of_as_strided():

@@ -10,7 +10,8 @@ from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.index_map import IndexMap
 from cutlass_backend.inductor.graph.pending_view import Argument
 from cutlass_backend.inductor.graph.reduction import FusedReduction
-from cutlass_backend.ir.fusion import Fusion
+from cutlass_backend.ir.fusion import Fusion, Half, Output
+from cutlass_backend.ir.product import Form
 
 # The GEMMs, and pointwise ops and views that depend on them, in the graph's order.
 Members = Mapping[Node, IndexMap]
@@ -24,7 +25,7 @@ class Rules:
     aux_inputs: bool = True
     round_every_op: bool = False  # Inductor's emulate_precision_casts
     host_tensors: bool = True  # not under CUDA graphs, which would freeze their values
-    several_products: bool = True  # only if a contender has such kernels
+    forms: frozenset[Form] = frozenset(Form)  # those that a contender has kernels for
     reductions: bool = True  # only if a contender has such kernels
 
 
@@ -45,7 +46,12 @@ class Region:
 
     @property
     def arguments(self) -> tuple[Argument, ...]:
-        return (*self.group.operands, *self.inputs)
+        return (*self.group.tensors, *self.inputs)
+
+    def outputs_by_result(self, fusion: Fusion) -> dict[Node, Output]:
+        """For this region's fusion, or one with other layouts. A left half stands for both halves."""
+        wholes = (output for output in fusion.outputs if output.half is not Half.RIGHT)
+        return dict(zip(self.results, wholes, strict=False))
 
     def with_group(self, group: GemmGroup) -> "Region":
         return replace(self, group=group, fusion=replace(self.fusion, product=group.product))

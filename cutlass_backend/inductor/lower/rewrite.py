@@ -18,19 +18,10 @@ from cutlass_backend.inductor.graph.edits import add_call, add_copy
 from cutlass_backend.inductor.graph.pending_view import Argument
 from cutlass_backend.inductor.lower import reductions
 from cutlass_backend.inductor.lower.op import op_for
-from cutlass_backend.inductor.plan.layouts import LayoutChoice, Relayout
-from cutlass_backend.ir.dtypes import DType
-from cutlass_backend.ir.fusion import matrix_strides
+from cutlass_backend.inductor.plan.layouts import LayoutChoice
 from cutlass_backend.runtime.program import Program
 
 aten = torch.ops.aten
-
-
-def _as_wanted(tensor: Tensor, relayout: Relayout | None) -> Tensor:
-    if relayout is None:
-        return tensor
-    strides = matrix_strides(tensor.shape, DType.of(tensor.dtype), relayout.column_major, relayout.padded)
-    return tensor.new_empty_strided(tensor.shape, strides)
 
 
 class Rewriter:
@@ -67,17 +58,19 @@ class Rewriter:
     def _call(self, choice: LayoutChoice, program: Program) -> list[Node]:
         graph, region, gemm = self._graph, choice.region, choice.region.gemm
         arguments = [self._node(argument, gemm) for argument in region.arguments]
-        for index, relayout in enumerate(choice.operands):
-            if relayout and relayout.by_copy:  # or Inductor might change the layout for the operand's other readers too
+        # Inductor has each input written with the strides of its value in `wanted`.
+        wanted = [value_of(argument) for argument in region.arguments]
+        for index, relayout in choice.relayouts.items():
+            with fake_mode_of(wanted[index]):
+                shape = wanted[index].shape
+                wanted[index] = wanted[index].new_empty_strided(shape, relayout.strides(region.arguments[index], shape))
+            if relayout.by_copy:  # or Inductor might change the layout for the operand's other readers too
                 arguments[index] = add_call(graph, gemm, aten.clone.default, arguments[index])
         slots = [i for i, node in enumerate(arguments) if not isinstance(value_of(node), Tensor)]
         tensors = [node for i, node in enumerate(arguments) if i not in slots]
         args = (tensors, [arguments[i] for i in slots], slots, program.encode())
         call = add_call(graph, gemm, op_for(program.fusion), *args)
-        # Inductor gives the op's inputs the strides of these values, by having their producers write them so.
-        wanted = [value for value in map(value_of, region.arguments) if isinstance(value, Tensor)]
-        with fake_mode_of(value_of(gemm)):
-            wanted[:2] = map(_as_wanted, wanted, choice.operands)
+        wanted = [value for value in wanted if isinstance(value, Tensor)]
         call.meta["eager_input_vals"] = ((wanted, *torch.fx.map_arg(args[1:], value_of)), {})
         if isinstance(value_of(call), Tensor):
             return [call]

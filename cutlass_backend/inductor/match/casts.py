@@ -10,6 +10,7 @@ from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.graph_info import GraphInfo
 from cutlass_backend.inductor.graph.pending_view import PendingView
 from cutlass_backend.ir.dtypes import DType
+from cutlass_backend.ir.operands import Part
 from cutlass_backend.ir.product import Product
 
 _NARROW = {dtype.native: dtype for dtype in (DType.I8, DType.E4M3, DType.E5M2)}
@@ -36,6 +37,6 @@ def with_cast(gemm: Node, info: GraphInfo) -> GemmGroup | None:
         if narrow and value_of(source).device == value_of(gemm).device and info.is_stored(source):
             direct = PendingView(source, tuple((view.target, view.args[1:]) for view in views))
             if operand is b:
-                return GemmGroup(Product(wide, narrow), (gemm,), (a, direct), prologue=tuple(chain))
-            return GemmGroup(Product(narrow, wide), (gemm,), (direct, b), prologue=tuple(chain))
+                return GemmGroup(Product(wide, narrow), (gemm,), (Part.of(a, direct),), prologue=tuple(chain))
+            return GemmGroup(Product(narrow, wide), (gemm,), (Part.of(direct, b),), prologue=tuple(chain))
     return None

@@ -16,7 +16,10 @@ from cutlass_backend.inductor.aten.views import RESHAPES, is_view
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.graph_info import GraphInfo
 from cutlass_backend.inductor.graph.index_map import piece_of
+from cutlass_backend.inductor.graph.pending_view import Argument
+from cutlass_backend.inductor.graph.region import Rules
 from cutlass_backend.ir.fusion import Half
+from cutlass_backend.ir.operands import Part
 from cutlass_backend.ir.product import MAX_PARTS, Form
 
 aten = torch.ops.aten
@@ -67,6 +70,11 @@ def _sums_above(gemm: Node) -> list[Node]:
     return path
 
 
+def _gate(gemms: tuple[Node, ...], a: Argument, first: Argument, second: Argument) -> GemmGroup:
+    product = replace(product_of(gemms[-1]), form=Form.GATED, parts=2)
+    return GemmGroup(product, gemms, (Part.of(a, first), Part.of(a, second)))
+
+
 class Forms:
     def __init__(self, gemms: Iterable[Node], info: GraphInfo) -> None:
         self._info, self.numbers = info, value_numbers(info)
@@ -77,11 +85,13 @@ class Forms:
             self._neighbours[gemm] = earlier[: -MAX_PARTS - 1 : -1]
             earlier.append(gemm)
 
-    def ending_in(self, gemm: Node) -> Iterator[GemmGroup]:
+    def ending_in(self, gemm: Node, rules: Rules) -> Iterator[GemmGroup]:
         """The groups whose last GEMM this is. The matcher then checks that their products fit into one epilogue."""
-        yield from self._summed(gemm)
-        yield from self._gated(gemm)
-        yield from self._chunked(gemm)
+        if Form.SUMMED in rules.forms and not rules.round_every_op:  # one accumulator cannot round each term
+            yield from self._summed(gemm)
+        if Form.GATED in rules.forms:
+            yield from self._gated(gemm)
+            yield from self._chunked(gemm)
 
     def _can_join(self, other: Node, gemm: Node) -> bool:
         info = self._info
@@ -114,16 +124,14 @@ class Forms:
             if common:
                 sums = frozenset(node for each in paths for node in each[: each.index(common[0]) + 1])
                 product = replace(product_of(gemm), form=Form.SUMMED, parts=len(gemms))
-                yield GemmGroup(product, gemms, tuple(x for part in gemms for x in operands(part)), sums)
+                yield GemmGroup(product, gemms, tuple(Part.of(*operands(each)) for each in gemms), sums)
 
     def _gated(self, gemm: Node) -> Iterator[GemmGroup]:
         """`f(a @ b, a @ c)`."""
         for other in self._neighbours[gemm]:
             if self._can_join(other, gemm) and product_of(other) == product_of(gemm):
-                (a, first), (_, second) = operands(other), operands(gemm)
-                yield GemmGroup(
-                    replace(product_of(gemm), form=Form.GATED, parts=2), (other, gemm), (a, first, a, second)
-                )
+                a, first = operands(other)
+                yield _gate((other, gemm), a, first, operands(gemm)[1])
 
     def _chunked(self, gemm: Node) -> Iterator[GemmGroup]:
         """`f(*(a @ b).chunk(2, -1))`, which is a gate whose two weights are the halves of `b`."""
@@ -134,5 +142,4 @@ class Forms:
         is_cut = any(halves.is_split(node) or halves.is_glu(node) or halves.half_of(node) for node in below)
         if is_cut and halves.width_of_half(value_of(gemm)):
             a, b = operands(gemm)
-            product = replace(product_of(gemm), form=Form.GATED, parts=2)
-            yield GemmGroup(product, (gemm,), (a, piece_of(b, Half.LEFT), a, piece_of(b, Half.RIGHT)))
+            yield _gate((gemm,), a, piece_of(b, Half.LEFT), piece_of(b, Half.RIGHT))

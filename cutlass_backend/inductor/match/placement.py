@@ -12,7 +12,6 @@ from cutlass_backend.inductor.graph.graph_info import GraphInfo, is_generated
 from cutlass_backend.inductor.graph.ordering import is_movable
 from cutlass_backend.inductor.graph.region import Region, outside_users
 from cutlass_backend.ir.epilogue import MAX_OPS
-from cutlass_backend.ir.product import Form
 
 _MEMORY_ALLOWANCE = 1.02
 _MAX_SPAN = 256  # nodes from a call's first GEMM to its last
@@ -59,7 +58,7 @@ def _check_memory(region: Region, place: int, info: GraphInfo) -> None:
     gemms, position = region.group.gemms, info.position
     first, last = place, max(place, position[gemms[-1]])
     made_at, operands_held = first, set[Node]()
-    if region.group.product.form is Form.SUMMED:  # it runs last, and the earlier parts' operands wait for it
+    if region.group.product.form.sums_products:  # it runs last, and the earlier parts' operands wait for it
         first, made_at = position[gemms[0]], last
         operands_held = {base(x) for gemm in gemms[:-1] for x in operands(gemm)}
     if last - first > _MAX_SPAN:

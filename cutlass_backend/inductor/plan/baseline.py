@@ -16,7 +16,6 @@ from cutlass_backend.inductor.compat import inductor, inductor_config, inductor_
 from cutlass_backend.inductor.graph import ordering
 from cutlass_backend.inductor.graph.region import BaselineRegion, results_of
 from cutlass_backend.ir.dtypes import DType
-from cutlass_backend.ir.product import Form
 
 # The outer compilation's settings apply, but for these.
 _SETTINGS = {"post_grad_custom_post_pass": None, "triton.cudagraphs": False, "cpp_wrapper": False, "freezing": False}
@@ -36,7 +35,7 @@ class _Extraction:
         self._operands: dict[Node, list[Node]] = {}
         for gemm in region.group.gemms:
             a, b = operands(gemm)
-            shared = list(self._operands.values())[:1] if region.group.product.form is not Form.SUMMED else []
+            shared = list(self._operands.values())[:1] if region.group.product.form.shares_a else []
             terms = layout_at(value_of(a), values).shape[-1]
             self._operands[gemm] = [shared[0][0] if shared else self._operand(a), self._operand(b, terms)]
         for node in ordering.inputs_first(

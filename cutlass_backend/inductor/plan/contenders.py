@@ -21,6 +21,6 @@ class Contenders:
         problem, able = classify(workload.fusion, geometry_of(workload)), []
         for name in self.families:
             with contextlib.suppress(UnsupportedError):
-                FAMILIES[name].adapt(problem, self.arch)
+                FAMILIES[name].accept(problem, self.arch)
                 able.append(name)
         return able

@@ -1,7 +1,7 @@
 """The layouts that Inductor could give a region's operands and results, and which of them are worth a race."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from torch.fx import Node
 
@@ -12,19 +12,21 @@ from cutlass_backend.inductor.graph.pending_view import Argument
 from cutlass_backend.inductor.graph.region import Region
 from cutlass_backend.inductor.graph.strides import StrideFreedom, makes_new_tensor
 from cutlass_backend.ir.dtypes import DType
-from cutlass_backend.ir.fusion import ALIGNMENT, Fusion, Half, Layout, Workload, matrix_strides
-from cutlass_backend.ir.product import Form
+from cutlass_backend.ir.fusion import Fusion, Layout, Workload, is_aligned, matrix_strides
 
 _FEW_ROWS = 64
 
 
 @dataclass(frozen=True)
 class Relayout:
-    """A layout that an operand's producer is to write, in place of the one in the graph."""
+    """A layout in which an operand is to be written, in place of the one that it has in the graph."""
 
     column_major: bool
     padded: bool
-    by_copy: bool  # the producer keeps its layout, and a copy is made for us
+    by_copy: bool  # its producer keeps its layout, and a copy is made for us
+
+    def strides(self, operand: Argument, shape: Sequence[int]) -> tuple[int, ...]:
+        return matrix_strides(shape, _dtype(operand), self.column_major, self.padded)
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,22 +35,26 @@ class LayoutChoice:
 
     label: str
     region: Region
-    fusion: Fusion  # the region's, but for its outputs' layouts and the order of its operands
-    operands: tuple[Relayout | None, ...] = (None, None)
-    restored: frozenset[Node] = frozenset()  # results that are copied back into the graph's layout
+    fusion: Fusion  # the region's, but for its outputs' layouts and which operand the kernel takes first
+    relayouts: Mapping[int, Relayout] = field(default_factory=dict)  # by position among the region's arguments
+    restored: frozenset[Node] = frozenset()  # the results that are copied back into the graph's layout
 
     @property
     def is_natural(self) -> bool:
         """Whether every tensor keeps the layout that it has in the graph."""
-        return self.fusion == self.region.fusion and not any(self.operands)
+        return self.fusion == self.region.fusion and not self.relayouts
 
     def workload(self, values: Values) -> Workload:
-        layouts = [layout_at(value_of(node), values) for node in self.region.arguments]
-        for index, relayout in enumerate(self.operands):
-            if relayout:
-                shape, dtype = layouts[index].shape, (self.fusion.product.a, self.fusion.product.b)[index]
-                layouts[index] = Layout(shape, matrix_strides(shape, dtype, relayout.column_major, relayout.padded))
+        arguments = self.region.arguments
+        layouts = [layout_at(value_of(argument), values) for argument in arguments]
+        for index, relayout in self.relayouts.items():
+            shape = layouts[index].shape
+            layouts[index] = Layout(shape, relayout.strides(arguments[index], shape))
         return Workload(self.fusion, tuple(layouts))
+
+
+def _dtype(operand: Argument) -> DType:
+    return DType.of(value_of(operand).dtype)
 
 
 def is_column_major(operand: Argument) -> bool:
@@ -57,61 +63,52 @@ def is_column_major(operand: Argument) -> bool:
 
 
 def _laid_out(operand: Argument, column_major: bool, strides: StrideFreedom) -> Relayout:
+    """The operand's producer writes the new layout itself if Inductor generates it, and if no reader could tell."""
     pitch = shape_of(value_of(operand))[-2 if column_major else -1]
-    padded = isinstance(pitch, int) and pitch * value_of(operand).element_size() % ALIGNMENT != 0
-    return Relayout(
-        column_major, padded, not _has_free_layout(operand, column_major != is_column_major(operand), strides)
-    )
-
-
-def _repair(operand: Argument, is_b: bool, strides: StrideFreedom) -> Relayout | None:
-    """A layout that TMA and WGMMA can read, for an operand that has none. WGMMA transposes 16-bit types only."""
-    layout, dtype = layout_at(value_of(operand)), DType.of(value_of(operand).dtype)
-    lies_well = 1 in layout.strides[-2:] if dtype.is_half else layout.strides[-2 if is_b else -1] == 1
-    pitches = [stride for size, stride in zip(layout.shape, layout.strides, strict=True) if size > 1 and stride != 1]
-    if lies_well and not any(stride * dtype.size % ALIGNMENT for stride in pitches):
-        return None
-    return _laid_out(operand, is_column_major(operand) if dtype.is_half else is_b, strides)
-
-
-def _has_free_layout(operand: Argument, transposed: bool, strides: StrideFreedom) -> bool:
-    """Whether a kernel of Inductor's writes the operand, and may do so in the layout that we ask for."""
     source = base(operand if isinstance(operand, Node) else operand.source)
-    whole = bytes_of(value_of(source)) == bytes_of(value_of(operand))
-    return whole and is_generated(source) and makes_new_tensor(source) and strides.allows(source, transposed)
+    is_whole = bytes_of(value_of(source)) == bytes_of(value_of(operand))
+    is_free = is_whole and is_generated(source) and makes_new_tensor(source)
+    is_free = is_free and strides.allows(source, transposed=column_major != is_column_major(operand))
+    return Relayout(column_major, isinstance(pitch, int) and not is_aligned(pitch, _dtype(operand)), not is_free)
 
 
-def _with_padding(choice: LayoutChoice, strides: StrideFreedom) -> Iterator[LayoutChoice]:
+def _realigned(operand: Argument, k_dim: int, strides: StrideFreedom) -> Relayout | None:
+    """A layout that TMA and WGMMA can read, for an operand that has none. WGMMA transposes 16-bit types only."""
+    layout, dtype = layout_at(value_of(operand)), _dtype(operand)
+    lies_well = 1 in layout.strides[-2:] if dtype.is_half else layout.strides[k_dim] == 1
+    pitches = [stride for size, stride in zip(layout.shape, layout.strides, strict=True) if size > 1 and stride != 1]
+    if lies_well and all(is_aligned(pitch, dtype) for pitch in pitches):
+        return None
+    return _laid_out(operand, is_column_major(operand) if dtype.is_half else k_dim == -2, strides)
+
+
+def _with_padding(choice: LayoutChoice, strides: StrideFreedom) -> list[LayoutChoice]:
+    """The choice, and its twin with aligned outputs. The twin comes first unless it needs a copy."""
     region, fusion = choice.region, choice.fusion
-    extents = region.members[region.gemm].extents
+    _, m, n = region.members[region.gemm].extents
     outputs = []
     for output in fusion.outputs:
-        pitch = extents[1 if output.column_major else 2] * output.dtype.size
-        outputs.append(
-            replace(output, padded=isinstance(pitch, int) and pitch % ALIGNMENT != 0 and not output.reduction)
-        )
-    wholes = [output for output in outputs if output.half is not Half.RIGHT]
-    changed = {result for result, output in zip(region.results, wholes, strict=False) if output.padded}
-    padded = replace(
-        choice,
-        label=choice.label + ", output padded",
-        fusion=replace(fusion, outputs=tuple(outputs)),
-        restored=frozenset(changed - strides.paddable),
-    )
-    yield from [choice] if not changed else [choice, padded] if padded.restored else [padded, choice]
+        pitch = m if output.column_major else n
+        is_odd = isinstance(pitch, int) and not is_aligned(pitch, output.dtype)
+        outputs.append(replace(output, padded=is_odd and not output.reduction))
+    fusion = replace(fusion, outputs=tuple(outputs))
+    changed = frozenset(result for result, output in region.outputs_by_result(fusion).items() if output.padded)
+    padded = replace(choice, label=f"{choice.label}, output padded", fusion=fusion, restored=changed - strides.paddable)
+    return [choice] if not changed else [choice, padded] if padded.restored else [padded, choice]
 
 
 def _transposed(usual: LayoutChoice, label: str, strides: StrideFreedom) -> Iterator[LayoutChoice]:
-    region, fusion, repairs = usual.region, usual.fusion, usual.operands
-    for index, operand in enumerate(region.group.operands):
+    region, fusion = usual.region, usual.fusion
+    (positions,) = fusion.positions.parts
+    for name, index in (("A", positions.a.data), ("B", positions.b.data)):
+        operand = region.arguments[index]
         flipped = _laid_out(operand, not is_column_major(operand), strides)
-        if not flipped.by_copy and value_of(operand).element_size() == 2:
-            operands = (*repairs[:index], flipped, *repairs[index + 1 :])
-            yield LayoutChoice(f"{label}, {'AB'[index]} transposed", region, fusion, operands)
+        if not flipped.by_copy and _dtype(operand).is_half:
+            yield LayoutChoice(f"{label}, {name} transposed", region, fusion, {**usual.relayouts, index: flipped})
     is_simple = not any(output.half or output.reduction for output in fusion.outputs)
     if is_simple and strides.reorderable.issuperset(region.results):
         outputs = tuple(replace(out, column_major=not out.column_major) for out in fusion.outputs)
-        yield replace(usual, label=usual.label + ", output transposed", fusion=replace(fusion, outputs=outputs))
+        yield replace(usual, label=f"{usual.label}, output transposed", fusion=replace(fusion, outputs=outputs))
 
 
 def _has_few_rows(choice: LayoutChoice, sizes: Sequence[Values]) -> bool:
@@ -124,21 +121,20 @@ def _has_few_rows(choice: LayoutChoice, sizes: Sequence[Values]) -> bool:
 def layout_choices(
     region: Region, label: str, sizes: Sequence[Values], thorough: bool, strides: StrideFreedom
 ) -> Iterator[LayoutChoice]:
-    """The likeliest to win comes first."""
+    """The likeliest to win comes first. Only a single product has its operands laid out anew."""
     fusion, product = region.fusion, region.fusion.product
     natural = LayoutChoice(label, region, fusion)
-    if not product.a.in_kernels or product.form is Form.SIBLINGS:
-        yield natural
+    if not product.a.in_kernels or product.parts > 1:
+        yield from _with_padding(natural, strides) if product.a.in_kernels else [natural]
         return
-    if product.form is not Form.SINGLE:
-        yield from _with_padding(natural, strides)
-        return
-    repairs = tuple(_repair(operand, index == 1, strides) for index, operand in enumerate(region.group.operands))
-    usual = LayoutChoice(label + ", operands realigned" * any(repairs), region, fusion, repairs)
+    (positions,) = fusion.positions.parts
+    k_dims = {positions.a.data: -1, positions.b.data: -2}
+    realigned = {i: new for i, k_dim in k_dims.items() if (new := _realigned(region.arguments[i], k_dim, strides))}
+    usual = LayoutChoice(label + ", operands realigned" * bool(realigned), region, fusion, realigned)
     yield from _with_padding(usual, strides)
-    if any(repairs):
+    if realigned:
         yield natural
     if not product.is_mixed and not region.reductions and _has_few_rows(usual, sizes):
-        yield replace(usual, label=usual.label + ", swapped", fusion=replace(fusion, swapped=True))
+        yield replace(usual, label=f"{usual.label}, swapped", fusion=replace(fusion, swapped=True))
     if thorough:
         yield from _transposed(usual, label, strides)

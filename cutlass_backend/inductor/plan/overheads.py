@@ -13,7 +13,6 @@ from cutlass_backend.inductor.graph.graph_info import GraphInfo
 from cutlass_backend.inductor.graph.pending_view import Argument
 from cutlass_backend.inductor.graph.region import Members, Region, results_of
 from cutlass_backend.inductor.plan.layouts import LayoutChoice, is_column_major
-from cutlass_backend.ir.fusion import Half
 
 # Inductor's reductions over rows ran at 52% to 75% of an H200's peak bandwidth, in ViT's backward pass.
 _REDUCTION_SLOWDOWN = 1.5
@@ -59,14 +58,13 @@ def layouts(choice: LayoutChoice, values: Values) -> Overhead:
         size = bytes_of(value_of(node), values)
         return Overhead(size * transposed) if free else Overhead(size * (2 + transposed), launches=1)
 
-    for operand, relayout in zip(region.group.operands, choice.operands, strict=False):
-        if relayout:
-            total += charge(operand, not relayout.by_copy, relayout.column_major != is_column_major(operand))
-    pairs = zip(region.fusion.outputs, choice.fusion.outputs, strict=True)
-    wholes = [(natural, output) for natural, output in pairs if output.half is not Half.RIGHT]
-    for node, (natural, output) in zip(region.results, wholes, strict=False):
-        if output != natural:
-            total += charge(node, node not in choice.restored, output.column_major != natural.column_major)
+    for index, relayout in choice.relayouts.items():
+        operand = region.arguments[index]
+        total += charge(operand, not relayout.by_copy, relayout.column_major != is_column_major(operand))
+    natural = region.outputs_by_result(region.fusion)
+    for node, output in region.outputs_by_result(choice.fusion).items():
+        if output != natural[node]:
+            total += charge(node, node not in choice.restored, output.column_major != natural[node].column_major)
     return total
 
 
@@ -81,9 +79,9 @@ def casting(group: GemmGroup, values: Values) -> Overhead:
 def finishing(region: Region) -> Overhead:
     """The kernel that reads the partial results."""
     fusion = region.fusion
-    shapes = fusion.output_layouts([layout_at(value_of(operand)).shape for operand in region.group.operands])
+    shapes = fusion.output_layouts([layout_at(value_of(operand)).shape for operand in region.group.tensors])
     partials = [
-        math.prod(x.shape) * out.dtype.size for out, x in zip(fusion.outputs, shapes, strict=True) if out.reduction
+        out.dtype.bytes_for(math.prod(x.shape)) for out, x in zip(fusion.outputs, shapes, strict=True) if out.reduction
     ]
     return Overhead(
         round(sum(partials) * _REDUCTION_SLOWDOWN),

@@ -14,6 +14,7 @@ from cutlass_backend.inductor.aten.symbolic import Values, concrete, is_static, 
 from cutlass_backend.inductor.compat import inductor_config
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.graph_info import GraphInfo, wants_eager
+from cutlass_backend.inductor.graph.pending_view import Argument
 from cutlass_backend.inductor.graph.region import Rules
 from cutlass_backend.inductor.match import placement
 from cutlass_backend.inductor.match.casts import with_cast
@@ -24,16 +25,16 @@ from cutlass_backend.inductor.plan.contenders import Contenders
 from cutlass_backend.inductor.plan.gemm_plan import GemmPlan
 from cutlass_backend.inductor.plan.variants import Variants
 from cutlass_backend.inductor.settings import TorchSettings
-from cutlass_backend.ir.problem import Sizes, joined, sizes_of
+from cutlass_backend.ir.problem import Sizes, joined, part_sizes, sizes_of
 from cutlass_backend.ir.product import Form
 from cutlass_backend.kernels import FAMILIES
+from cutlass_backend.kernels.spec import DEFAULT_ARCH
 from cutlass_backend.options import Options
 from cutlass_backend.runtime.call import describe_device
 
 _WORTH_TUNING = 2**30  # multiply-adds
 _LARGE_OPERAND = 2**23  # elements: reading them takes as long, however few rows the other operand has
 _FILLS_A_GPU = 2**22  # output elements: about two waves of tiles
-_HOPPER = 90  # the card that is planned for where there is none
 
 
 def _sizes_to_tune(a: Tensor, b: Tensor, options: Options) -> list[Values]:
@@ -50,8 +51,10 @@ def _sizes_to_tune(a: Tensor, b: Tensor, options: Options) -> list[Values]:
 
 
 def _sizes_at(group: GemmGroup, values: Values) -> Sizes:
-    shapes = [[concrete(size, values) for size in value_of(operand).shape] for operand in group.operands]
-    return joined(list(map(sizes_of, shapes[::2], shapes[1::2])), group.product.form)[0]
+    def shape(operand: Argument) -> list[int]:
+        return [concrete(size, values) for size in value_of(operand).shape]
+
+    return joined([part_sizes(part.map(shape)) for part in group.parts], group.product.form)[0]
 
 
 def _check_size(sizes: Sizes, options: Options) -> None:
@@ -77,7 +80,7 @@ class _Planner:
 
     def contenders(self, gemm: Node) -> Contenders:
         options = self._options
-        arch = _HOPPER if self._any_device else describe_device(value_of(gemm).device.index).arch
+        arch = DEFAULT_ARCH if self._any_device else describe_device(value_of(gemm).device.index).arch
         # Our kernels round differently from cuBLAS's, so where results must repeat, no timing may choose between them.
         raced = INDUCTOR in options.contenders and not self._settings.deterministic
         return Contenders(
@@ -109,12 +112,11 @@ class _Planner:
             return self._take(plan, group, replace(rules, epilogues=False))
         if mixed := with_cast(gemm, self.info):
             return self._take(plan, mixed, rules)
-        for joint in self.forms.ending_in(gemm) if rules.several_products and rules.epilogues else ():
-            if joint.product.form is not Form.SUMMED or not rules.round_every_op:
-                try:
-                    return self._take(plan, joint, rules)
-                except UnsupportedError as error:
-                    log.debug("%s are not %s: %s", joint.gemms, joint.product.form.name.lower(), error)
+        for joint in self.forms.ending_in(gemm, rules) if rules.epilogues else ():
+            try:
+                return self._take(plan, joint, rules)
+            except UnsupportedError as error:
+                log.debug("%s are not %s: %s", joint.gemms, joint.product.form.name.lower(), error)
         return self._take(plan, group, rules)
 
     def _take(self, plan: GemmPlan, group: GemmGroup, rules: Rules) -> None:
@@ -154,8 +156,6 @@ def plan_graph(graph: Graph, options: Options, rules: Rules, any_device: bool = 
                 log.debug("%s is left to Inductor: %s", gemm, error)
                 plan.reason = str(error)
     plans.reverse()
-    return (
-        siblings.join(plans, planner.info, planner.forms.numbers, planner.contenders)
-        if rules.several_products
-        else plans
-    )
+    if Form.SIBLINGS not in rules.forms:
+        return plans
+    return siblings.join(plans, planner.info, planner.forms.numbers, planner.contenders)

@@ -16,9 +16,10 @@ from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.graph_info import GraphInfo
 from cutlass_backend.inductor.graph.region import BaselineRegion, Region
 from cutlass_backend.inductor.match import placement
+from cutlass_backend.inductor.plan.contenders import Contenders
 from cutlass_backend.inductor.plan.gemm_plan import GemmPlan
 from cutlass_backend.inductor.plan.layouts import LayoutChoice
-from cutlass_backend.inductor.plan.variants import Contenders
+from cutlass_backend.ir.operands import Part
 from cutlass_backend.ir.problem import geometry_of
 from cutlass_backend.ir.product import MAX_PARTS, Form
 
@@ -30,11 +31,11 @@ def _can_join(choice: LayoutChoice) -> bool:
 
 
 def _merged(regions: Sequence[Region]) -> Region:
-    fusion, a = regions[0].fusion, regions[0].group.operands[0]
+    fusion, a = regions[0].fusion, regions[0].group.parts[0].a
     product = replace(fusion.product, form=Form.SIBLINGS, parts=len(regions))
-    operands = tuple(operand for region in regions for operand in (a, region.group.operands[1]))
+    parts = tuple(Part(a, region.group.parts[0].b) for region in regions)
     return Region(
-        GemmGroup(product, tuple(region.gemm for region in regions), operands),
+        GemmGroup(product, tuple(region.gemm for region in regions), parts),
         {node: index_map for region in regions for node, index_map in region.members.items()},
         frozenset().union(*(region.absorbed for region in regions)),
         tuple(argument for region in regions for argument in region.inputs),
@@ -49,10 +50,8 @@ def _totals(overheads: Sequence[Sequence[Overhead]]) -> tuple[Overhead, ...]:
 
 def _joint(plans: Sequence[GemmPlan], info: GraphInfo, contenders: Contenders) -> GemmPlan:
     first, regions = plans[0], [plan.layouts[0].region for plan in plans]
-    tasks, baselines = (
-        [plan.task for plan in plans if plan.task],
-        [plan.baseline_region for plan in plans if plan.baseline_region],
-    )
+    tasks = [plan.task for plan in plans if plan.task]
+    baselines = [plan.baseline_region for plan in plans if plan.baseline_region]
     region = _merged(regions)
     for each in regions:
         if any(x in region.members for node in each.members for x in placement.needs(node, each.members)):
@@ -82,7 +81,7 @@ def join(
     groups = defaultdict[Hashable, list[GemmPlan]](list)
     for plan in plans:
         if plan.task and _can_join(first := plan.layouts[0]):
-            a = numbers[first.region.group.operands[0]]
+            a = numbers[first.region.group.parts[0].a.data]
             groups[a, info.segment[plan.gemm], first.fusion, str(plan.tuned_at)].append(plan)
     joints = {}
     for group in groups.values():

@@ -15,9 +15,7 @@ from cutlass_backend.inductor.plan import overheads
 from cutlass_backend.inductor.plan.contenders import Contenders
 from cutlass_backend.inductor.plan.layouts import LayoutChoice, layout_choices
 from cutlass_backend.ir.problem import classify, geometry_of
-from cutlass_backend.ir.product import Form
-
-_WANT_TMA = ("lean", "collective")
+from cutlass_backend.kernels import FAMILIES
 
 
 class Variants:
@@ -71,8 +69,8 @@ class Variants:
             yield "short", match.short
 
     def _variants(self, region: Region, label: str) -> dict[Variant, LayoutChoice]:
-        form, found = region.group.product.form, {}
-        label = label if form is Form.SINGLE else f"{form.name.lower()}, {label}"
+        product, found = region.group.product, {}
+        label = label if product.parts == 1 else f"{product.form.name.lower()}, {label}"
         thorough = self._contenders.thorough and self._contenders.raced and region is self._match.whole
         for choice in layout_choices(region, label, self._sizes, thorough, self._info.strides):
             with contextlib.suppress(UnsupportedError):
@@ -95,7 +93,7 @@ class Variants:
         families = {variant: self._contenders.supporting(variant.workloads[0]) for variant in found}
         first = next((variant for variant in found if families[variant]), next(iter(found)))
         alike = [variant for variant in found if found[variant].region is found[first].region]
-        if set(families[first]).intersection(_WANT_TMA):
+        if any(FAMILIES[name].operand_alignment > 1 for name in families[first]):
             return first
         return next((v for v in alike if found[v].is_natural and families[v] == families[first]), first)
 

@@ -13,7 +13,6 @@ from cutlass_backend.inductor.translate.translator import Translator
 from cutlass_backend.ir import rounding
 from cutlass_backend.ir.epilogue import MAX_INPUTS, MAX_OPS, MAX_OUTPUTS
 from cutlass_backend.ir.fusion import Fusion, Output
-from cutlass_backend.ir.product import Form
 from cutlass_backend.ir.simplify import simplify
 
 _LIMITS = f"the limits are {MAX_OPS} ops, {MAX_INPUTS} inputs and {MAX_OUTPUTS} outputs"
@@ -64,7 +63,7 @@ def assemble(
     epilogue = simplify(rounding.keep_visible(part.builder.finish(values), observers, dtypes))
     if not 1 <= len(outputs) <= MAX_OUTPUTS or len(part.inputs) > MAX_INPUTS or len(epilogue.ops) > MAX_OPS:
         raise UnsupportedError(_LIMITS)
-    if results and outputs[0].column_major and (reductions or group.product.form is Form.GATED):
+    if results and outputs[0].column_major and (reductions or group.product.form.shares_a):
         raise UnsupportedError("its first result is not row-major")
     fusion = Fusion(group.product, tuple(read for _, read in part.inputs), outputs, epilogue)
     inputs = tuple(argument for argument, _ in part.inputs)

@@ -19,7 +19,6 @@ from cutlass_backend.inductor.graph.region import Rules
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.epilogue import Builder
 from cutlass_backend.ir.fusion import Half, Input
-from cutlass_backend.ir.product import Form
 
 
 class Translator:
@@ -80,7 +79,7 @@ class Translator:
         """Summed products share one accumulator. The first GEMM stands for it, and each of the others adds -0."""
         product = self.group.product
         index = 1 if piece is Half.RIGHT else self.group.gemms.index(gemm)
-        if product.form is Form.SUMMED and index:
+        if product.form.sums_products and index:
             return self.builder.constant(-0.0)
         return self.builder.accumulator(product.accumulator, index)
 
