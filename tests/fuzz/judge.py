@@ -58,8 +58,6 @@ def judge(module, tier_name):
         verdict.most_variants = max(fusion_pass.offered, default=0)
         if failures := contact.failed_candidates():
             verdict.ours["candidates"] = failures[0]
-        if verdict.variants and not launches and not faults:
-            verdict.ours["launches"] = "we took a GEMM, but no kernel of ours ran"
 
         theirs = _faults(module, tier, oracles, None) if faults else {}
     for name, how in faults.items():

@@ -67,12 +67,12 @@ class Noise(TorchDispatchMode):
             self._disturb(x)
         # Our custom ops and the random ops that we draw never round, and must not run twice.
         may_round = arguments and func.namespace == "aten" and torch.Tag.nondeterministic_seeded not in func.tags
-        wide = _in_float64(func, args, kwargs) if may_round and name not in _NEVER_EXACT else None
+        wide = _in_float64(func, args, kwargs) if may_round else None
         result = func(*args, **kwargs)
 
         is_tf32 = name in _GEMMS and any(x.dtype is torch.float32 and not _equal(x, x.half()) for x in arguments)
         for index, x in enumerate(_floats(result)):
-            rounded = may_round and (is_tf32 or not wide or not _equal(x, wide[index]))
+            rounded = may_round and (is_tf32 or name in _NEVER_EXACT or not wide or not _equal(x, wide[index]))
             if rounded:
                 if wide and self._is_more_exact:
                     x.copy_(wide[index])
