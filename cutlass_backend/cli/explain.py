@@ -28,6 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--html", type=parsing.path, metavar="FILE", help="also write a self-contained page with charts"
     )
     parser.add_argument("--last", type=int, metavar="N", help=f"graphs to show from the cache (default: {_LAST})")
+    parser.add_argument(
+        "--measure", action="store_true", help="after the script, time its compiled graphs beside Inductor's"
+    )
     parser.add_argument("source", nargs="?", type=parsing.path, metavar="SCRIPT | REPORT.json")
     parsing.refuse_abbreviations(parser, "--h", meanings="--help or --html")
 
@@ -81,14 +84,33 @@ def _saved(path: Path) -> "Report":
     return reporting.read(path)
 
 
-def run(arguments: argparse.Namespace) -> int:
+def _of_script(path: Path, arguments: list[str], measure: bool) -> tuple["Report", int]:
+    """The report, and the script's exit status."""
     from cutlass_backend import reporting
 
+    if not measure:
+        status = script.run(path, arguments)
+        return reporting.report(), status
+
+    from cutlass_backend.inductor.measure import Recorder
+
+    recorder = Recorder()
+    with recorder.watching():
+        status = script.run(path, arguments)
+    report = recorder.measure(announce=parsing.note)
+    if not report.measurements:
+        parsing.note(f"nothing was measured: {path} gave torch.compile no graph with a GEMM for the cutlass backend")
+    return report, status
+
+
+def run(arguments: argparse.Namespace) -> int:
     source, last, status = arguments.source, arguments.last, 0
     if last is not None and source:
         raise OptionError(f"--last chooses among the cache's graphs, and does not apply to {source}")
     if last is not None and last < 1:
         raise OptionError(f"--last {last}: expected a number from 1 up")
+    if arguments.measure and not (source and script.is_script(source)):
+        raise OptionError("--measure needs a script to run, as in `explain --measure train.py`")
     if page := arguments.html and arguments.html.absolute():  # a script may change the current folder
         _check_page(page)
 
@@ -96,9 +118,8 @@ def run(arguments: argparse.Namespace) -> int:
         report = _recorded(last or _LAST)
     elif script.is_script(source):
         with script.output_to_stderr() if arguments.json else contextlib.nullcontext():
-            status = script.run(source, arguments.arguments)
-        report = reporting.report()
-        for flag in {"--json", "--html"} & {word.partition("=")[0] for word in arguments.arguments}:
+            report, status = _of_script(source, arguments.arguments, arguments.measure)
+        for flag in {"--json", "--html", "--measure"} & {word.partition("=")[0] for word in arguments.arguments}:
             parsing.note(f"{flag} went to {source}; if it was meant for `explain`, put it before the script")
     else:
         report = _saved(source)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch._inductor
+from torch._inductor import compile_fx as compiler
 from torch._inductor import config as inductor_config
-from torch._inductor.compile_fx import compile_fx
 from torch.fx import Graph, GraphModule
 
 from cutlass_backend import config, options
@@ -63,6 +63,15 @@ def disable() -> None:
         setattr(inductor_config, _HOOK, hook.displaced)
 
 
+def without_our_pass(patches: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Inductor's settings with only the user's own passes on the hook. None if our pass is not on it."""
+    hook = patches.get(_HOOK, getattr(inductor_config, _HOOK))
+    if not isinstance(hook, FusionPass | _Joined):
+        return None
+    passes = hook.previous if isinstance(hook, FusionPass) else _as_passes(hook)
+    return {**patches, _HOOK: list(passes) if len(passes) > 1 else next(iter(passes), None)}
+
+
 @functools.cache
 def _inductor_names() -> frozenset[str]:
     return frozenset(torch._inductor.list_options())
@@ -103,7 +112,7 @@ def backend(
     for index in {x.device.index for x in example_inputs if isinstance(x, torch.Tensor) and x.is_cuda}:
         _head_start(ours, index)
     theirs[_HOOK] = FusionPass(ours, _as_passes(theirs.get(_HOOK, getattr(inductor_config, _HOOK))))
-    return compile_fx(module, example_inputs, config_patches=theirs)
+    return compiler.compile_fx(module, example_inputs, config_patches=theirs)
 
 
 def _reset() -> None:

@@ -1,0 +1,1 @@
+"""Runs compiled graphs again after a script has ended, to time them."""
