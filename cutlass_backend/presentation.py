@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from cutlass_backend.autotune.task import INDUCTOR, Trial
 from cutlass_backend.codegen.render import render_template
-from cutlass_backend.report_data import Entry, Graph, Measurement, Origin, ReportData, saving_of
+from cutlass_backend.report_data import Entry, Measurement, Origin, ReportData, saving_of
 from cutlass_backend.runtime.cublaslt import NAME as CUBLASLT
 
 _WIDTH = 110
@@ -92,9 +92,7 @@ def _groups(entries: Sequence[Entry]) -> list[_Group]:
     return list(groups.values())
 
 
-def _total(graph: Graph, entries: Sequence[Entry], unit: str) -> str:
-    if graph.origin is Origin.RUN_TIME:
-        return "These are further sizes of dynamic GEMMs, and no total counts them."
+def _total(entries: Sequence[Entry], unit: str) -> str:
     text = f"Estimated saving: {saving_of(entries):.1f} {unit} a run."
     if unraced := sum(entry.saving is None for entry in entries):
         text += f" It leaves out {_counted(unraced, 'GEMM')} that did not race Inductor."
@@ -108,30 +106,19 @@ def _sections(report: ReportData, unit: str) -> list[_Section]:
     for number, (graph, entries) in enumerate(report.by_graph(), 1):
         title = {
             Origin.COMPILED: f"Graph {number}" + f", compiled {graph.copies} times" * (graph.copies > 1),
-            Origin.RUN_TIME: "Tuned at run time",
             Origin.UNDIVIDED: "All graphs together",
         }[graph.origin]
-        sections.append(_Section(title, _groups(entries), _total(graph, entries, unit)))
+        sections.append(_Section(title, _groups(entries), _total(entries, unit)))
     return sections
 
 
 def _summary(report: ReportData, unit: str) -> list[str]:
     if not report.entries:
         return ["No GEMM has been compiled with the cutlass backend."]
-    compiled: list[Entry] = []
-    late: list[Entry] = []
-    for graph, entries in report.by_graph():
-        (late if graph.origin is Origin.RUN_TIME else compiled).extend(entries)
-    library = sum(entry.winner == CUBLASLT for entry in compiled)
-    kernels = sum(entry.taken for entry in compiled) - library
-    lines = []
-    if compiled:
-        on_library = f", and {library} on cuBLASLt" * bool(library)
-        lines.append(f"{kernels} of {len(compiled)} GEMMs run on cutlass_backend kernels{on_library}.")
-    if late:
-        lines.append(
-            f"{sum(entry.taken for entry in late)} of {len(late)} sizes that were tuned at run time were taken."
-        )
+    library = sum(entry.winner == CUBLASLT for entry in report.entries)
+    kernels = sum(entry.taken for entry in report.entries) - library
+    on_library = f", and {library} on cuBLASLt" * bool(library)
+    lines = [f"{kernels} of {len(report.entries)} GEMMs run on cutlass_backend kernels{on_library}."]
     if report.saving:
         lines.append(f"Estimated saving for one run of each graph: {report.saving:.1f} {unit}.")
         if not report.measurements:

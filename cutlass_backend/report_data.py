@@ -65,7 +65,6 @@ def saving_of(entries: Iterable[Entry]) -> float:
 
 class Origin(enum.Enum):
     COMPILED = "compiled"
-    RUN_TIME = "run time"  # further sizes of GEMMs that belong to other graphs
     UNDIVIDED = "undivided"  # from a file of format 1, which does not say where one graph ends
 
 
@@ -127,5 +126,4 @@ class ReportData:
     @property
     def saving(self) -> float:
         """An estimate of the microseconds that one run of each graph saves, from the final races."""
-        compiled = [(graph, entries) for graph, entries in self.by_graph() if graph.origin is not Origin.RUN_TIME]
-        return saving_of(entry for graph, entries in compiled for entry in entries * graph.copies)
+        return saving_of(entry for graph, entries in self.by_graph() for entry in entries * graph.copies)

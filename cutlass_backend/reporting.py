@@ -8,12 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import overload
 
-from torch._dynamo.utils import counters
-
 from cutlass_backend import presentation, serial
+from cutlass_backend.compat import counters
 from cutlass_backend.errors import CacheError, FormatError
 from cutlass_backend.jit.cache import Cache, Kind
-from cutlass_backend.report_data import FORMAT, Entry, Graph, Origin, ReportData, saving_of
+from cutlass_backend.report_data import FORMAT, Entry, Origin, ReportData, saving_of
 
 # Inductor stores with each graph the counters that moved while it was compiled, and moves them again on a cache hit.
 # A counter that names a stored report therefore brings that report back on a warm start, when our pass does not run.
@@ -40,8 +39,8 @@ class Report(ReportData, Sequence[Entry]):
 
     def to_json(self) -> str:
         data = serial.plain(self)
-        for written, (graph, entries) in zip(data["graphs"], self.by_graph(), strict=True):
-            written[_ESTIMATE] = None if graph.origin is Origin.RUN_TIME else saving_of(entries)
+        for written, (_, entries) in zip(data["graphs"], self.by_graph(), strict=True):
+            written[_ESTIMATE] = saving_of(entries)
         return json.dumps(data | {_ESTIMATE: self.saving}, indent=1)
 
     def to_html(self) -> str:
@@ -55,12 +54,8 @@ class Report(ReportData, Sequence[Entry]):
 
 
 def joined(reports: Iterable[Report]) -> Report:
-    """One report with the graphs of all, and after them what was tuned at run time."""
+    """One report with the graphs of all."""
     parts = [part for each in reports for part in each.by_graph()]
-    late = tuple(entry for graph, entries in parts if graph.origin is Origin.RUN_TIME for entry in entries)
-    parts = [(graph, entries) for graph, entries in parts if graph.origin is not Origin.RUN_TIME]
-    if late:
-        parts.append((Graph(len(late), origin=Origin.RUN_TIME), late))
     return Report(tuple(entry for _, entries in parts for entry in entries), graphs=tuple(graph for graph, _ in parts))
 
 
@@ -84,17 +79,13 @@ def read(path: Path) -> Report:
     return saved
 
 
-def record(entries: Sequence[Entry], cache: Cache, *, at_run_time: bool = False) -> None:
-    """Adds one graph's entries. With `at_run_time`, they are new sizes of GEMMs in a graph that is already compiled."""
-    if not entries:
-        return
-    origin = Origin.RUN_TIME if at_run_time else Origin.COMPILED
-    graph = Report(tuple(entries), graphs=(Graph(len(entries), origin=origin),))
+def record(entries: Sequence[Entry], cache: Cache) -> None:
+    """Adds one graph's entries."""
+    graph = Report(tuple(entries))
     key = serial.digest(graph)
     name = f"{_COUNTER}{key} {cache.directory}"
     _seen[name] = graph
-    if not at_run_time:
-        counters["inductor"][name] += 1
+    counters["inductor"][name] += 1
     with contextlib.suppress(CacheError):  # the tuner has said so, if it mattered
         cache.store(Kind.REPORT, key, graph)
 
@@ -122,7 +113,7 @@ def collecting(found: list[Report]) -> Iterator[None]:
 def report(clear: bool = False) -> Report:
     """Every GEMM that this process has compiled. With `clear`, the next report starts afresh."""
     counts = _counts()
-    uncounted = [name for name in list(_seen) if name not in counts]  # tuned at run time, or the counters were reset
+    uncounted = [name for name in list(_seen) if name not in counts]  # the counters were reset
     whole = joined(_named(name, max(counts[name], 1)) for name in [*uncounted, *counts])
     if clear:
         _seen.clear()

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 
-from cutlass_backend.autotune.search import LAST_RESORT, WorkloadSearch
+from cutlass_backend.autotune.search import WorkloadSearch
 from cutlass_backend.autotune.task import Sample
 from cutlass_backend.errors import UnsupportedError, log
 from cutlass_backend.ir.fusion import Workload
 from cutlass_backend.jit.cache import Kind
 from cutlass_backend.jit.job import Job
 from cutlass_backend.jit.pool import Build, Pool
+from cutlass_backend.kernels import FAMILIES
 from cutlass_backend.kernels.spec import Device
 from cutlass_backend.options import Options
 
@@ -20,7 +21,7 @@ def device_for(arch: int, sm_count: int = SM_COUNT) -> Device:
 
 
 def build(workloads: Iterable[Workload], options: Options, device: Device) -> Iterator[Build]:
-    """Yields each kernel once. With no timings to go by, `collective` gets the tilings that the model ranks first."""
+    """Yields each kernel once. With no timings to go by, a second family gets the tilings that it ranks first."""
     searches = [WorkloadSearch(workload, True, options, device) for workload in workloads]
     refusals = [f"no kernel can run {search.sizes}: {search.refusal}" for search in searches if search.refusal]
     if searches and len(refusals) == len(searches):
@@ -31,7 +32,7 @@ def build(workloads: Iterable[Workload], options: Options, device: Device) -> It
     for search in searches:
         candidates = search.next_round()
         if options.max_autotune:
-            candidates += [candidate for candidate in search.next_round() if candidate.spec.family != LAST_RESORT]
+            candidates += [each for each in search.next_round() if not FAMILIES[each.spec.family].last_resort]
         samples.update({candidate.spec: Sample(candidate.spec, search.workload) for candidate in candidates})
     with Pool(options) as pool:
         slowest_first = sorted(samples, key=lambda spec: -Job.kernel(spec).gigabytes)

@@ -18,8 +18,8 @@ from cutlass_backend.ir import interpreter
 from cutlass_backend.ir.fusion import Fusion, Workload
 from cutlass_backend.options import Options
 from cutlass_backend.runtime.cublaslt import Algorithm, Matmul, bindings
+from cutlass_backend.runtime.cublaslt.recipe import recipe_for
 from cutlass_backend.runtime.kernel import data_of
-from cutlass_backend.runtime.recipe import recipe_for
 
 _HOST_SAMPLES = 7
 

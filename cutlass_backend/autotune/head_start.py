@@ -13,11 +13,13 @@ from cutlass_backend.options import Options
 
 def take(options: Options, gpu: Gpu) -> None:
     """Does nothing unless the cache is empty: a stored decision may make the processes unnecessary."""
-    family = "lean" if gpu.device.arch == 90 else "sm80"
-    if options.frozen or family not in options.contenders or Cache(options.cache_dir).keys(Kind.DECISION):
+    family = kernels.first_choice(gpu.device.arch)
+    if not family or family.name not in options.contenders:
+        return
+    if options.frozen or Cache(options.cache_dir).keys(Kind.DECISION):
         return
     with contextlib.suppress(CutlassBackendError):  # the tuner reports the error later, if it has a GEMM to tune
-        servers = kernels.shortlist_length(family, options) + 1  # and one for the launcher
-        pool.warm_up(Job.headers(family, gpu.device.arch), servers, options)
+        servers = kernels.shortlist_length(family.name, options) + 1  # and one for the launcher
+        pool.warm_up(Job.headers(family.name, gpu.device.arch), servers, options)
         gpu.start_worker()
         log.debug("started the tuning process early")

@@ -39,8 +39,8 @@ def _ask(problem: Problem, sizes: Sizes, tilings: list[Tiling], device: Device) 
         "mnk": (sizes.m, sizes.n, sizes.k),
         "batch": sizes.batch,
         "warpgroups": warpgroups,
-        "instruction": (64 if warpgroups else 16, 8, 32 // dtype.size),
-        "kernels": [_configurations(tiling, (128 if warpgroups else 64) // dtype.size) for tiling in tilings],
+        "instruction": (64 if warpgroups else 16, 8, dtype.elements_in(32)),
+        "kernels": [_configurations(tiling, dtype.elements_in(128 if warpgroups else 64)) for tiling in tilings],
     }
     worker = _workers.take(_WORKER)
     seconds: list[float] = worker.ask(request, _TIMEOUT)

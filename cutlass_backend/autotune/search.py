@@ -19,10 +19,8 @@ from cutlass_backend.ir.problem import classify, geometry_of
 from cutlass_backend.jit.cache import Kind
 from cutlass_backend.jit.job import Job
 from cutlass_backend.jit.pool import Build, Pool
-from cutlass_backend.kernels.spec import Binary, Device, KernelSpec, Walk
+from cutlass_backend.kernels.spec import Binary, Device, KernelSpec, TileOrder
 from cutlass_backend.options import Options
-
-LAST_RESORT = "sm80"  # it uses none of a newer card's own instructions
 
 
 @dataclass
@@ -32,7 +30,7 @@ class Candidate:
     spec: KernelSpec
     binary: Binary | None = None
     compile_seconds: float | None = None
-    times: dict[Walk, float] = field(default_factory=dict)  # in microseconds; empty unless it passed the check
+    times: dict[TileOrder, float] = field(default_factory=dict)  # in microseconds; empty unless it passed the check
     failure: str | None = None
     cacheable: bool = True  # False if the failure may not recur
 
@@ -63,10 +61,10 @@ class WorkloadSearch:
             except UnsupportedError as error:
                 reasons.append(f"{family}: {error}")
         self.refusal = None if self._ranked else "; ".join(reasons) or "no kernel family is among the contenders"
-        # collective is slow to build. When it would stand in for lean, try the other families first.
-        lean_declined = "lean" in options.contenders and "lean" not in self._ranked
-        if lean_declined and "collective" in self._ranked and not options.max_autotune:
-            self._ranked["collective"] = self._ranked.pop("collective")
+        # When the card's first choice declines, every quick family is tried before one that takes minutes to build.
+        first = kernels.first_choice(device.arch)
+        if first and first.name in options.contenders and first.name not in self._ranked and not options.max_autotune:
+            self._ranked = dict(sorted(self._ranked.items(), key=lambda item: kernels.FAMILIES[item[0]].slow_to_build))
 
     @property
     def survived(self) -> bool:
@@ -88,7 +86,8 @@ class WorkloadSearch:
         if not self._ranked or self.out_of_memory:
             return []
         family = next(iter(self._ranked))
-        if self.survived and not (self._options.max_autotune and self.preferred and family != LAST_RESORT):
+        goes_on = self._options.max_autotune and self.preferred and not kernels.FAMILIES[family].last_resort
+        if self.survived and not goes_on:
             return []
         measured = {candidate.spec.tiling: candidate.best_time for candidate in self.candidates}
         specs = sorted(self._ranked.pop(family), key=lambda spec: measured.get(spec.tiling, math.inf))
@@ -150,7 +149,9 @@ class Searcher:
             candidate.failure, candidate.cacheable = f"build failed: {error}", isinstance(error, BuildError)
         else:
             candidate.binary, candidate.compile_seconds = binary, build.seconds
-            orders = tuple(kernels.FAMILIES[spec.family].walks(spec.problem, search.sizes, spec.tiling, self._device))
+            orders = tuple(
+                kernels.FAMILIES[spec.family].tile_orders(spec.problem, search.sizes, spec.tiling, self._device)
+            )
             cache.store(Kind.KERNEL, build.key, sample)
             result = self._worker.screen(Request(candidate.binary, search.workload, orders, cache.directory))
             if result.unloadable:

@@ -9,12 +9,12 @@ from cutlass_backend.autotune.measure.gpu import Gpu
 from cutlass_backend.autotune.search import Candidate, WorkloadSearch
 from cutlass_backend.autotune.task import INDUCTOR, MARGIN, Decision, RunFactory, Task, Trial
 from cutlass_backend.ir.fusion import Workload
-from cutlass_backend.kernels.spec import Walk
+from cutlass_backend.kernels.spec import TileOrder
 from cutlass_backend.options import Options
 from cutlass_backend.runtime.cublaslt import NAME as CUBLASLT
 from cutlass_backend.runtime.program import Choice
 
-_FINALISTS, _WALKS_EACH = 4, 2  # for each variant
+_FINALISTS, _ORDERS_EACH = 4, 2  # for each variant
 _WITHIN = 1.15  # of the best screening time; those times were not interleaved, and can be this far off
 
 
@@ -79,10 +79,10 @@ class Selection:
         search = self._searches[variant][size]
         for candidate in _best(search):
             assert candidate.binary
-            for walk in sorted(candidate.times, key=candidate.times.__getitem__)[:_WALKS_EACH]:
-                factory = self._gpu.factory(candidate.binary, search.workload, walk, self._options)
-                trial = self._kernel_trial(variant, size, candidate, walk)
-                yield _Finalist(variant, Choice(search.sizes, candidate.binary, walk), factory, trial)
+            for order in sorted(candidate.times, key=candidate.times.__getitem__)[:_ORDERS_EACH]:
+                factory = self._gpu.factory(candidate.binary, search.workload, order, self._options)
+                trial = self._kernel_trial(variant, size, candidate, order)
+                yield _Finalist(variant, Choice(search.sizes, candidate.binary, order), factory, trial)
         offer = self._offers.get(search.workload, cublaslt.Offer())
         host = 0 if self._task.cuda_graphs else offer.host_microseconds
         for algorithm in offer.algorithms:
@@ -114,15 +114,15 @@ class Selection:
     def _trial(self, contender: str, variant: int, size: int) -> Trial:
         return Trial(contender, self._task.variants[variant].label, self._searches[0][size].sizes)
 
-    def _kernel_trial(self, variant: int, size: int, candidate: Candidate, walk: Walk | None) -> Trial:
+    def _kernel_trial(self, variant: int, size: int, candidate: Candidate, order: TileOrder | None) -> Trial:
         trial, key = self._trial(candidate.spec.name, variant, size), candidate.binary.key if candidate.binary else None
-        return replace(trial, walk=walk, key=key, compile_seconds=candidate.compile_seconds, failure=candidate.failure)
+        return replace(trial, walk=order, key=key, compile_seconds=candidate.compile_seconds, failure=candidate.failure)
 
     def _record_screening(self, variant: int, size: int) -> None:
         search = self._searches[variant][size]
         for candidate in search.candidates:
-            for walk, time in candidate.times.items() or [(None, None)]:
+            for order, time in candidate.times.items() or [(None, None)]:
                 total = time and self._with_overhead(time, variant, size)
-                self._trials.append(replace(self._kernel_trial(variant, size, candidate, walk), microseconds=total))
+                self._trials.append(replace(self._kernel_trial(variant, size, candidate, order), microseconds=total))
         if (offer := self._offers.get(search.workload)) and offer.failure:
             self._trials.append(replace(self._trial(CUBLASLT, variant, size), failure=offer.failure))

@@ -27,13 +27,13 @@ def source(sample: Sample) -> str:
         product=sample.spec.problem.product,
         sizes=geometry.sizes,
         extents=geometry.extents,
-        walk=sample.walk,
+        order=sample.order,
     )
     return flatten(text)
 
 
 def _job(sample: Sample) -> Job:
-    return Job(sample.spec.name + " (standalone)", source(sample), Target.EXECUTABLE, sample.spec.arch)
+    return Job.executable(sample.spec, source(sample))
 
 
 def _write_source(sample: Sample, cache: Cache) -> Path:

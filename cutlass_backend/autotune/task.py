@@ -1,7 +1,7 @@
 """The tuner's input, a `Task`, and its output, a `Decision`."""
 
 from collections.abc import Callable
-from dataclasses import InitVar, dataclass, field
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import torch
@@ -9,7 +9,7 @@ import torch
 from cutlass_backend import serial
 from cutlass_backend.ir.fusion import Workload
 from cutlass_backend.ir.problem import Sizes
-from cutlass_backend.kernels.spec import Binary, Device, KernelSpec, Walk
+from cutlass_backend.kernels.spec import Binary, Device, KernelSpec, TileOrder
 from cutlass_backend.options import Options
 from cutlass_backend.runtime.program import Choice
 from cutlass_backend.version import fingerprint
@@ -32,9 +32,6 @@ class Overhead:
         return Overhead(self.bytes + other.bytes, self.launches + other.launches)
 
 
-Surcharge = Overhead  # alias
-
-
 @dataclass(frozen=True)
 class Variant:
     """One way to run a GEMM on our kernels: which ops are fused into it, and which layouts its tensors have."""
@@ -43,12 +40,6 @@ class Variant:
     workloads: tuple[Workload, ...]  # one for each size that is tuned for
     overheads: tuple[Overhead, ...]  # likewise
     backup: bool = False  # if so, it is tuned only when no kernel can run any other variant
-    reserve: InitVar[bool] = False  # alias
-
-    def __post_init__(self, reserve: bool) -> None:  # alias
-        object.__setattr__(self, "backup", self.backup or reserve)
-
-    surcharges = property(lambda self: self.overheads)  # alias
 
 
 @dataclass(frozen=True)
@@ -87,7 +78,7 @@ class Trial:
     sizes: Sizes
     microseconds: float | None = None  # including the variant's overhead
     final: bool = False  # whether the time is from the final race, or else from screening
-    walk: Walk | None = None
+    walk: TileOrder | None = None  # reports and logs know the tile order by this name
     key: str | None = None  # of the binary
     compile_seconds: float | None = None
     failure: str | None = None
@@ -106,8 +97,6 @@ class Decision:
     # False after a failure that may not recur, such as running out of memory. The task is then tuned again next time.
     cacheable: bool = field(default=True, metadata=serial.stored_as("lasting"))
 
-    lasting = property(lambda self: self.cacheable)  # alias
-
 
 @dataclass(frozen=True)
 class Sample:
@@ -115,4 +104,4 @@ class Sample:
 
     spec: KernelSpec
     workload: Workload
-    walk: Walk = Walk()
+    order: TileOrder = field(default=TileOrder(), metadata=serial.stored_as("walk"))

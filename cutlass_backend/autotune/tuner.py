@@ -17,8 +17,8 @@ from cutlass_backend.jit import housekeeping
 from cutlass_backend.jit.cache import Cache, Kind
 from cutlass_backend.jit.pool import Pool
 from cutlass_backend.options import Options
+from cutlass_backend.runtime.fallback import pointwise_problem
 from cutlass_backend.runtime.kernel import obtain
-from cutlass_backend.runtime.library import pointwise_problem
 
 
 def decide(tasks: Mapping[Task, Baseline | None], options: Options, gpu: Gpu) -> dict[Task, Decision]:

@@ -55,7 +55,7 @@ def _gpu() -> str:
     import torch
 
     from cutlass_backend.kernels import OLDEST_ARCH
-    from cutlass_backend.runtime.call import describe_device
+    from cutlass_backend.runtime.dispatch import describe_device
 
     if not torch.cuda.is_available():
         raise CutlassBackendError(
@@ -136,7 +136,7 @@ def _build() -> str:
     from cutlass_backend.autotune.ahead import device_for
     from cutlass_backend.kernels import first_choice
     from cutlass_backend.kernels.spec import DEFAULT_ARCH
-    from cutlass_backend.runtime.call import describe_device
+    from cutlass_backend.runtime.dispatch import describe_device
     from cutlass_backend.runtime.kernel import Kernel
 
     indices = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
@@ -153,7 +153,7 @@ def _nvcc() -> str:
     from cutlass_backend.jit.job import Job, Target
 
     with _fresh_pool() as pool:
-        pool.submit(Job("probe", "#include <cutlass/half.h>\n", Target.LIBRARY).probe).result()
+        pool.submit(Job("probe", "#include <cutlass/half.h>\n", Target.LIBRARY, suffix="a").probe).result()
     nvcc = pool.toolchain.nvcc
     try:
         driver = _driver_version()

@@ -5,15 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch._inductor
-from torch._inductor import compile_fx as compiler
-from torch._inductor import config as inductor_config
+import torch
 from torch.fx import Graph, GraphModule
 
 from cutlass_backend import config, options
 from cutlass_backend.autotune import head_start
-from cutlass_backend.autotune.gpu import Gpu
+from cutlass_backend.autotune.measure.gpu import Gpu
 from cutlass_backend.errors import log
+from cutlass_backend.inductor.compat import compiler, inductor, inductor_config, reset_cudagraph_trees
 from cutlass_backend.inductor.graph_pass import FusionPass, GraphPass, run_passes, uuid_of
 from cutlass_backend.inductor.settings import inductor_is_tuning
 
@@ -74,12 +73,12 @@ def without_our_pass(patches: Mapping[str, Any]) -> dict[str, Any] | None:
 
 @functools.cache
 def _inductor_names() -> frozenset[str]:
-    return frozenset(torch._inductor.list_options())
+    return frozenset(inductor.list_options())
 
 
 def split_options(mode: str | None, given: Mapping[str, Any]) -> tuple[options.Options, dict[str, Any]]:
     """Ours and Inductor's. Of the names that both have, only `max_autotune` goes to both."""
-    theirs = dict(torch._inductor.list_mode_options(mode)) if mode and mode != "default" else {}
+    theirs = dict(inductor.list_mode_options(mode)) if mode and mode != "default" else {}
     ours = {}
     for spelled, value in given.items():
         name = spelled.replace("-", "_")
@@ -115,10 +114,4 @@ def backend(
     return compiler.compile_fx(module, example_inputs, config_patches=theirs)
 
 
-def _reset() -> None:
-    from torch._inductor.cudagraph_trees import reset_cudagraph_trees
-
-    reset_cudagraph_trees()
-
-
-backend.reset = _reset  # type: ignore[attr-defined]  # torch._dynamo.reset() calls it
+backend.reset = reset_cudagraph_trees  # type: ignore[attr-defined]  # torch._dynamo.reset() calls it

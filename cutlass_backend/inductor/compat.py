@@ -8,34 +8,37 @@ import sympy
 import torch
 import torch._inductor
 from torch import Tensor
-from torch._guards import tracing
+from torch._guards import CompileContext, TracingContext, tracing
+from torch._inductor import compile_fx as compiler
 from torch._inductor import config as inductor_config
 from torch._inductor import custom_graph_pass, inductor_prims, ir, lowering
-from torch._inductor.compile_fx import compile_fx
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch._inductor.runtime.autotune_cache import inductor_meta_from_config
 from torch._inductor.virtualized import V
 from torch._ops import HigherOrderOperator, OperatorBase, OpOverload
 from torch._prims_common import is_contiguous_or_false
-from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch._subclasses.fake_tensor import is_fake, unset_fake_temporarily
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 __all__ = [
+    "CompileContext",
     "CustomGraphPass",
     "HigherOrderOperator",
     "InferenceAwarePass",
     "OpOverload",
     "OperatorBase",
+    "TracingContext",
     "V",
-    "compile_fx",
+    "compiler",
     "inductor",
     "inductor_config",
     "inductor_meta_from_config",
     "inductor_prims",
     "ir",
     "is_contiguous_or_false",
+    "is_fake",
     "lowering",
     "select_decomp_table",
     "tree_leaves",

@@ -93,7 +93,7 @@ def _can_tune(options: Options) -> bool:
 
 def _generate_standalone(plans: Sequence[GemmPlan], decisions: Sequence[Decision], options: Options) -> None:
     samples = {
-        Sample(choice.binary.spec, workload, choice.walk)
+        Sample(choice.binary.spec, workload, choice.order)
         for plan, decision in zip(plans, decisions, strict=True)
         if plan.task and decision.variant is not None
         for choice, workload in zip(decision.choices, plan.task.variants[decision.variant].workloads, strict=True)

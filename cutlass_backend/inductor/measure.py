@@ -14,15 +14,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._guards import CompileContext, TracingContext
-from torch._inductor import compile_fx as compiler
-from torch._inductor import config as inductor_config
-from torch._subclasses.fake_tensor import is_fake
 from torch.fx import GraphModule
 
 from cutlass_backend import reporting
 from cutlass_backend.errors import UnsupportedError, cause_of, log
 from cutlass_backend.inductor import backend
+from cutlass_backend.inductor.compat import CompileContext, TracingContext, compiler, inductor_config, is_fake
 from cutlass_backend.measuring.replay import Call, Compiled
 from cutlass_backend.report_data import Measurement, Timing
 from cutlass_backend.reporting import Report

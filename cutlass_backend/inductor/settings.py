@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from cutlass_backend.compat import sm_carveout
 from cutlass_backend.inductor.compat import batch_invariant, inductor_config
 from cutlass_backend.options import Options
-from cutlass_backend.runtime.kernel import sm_carveout
 
 
 def inductor_is_tuning() -> bool:

@@ -40,10 +40,6 @@ class DType(enum.Enum):
     def bits(self) -> int:
         return 8 * self.native.itemsize
 
-    @property
-    def size(self) -> int:
-        return self.bits // 8
-
     def bytes_for(self, elements: int) -> int:
         """How many bytes hold this many elements."""
         return (elements * self.bits + 7) // 8

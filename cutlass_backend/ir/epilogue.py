@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 
+from cutlass_backend.compat import unset_fake_temporarily
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.ops import OPS, Typing

@@ -87,9 +87,6 @@ class Fusion:
         """Where each argument is in a call's list."""
         return self.arguments(range(self.product.tensor_count + len(self.inputs) + len(self.outputs)))
 
-    def split(self, flat: Sequence[T]) -> tuple[Sequence[T], Sequence[T], Sequence[T]]:
-        return flat[: self.product.tensor_count], (named := self.arguments(flat)).inputs, named.outputs
-
     def apart(self, flat: Sequence[T]) -> list[tuple["Fusion", list[T]]]:
         """Siblings as fusions of their own, each with its arguments. Any other fusion is returned as it is."""
 

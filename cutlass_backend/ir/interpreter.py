@@ -62,10 +62,6 @@ def accumulate(product: Product, parts: Sequence[Part[Tensor]], dtype: torch.dty
     return [functools.reduce(torch.add, products)] if product.form.sums_products else products
 
 
-def multiply(product: Product, operands: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
-    return accumulate(product, product.group(operands), dtype)
-
-
 def evaluate(fusion: Fusion, accumulators: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
     """The results before they are stored. Floats are computed in the accumulators' type, or fp32 if that is none."""
     epilogue, acc = fusion.epilogue, accumulators[0]

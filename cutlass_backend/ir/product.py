@@ -122,8 +122,6 @@ class Product:
         """How many of a call's arguments belong to the parts."""
         return self.parts * len(self.slots)
 
-    operands = tensor_count
-
     def group(self, flat: Sequence[T]) -> tuple[Part[T], ...]:
         """The parts, from a list in a call's order. Whatever follows them in the list is ignored."""
         width = len(self.slots)

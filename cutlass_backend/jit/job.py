@@ -38,12 +38,12 @@ class Job:
     source: str
     target: Target
     arch: int = DEFAULT_ARCH
-    suffix: str | None = None  # as in Family.target_suffix
+    suffix: str = ""  # as in Family.target_suffix
 
     @staticmethod
     def kernel(spec: KernelSpec) -> "Job":
         if spec.tiling is None:  # the pointwise kernel, which belongs to no family
-            return Job(spec.name, render(spec), Target.CUBIN, spec.arch, "")
+            return Job(spec.name, render(spec), Target.CUBIN, spec.arch)
         family = FAMILIES[spec.family]
         target = Target.LIBRARY if family.compiler is Compiler.NVCC else Target.CUBIN
         return Job(spec.name, render(spec), target, spec.arch, family.target_suffix)
@@ -85,8 +85,6 @@ class Job:
     @property
     def code(self) -> str:
         """The compilers' name for the architecture, such as 90a."""
-        if self.suffix is None:
-            return f"{self.arch}a" if self.arch == 90 else str(self.arch)
         return f"{self.arch}{self.suffix}"
 
     def flags(self, options: Options) -> list[str]:

@@ -56,9 +56,9 @@ def _command(launcher: list[str], command: list[str], link: list[str], name: str
     if not launcher:
         return _run([*command, name, *link, "-o", OUTPUT])
     # It may start a daemon, which must not inherit a temporary folder that goes away with this process.
-    lasting = ["env", f"TMPDIR={Path.cwd().parent}"]
+    durable = ["env", f"TMPDIR={Path.cwd().parent}"]
     # Compiler caches pass over a command that also links.
-    status, messages = _run([*lasting, *launcher, *command, "-c", name, "-o", "object.o"])
+    status, messages = _run([*durable, *launcher, *command, "-c", name, "-o", "object.o"])
     return (status, messages) if status else _run([*command, "object.o", *link, "-o", OUTPUT])
 
 

@@ -10,7 +10,7 @@ from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.ir.operands import Role
 from cutlass_backend.ir.problem import Problem, Sizes
 from cutlass_backend.ir.product import Form
-from cutlass_backend.kernels.spec import Device, Tiling, Walk
+from cutlass_backend.kernels.spec import Device, TileOrder, Tiling
 
 
 class Compiler(enum.Enum):
@@ -70,8 +70,6 @@ class Family(abc.ABC):
             )
         return self._adapt(problem, arch)
 
-    adapt = accept
-
     @abc.abstractmethod
     def _adapt(self, problem: Problem, arch: int) -> Problem:
         """Refuses what the declarations cannot express, such as a pair of types.
@@ -92,5 +90,5 @@ class Family(abc.ABC):
         """The kernel's time in cycles. It only has to get the winner onto the shortlist."""
 
     @abc.abstractmethod
-    def walks(self, problem: Problem, sizes: Sizes, tiling: Tiling, device: Device) -> list[Walk]:
+    def tile_orders(self, problem: Problem, sizes: Sizes, tiling: Tiling, device: Device) -> list[TileOrder]:
         """The tile orders that are worth timing."""

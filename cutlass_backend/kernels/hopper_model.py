@@ -7,7 +7,7 @@ import math
 
 from cutlass_backend.ir.problem import Problem, Sizes
 from cutlass_backend.kernels import hopper
-from cutlass_backend.kernels.spec import STREAM_K, Device, Tiling, Walk
+from cutlass_backend.kernels.spec import STREAM_K, Device, TileOrder, Tiling
 
 # A step of the main loop takes as long as the slowest of these...
 _PER_L2_BYTE = 0.008
@@ -106,15 +106,15 @@ def estimate(problem: Problem, sizes: Sizes, tiling: Tiling, device: Device) -> 
     return min(times.values()) * (1 if not tiling.splits_k else 0.999 if promising else 1.001)
 
 
-def walks(problem: Problem, sizes: Sizes, tiling: Tiling, device: Device) -> list[Walk]:
+def tile_orders(problem: Problem, sizes: Sizes, tiling: Tiling, device: Device) -> list[TileOrder]:
     rows, columns = tiling.grid(sizes)
     times = _times(problem, sizes, tiling, device)
     ranked = sorted(times, key=times.__getitem__)
     divisions = [splits for splits in ranked if times[splits] <= times[ranked[0]] * _WORTH_TIMING]
     if rows * columns * tiling.cluster_m * tiling.cluster_n <= device.sm_count:
-        return [Walk(splits=splits) for splits in divisions[:4]]
+        return [TileOrder(splits=splits) for splits in divisions[:4]]
     return [
-        Walk(swizzle, along_n, splits)
+        TileOrder(swizzle, along_n, splits)
         for along_n, breadth in ((True, rows), (False, columns))
         for swizzle in ((1, 4, 8) if divisions[1:] else (1, 2, 4, 8, 16))
         for splits in divisions[:2]

@@ -32,7 +32,7 @@ class Tiling:
     tile_n: int
     cluster_m: int = 1
     cluster_n: int = 1
-    splits_k: bool = False  # whether the kernel can take a Walk that divides K
+    splits_k: bool = False  # whether the kernel can take a TileOrder that divides K
 
     def __str__(self) -> str:
         shape = f"{self.tile_m}x{self.tile_n}_{self.cluster_m}x{self.cluster_n}"
@@ -51,7 +51,7 @@ STREAM_K = 0
 
 
 @dataclass(frozen=True)
-class Walk:
+class TileOrder:
     """How tiles are shared out, and in which order. It is a run-time argument, and costs no build."""
 
     swizzle: int = 1

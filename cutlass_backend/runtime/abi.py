@@ -6,13 +6,13 @@ from dataclasses import replace
 from cutlass_backend.ir.fusion import Fusion
 from cutlass_backend.ir.problem import Geometry
 from cutlass_backend.ir.product import MAX_PARTS
-from cutlass_backend.kernels.spec import Walk
+from cutlass_backend.kernels.spec import TileOrder
 
 
-def pack_call(geometry: Geometry, walk: Walk, sm_count: int) -> bytes:
+def pack_call(geometry: Geometry, order: TileOrder, sm_count: int) -> bytes:
     sizes, views = geometry.sizes, geometry.views
     extents = (*geometry.extents, *[0] * (MAX_PARTS - len(geometry.extents)))
-    work = (sizes.batch, sizes.m, sizes.n, sizes.k, walk.swizzle, walk.along_n, walk.splits, *extents)
+    work = (sizes.batch, sizes.m, sizes.n, sizes.k, order.swizzle, order.along_n, order.splits, *extents)
     packed = (struct.pack("9q2i", *view.batch, *view.row, *view.column, view.rows, view.columns) for view in views)
     return struct.pack("12i", *work, sm_count, len(views)) + b"".join(packed)
 

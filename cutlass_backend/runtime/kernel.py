@@ -8,20 +8,18 @@ from typing import Any
 
 import torch
 
+from cutlass_backend.compat import raw_stream_getter, sm_carveout
 from cutlass_backend.errors import LaunchError, log
 from cutlass_backend.ir.fusion import Fusion
 from cutlass_backend.ir.problem import Geometry
 from cutlass_backend.jit.cache import Cache, Kind
 from cutlass_backend.jit.pool import Pool
-from cutlass_backend.kernels.spec import Binary, Walk
+from cutlass_backend.kernels.spec import Binary, TileOrder
 from cutlass_backend.options import Options
 from cutlass_backend.runtime import abi
 
 # Launches a kernel on the current stream, given an address or a value for each operand, input and output.
 Launch = Callable[[Sequence[Any]], None]
-
-# How many SMs torch has been told to leave free, for communication say, or None. It can change between two calls.
-sm_carveout: Callable[[], int | None] = torch._C._get_sm_carveout_experimental
 
 _LARGEST_CLUSTER = 2
 
@@ -57,11 +55,11 @@ class Kernel:
         if problem := library.cutlass_backend_open(image, self.spec.name.encode(), device, ctypes.byref(self._handle)):
             raise LaunchError(f"{self.spec.name} could not be loaded: {problem.decode()}")
 
-    def bind(self, fusion: Fusion, geometry: Geometry, walk: Walk) -> Launch:
+    def bind(self, fusion: Fusion, geometry: Geometry, order: TileOrder) -> Launch:
         """Does once all the work that does not depend on addresses."""
-        call = functools.cache(lambda carveout: abi.pack_call(geometry, walk, usable_sms(self._sm_count, carveout)))
+        call = functools.cache(lambda carveout: abi.pack_call(geometry, order, usable_sms(self._sm_count, carveout)))
         pack, native, handle, device = abi.data_struct(fusion).pack, self._launch, self._handle, self.device
-        current_stream = torch._C._cuda_getCurrentRawStream
+        current_stream = raw_stream_getter()
         exchange = operator.itemgetter(*abi.transposed_order(fusion)) if geometry.transposed else None
 
         def launch(data: Sequence[Any], workspace: int = 0) -> None:
@@ -69,7 +67,7 @@ class Kernel:
             if problem := native(handle, call(sm_carveout()), packed):
                 raise LaunchError(f"{self.spec.name} could not be launched: {problem.decode()}")
 
-        if walk.splits == 1:
+        if order.splits == 1:
             return launch
         self._library.cutlass_backend_workspace_bytes.restype = ctypes.c_longlong
         size = functools.cache(lambda carveout: self._library.cutlass_backend_workspace_bytes(handle, call(carveout)))

@@ -4,14 +4,14 @@ import base64
 import functools
 import math
 import zlib
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass, field, replace
 
 from cutlass_backend import serial
 from cutlass_backend.errors import FormatError
 from cutlass_backend.ir.fusion import Fusion
 from cutlass_backend.ir.problem import Problem, Sizes, covers
 from cutlass_backend.kernels import FAMILIES
-from cutlass_backend.kernels.spec import Binary, Device, Walk
+from cutlass_backend.kernels.spec import Binary, Device, TileOrder
 from cutlass_backend.options import Options
 from cutlass_backend.runtime import cublaslt
 
@@ -24,7 +24,7 @@ class Choice:
 
     sizes: Sizes
     binary: Binary | None = None
-    walk: Walk = Walk()
+    order: TileOrder = field(default=TileOrder(), metadata=serial.stored_as("walk"))
     speedup: float | None = None  # over Inductor; None if it did not compete
     algorithm: cublaslt.Algorithm | None = None  # in place of a binary
 
@@ -55,8 +55,10 @@ class Choice:
         assert self.binary
         spec = self.binary.spec
         assert spec.tiling
-        offered = {walk.splits for walk in FAMILIES[spec.family].walks(spec.problem, sizes, spec.tiling, device)}
-        return self if self.walk.splits in offered else replace(self, walk=replace(self.walk, splits=1))
+        offered = {
+            order.splits for order in FAMILIES[spec.family].tile_orders(spec.problem, sizes, spec.tiling, device)
+        }
+        return self if self.order.splits in offered else replace(self, order=replace(self.order, splits=1))
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import time
 import torch
 
 import cutlass_backend
-from cutlass_backend.runtime.call import FusedGemm
+from cutlass_backend.runtime.dispatch import FusedGemm
 
 _CALLS = 200
 

@@ -11,7 +11,7 @@ from cutlass_backend.autotune.search import WorkloadSearch
 from cutlass_backend.autotune.task import Overhead, Task, Variant
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.product import Form
-from cutlass_backend.kernels.spec import Walk
+from cutlass_backend.kernels.spec import TileOrder
 from cutlass_backend.reporting import Entry, Report
 from cutlass_backend.runtime import cublaslt
 from tests.support import fake_cublaslt
@@ -105,5 +105,5 @@ def test_the_order_of_the_families(options, k, working, tried):
     search, families = WorkloadSearch(workload(k=k), True, config.current(**options), FakeGpu().device), []
     while candidates := search.next_round():
         families.append(candidates[0].spec.family)
-        candidates[0].times = {Walk(): 1} if families[-1] in working else {}
+        candidates[0].times = {TileOrder(): 1} if families[-1] in working else {}
     assert families == tried.split()

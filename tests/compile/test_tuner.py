@@ -12,7 +12,7 @@ from cutlass_backend.autotune import tuner
 from cutlass_backend.autotune.search import WorkloadSearch
 from cutlass_backend.autotune.task import Overhead, Task, Variant
 from cutlass_backend.jit.cache import Cache, Kind
-from cutlass_backend.kernels.spec import Schedule, Walk
+from cutlass_backend.kernels.spec import Schedule, TileOrder
 from tests.support.tuning import THREE, FakeGpu, decide, inject, screened, task, winner, workload
 
 pytestmark = pytest.mark.usefixtures("fake_gpu")
@@ -115,7 +115,7 @@ def test_when_collective_competes(max_autotune, lean_works, competes):
     search = WorkloadSearch(workload(), True, options, FakeGpu().device)
     favourite = replace(search.next_round()[0].spec.tiling, schedule=Schedule.COOPERATIVE, tile_m=256, tile_n=128)
     for candidate in search.candidates if lean_works else ():
-        candidate.times = {Walk(): 1 if candidate.spec.tiling == favourite else 2}
+        candidate.times = {TileOrder(): 1 if candidate.spec.tiling == favourite else 2}
     second = search.next_round()
     assert {candidate.spec.family for candidate in second} == ({"collective"} if competes else set())
     assert not (competes and lean_works) or second[0].spec.tiling == favourite

@@ -12,7 +12,7 @@ import cutlass_backend
 from cutlass_backend.autotune.task import Decision
 from cutlass_backend.inductor.graph_pass import FusionPass
 from cutlass_backend.ir import interpreter
-from cutlass_backend.runtime.call import FusedGemm, check_arguments
+from cutlass_backend.runtime.dispatch import FusedGemm, check_arguments
 from tests.support import cpu
 
 without_codegen = cpu._without_codegen
@@ -47,7 +47,7 @@ class _Forced(cpu.CpuPass):
             return Decision(choice % count)
         for index in [(choice + shift) % count for shift in range(count)]:  # until one has a kernel
             alone = copy.copy(plan)
-            alone.task = replace(plan.task, variants=(replace(plan.task.variants[index], reserve=False),), rival=None)
+            alone.task = replace(plan.task, variants=(replace(plan.task.variants[index], backup=False),), rival=None)
             (decision,) = FusionPass.decide(self, [alone], replace(options, max_autotune=False))
             if decision.variant is not None:
                 return replace(decision, variant=index)
@@ -71,7 +71,7 @@ def _route(gemm, arguments):
     def interpret(arguments, _):
         _launches.append(fusion)
         results = interpreter.run(fusion, arguments, torch.float32)
-        for output, result in zip(fusion.split(arguments)[2], results, strict=True):
+        for output, result in zip(fusion.arguments(arguments).outputs, results, strict=True):
             output.copy_(result)
 
     def counted(data):

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import cutlass_backend
 from cutlass_backend.runtime import cublaslt
-from cutlass_backend.runtime.call import FusedGemm
+from cutlass_backend.runtime.dispatch import FusedGemm
 from tests.support.gpu import forced
 from tests.support.numerics import assert_right, kernels_run_by
 

@@ -5,8 +5,8 @@ import torch
 
 from cutlass_backend import config, kernels
 from cutlass_backend.ir.problem import classify, measure
-from cutlass_backend.runtime import kernel, library
-from cutlass_backend.runtime.call import allocate_outputs, describe_device, layout_of
+from cutlass_backend.runtime import fallback, kernel
+from cutlass_backend.runtime.dispatch import allocate_outputs, describe_device, layout_of
 from tests.support import table
 from tests.support.gpu import loaded
 
@@ -22,7 +22,7 @@ def test_row_matches_eager(name, dtype):
     spec = kernels.pointwise(
         classify(fusion, measure(fusion, layouts), check_operands=False), describe_device(0), config.current()
     )
-    library._with_kernel(fusion, layouts, loaded(spec))(arguments, kernel.data_of(fusion, arguments))
+    fallback._with_kernel(fusion, layouts, loaded(spec))(arguments, kernel.data_of(fusion, arguments))
 
     got, expected = arguments[-1], table.eager(name, operands)
     tolerance = {"rtol": 0, "atol": 0}

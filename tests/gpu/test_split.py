@@ -7,7 +7,7 @@ import torch
 
 from cutlass_backend.ir.problem import classify, geometry_of
 from cutlass_backend.kernels import lean
-from cutlass_backend.kernels.spec import STREAM_K, KernelSpec, Schedule, Tiling, Walk
+from cutlass_backend.kernels.spec import STREAM_K, KernelSpec, Schedule, TileOrder, Tiling
 from tests.support.cases import r
 from tests.support.gpu import loaded
 from tests.support.numerics import assert_as_accurate
@@ -26,7 +26,7 @@ def prepared(tiling, splits, m=1100, n=2200, k=4104):
     each = workload(m, n, k)
     geometry = geometry_of(each)
     spec = KernelSpec("lean", lean.FAMILY.accept(classify(each.fusion, geometry), 90), tiling, fast_math=True)
-    launch = loaded(spec).bind(each.fusion, geometry, Walk(splits=splits))
+    launch = loaded(spec).bind(each.fusion, geometry, TileOrder(splits=splits))
     a, b = r(m, k), r(n, k).T
 
     def run(out):

@@ -8,8 +8,8 @@ from cutlass_backend.autotune.measure.check import bits
 from cutlass_backend.autotune.measure.tensors import Tensors
 from cutlass_backend.ir import interpreter
 from cutlass_backend.ir.problem import geometry_of
-from cutlass_backend.runtime import kernel, library
-from cutlass_backend.runtime.call import describe_device
+from cutlass_backend.runtime import fallback, kernel
+from cutlass_backend.runtime.dispatch import describe_device
 from tests.support import sweep
 from tests.support.gpu import loaded
 from tests.support.numerics import kernels_run_by
@@ -52,11 +52,11 @@ def assert_agrees(output, exact, product):
 @pytest.mark.parametrize(("family", "seed", "launches"), sweep.LEAN + sweep.COLLECTIVE + sweep.SM80)
 def test_kernel_agrees_with_float64(family, seed, launches):
     trial = sweep.trial(family, seed, launches)
-    for workload, walk in trial.runs:
+    for workload, order in trial.runs:
         fusion, count = workload.fusion, len(workload.layouts)
         arguments = Tensors(torch.device("cuda", 0)).arguments(workload)
         outputs, raws = zip(*map(guarded, arguments[count:]), strict=True)
-        launch = loaded(trial.spec).bind(fusion, geometry_of(workload), walk)
+        launch = loaded(trial.spec).bind(fusion, geometry_of(workload), order)
         data = kernel.data_of(fusion, [*arguments[:count], *outputs])
         launch(data)
 
@@ -76,13 +76,13 @@ def test_the_pointwise_kernel_agrees_with_the_interpreter(seed):
     """Both start from cuBLAS's product."""
     workload, _ = sweep.trial("sm80", seed, 1).runs[0]
     fusion, count, layouts = workload.fusion, len(workload.layouts), (*workload.layouts, *workload.output_layouts)
-    spec = kernels.pointwise(library.pointwise_problem(workload), describe_device(0), config.current())
+    spec = kernels.pointwise(fallback.pointwise_problem(workload), describe_device(0), config.current())
     arguments = Tensors(torch.device("cuda", 0)).arguments(workload)
-    library.runner(fusion, layouts, None)(arguments, ())
+    fallback.runner(fusion, layouts, None)(arguments, ())
 
     outputs, raws = zip(*map(guarded, arguments[count:]), strict=True)
     ours = [*arguments[:count], *outputs]
-    run = library.runner(fusion, layouts, loaded(spec))
+    run = fallback.runner(fusion, layouts, loaded(spec))
     assert spec.name in kernels_run_by(run, ours, kernel.data_of(fusion, ours))
     for output, expected in zip(outputs, arguments[count:], strict=True):
         assert_agrees(output, expected.double(), fusion.product)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from cutlass_backend.autotune import cublaslt as contender
 from cutlass_backend.autotune.measure.tensors import Tensors
-from cutlass_backend.runtime import call, cublaslt
+from cutlass_backend.runtime import cublaslt, dispatch
 
 
 def tensor_at(address, dtype, shape, strides):
@@ -102,6 +102,6 @@ def install(monkeypatch, device):
         monkeypatch.setattr(module, "bindings", lambda: library)
     monkeypatch.setattr(cublaslt, "_current_stream", lambda _: 0)
     monkeypatch.setattr(contender, "Tensors", lambda _: Tensors(torch.device("cpu")))
-    monkeypatch.setattr(call, "describe_device", lambda _: device)
+    monkeypatch.setattr(dispatch, "describe_device", lambda _: device)
     monkeypatch.setattr(torch.cuda, "device", lambda _: contextlib.nullcontext())
     return library

@@ -37,7 +37,7 @@ def handle(request):
     time.sleep(0.05)
     os.close(busy)
     (folder / "busy").unlink()
-    return {"microseconds": [microseconds(spec["tiling"]) + i for i in range(len(request["walks"]))]}
+    return {"microseconds": [microseconds(spec["tiling"]) + i for i in range(len(request["orders"]))]}
 
 
 if __name__ == "__main__":

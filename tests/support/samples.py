@@ -9,7 +9,7 @@ from cutlass_backend.ir.fusion import Fusion, Input, Layout, Output, Workload, m
 from cutlass_backend.ir.problem import classify, geometry_of
 from cutlass_backend.ir.product import Form, Product
 from cutlass_backend.ir.reduction import Combine, Reduction
-from cutlass_backend.kernels.spec import STREAM_K, Walk
+from cutlass_backend.kernels.spec import STREAM_K, TileOrder
 
 BF16, F16, F32, I8, E4M3 = DType.BF16, DType.F16, DType.F32, DType.I8, DType.E4M3
 REDUCTIONS = (Reduction(Combine.SUM, over_rows=True), Reduction(Combine.MAX, over_rows=False))
@@ -43,7 +43,7 @@ def specs(family, each, arch=90):
 
 def sample(family, each, splits=1, arch=90):
     spec = next(spec for spec in specs(family, each, arch) if spec.tiling.splits_k == (splits != 1))
-    return Sample(spec, each, Walk(2, True, splits))
+    return Sample(spec, each, TileOrder(2, True, splits))
 
 
 ODD, LONG = (301, 203, 77), (300, 208, 4112)

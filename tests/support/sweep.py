@@ -10,7 +10,7 @@ from cutlass_backend.ir.problem import classify, covers, geometry_of
 from cutlass_backend.ir.product import Form, Product
 from cutlass_backend.ir.reduction import Combine, Reduction
 from cutlass_backend.kernels import FAMILIES
-from cutlass_backend.kernels.spec import STREAM_K, KernelSpec, Walk
+from cutlass_backend.kernels.spec import STREAM_K, KernelSpec, TileOrder
 
 PERIOD = 3  # sizes along a split axis are multiples of it
 
@@ -42,7 +42,7 @@ _SPLIT = {"periodic", "per_sample", "per_head"}
 @dataclass(frozen=True)
 class Trial:
     spec: KernelSpec
-    runs: tuple[tuple[Workload, Walk], ...]
+    runs: tuple[tuple[Workload, TileOrder], ...]
 
 
 BF16, F16, F32, E4M3, E5M2, I8 = DType.BF16, DType.F16, DType.F32, DType.E4M3, DType.E5M2, DType.I8
@@ -148,8 +148,8 @@ def trial(family, seed, launches):
             workloads.append(other)
     tiling = rng.choice(list(FAMILIES[family].tilings(problem, 90)))
     splits = [STREAM_K, 2, 3, 7, STREAM_K, 1] if tiling.splits_k else [1]
-    walks = [Walk(rng.choice([1, 2, 4, 8]), rng.random() < 0.5, splits[i % len(splits)]) for i in range(launches)]
-    return Trial(KernelSpec(family, problem, tiling, fast_math=True), tuple(zip(workloads, walks, strict=True)))
+    orders = [TileOrder(rng.choice([1, 2, 4, 8]), rng.random() < 0.5, splits[i % len(splits)]) for i in range(launches)]
+    return Trial(KernelSpec(family, problem, tiling, fast_math=True), tuple(zip(workloads, orders, strict=True)))
 
 
 LEAN = [("lean", seed, 5) for seed in range(184)]

@@ -33,7 +33,7 @@ class FakeGpu(Gpu):
         self.index, self.device = 0, Device("Fake H100", 90, 132)
         self.uuid, self.bytes_per_microsecond = serial.digest(os.environ["FAKE_GPU"]), 1e6
 
-    def factory(self, binary, workload, walk, options):
+    def factory(self, binary, workload, order, options):
         return lambda _: fake_gpu.microseconds(serial.plain(binary.spec.tiling))
 
     def rehearse(self, factory):

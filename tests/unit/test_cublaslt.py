@@ -19,7 +19,7 @@ from cutlass_backend.ir.fusion import Fusion, Input, Layout, Output, Workload, m
 from cutlass_backend.ir.problem import geometry_of
 from cutlass_backend.ir.product import Product
 from cutlass_backend.kernels.spec import Device
-from cutlass_backend.runtime import call, cublaslt
+from cutlass_backend.runtime import cublaslt, dispatch
 from cutlass_backend.runtime.program import Choice, Program
 from tests.support import fake_cublaslt
 
@@ -66,7 +66,7 @@ def make(tree, dtype=BF16, result=None, sizes=(24, 40, 16), batch=(), majors=(Fa
 def run(workload, tuned=None):
     """Runs a program in which cuBLASLt won, and checks its result."""
     choice = Choice(geometry_of(tuned or workload).sizes, algorithm=TUNED)
-    gemm = call.load(Program(workload.fusion, (choice,), None, config.current()).encode())
+    gemm = dispatch.load(Program(workload.fusion, (choice,), None, config.current()).encode())
     arguments = Tensors(torch.device("cpu")).arguments(workload)
     gemm(*arguments)
     dtype = torch.promote_types(arguments[-1].dtype, torch.float64)
@@ -142,7 +142,7 @@ def test_it_is_told_of_misaligned_tensors(library):
 def test_without_nvmath_a_program_runs_unfused_with_one_warning(monkeypatch, caplog):
     cublaslt.bindings.cache_clear()
     monkeypatch.setitem(sys.modules, "nvmath.bindings", None)
-    monkeypatch.setattr(call, "describe_device", lambda _: None)
+    monkeypatch.setattr(dispatch, "describe_device", lambda _: None)
     run(make(("relu", BIASED)))
     run(make(("relu", BIASED), sizes=(8, 8, 8)))
     assert ["pip install" in record.message for record in caplog.records] == [True]

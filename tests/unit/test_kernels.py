@@ -7,7 +7,7 @@ import torch
 
 from cutlass_backend import config, kernels, serial
 from cutlass_backend.autotune.measure import check
-from cutlass_backend.autotune.measure.screening import check_walks
+from cutlass_backend.autotune.measure.screening import check_orders
 from cutlass_backend.autotune.measure.tensors import Tensors
 from cutlass_backend.codegen.render import flatten, render
 from cutlass_backend.errors import FormatError, LaunchError, UnsupportedError
@@ -16,8 +16,8 @@ from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.fusion import Layout
 from cutlass_backend.ir.problem import Sizes, classify, covers, geometry_of, named_views
 from cutlass_backend.kernels import lean
-from cutlass_backend.kernels.spec import STREAM_K, Binary, Device, KernelSpec, Schedule, Tiling, Walk
-from cutlass_backend.runtime.call import FusedGemm
+from cutlass_backend.kernels.spec import STREAM_K, Binary, Device, KernelSpec, Schedule, TileOrder, Tiling
+from cutlass_backend.runtime.dispatch import FusedGemm
 from cutlass_backend.runtime.program import Choice, Program, decode
 from tests.support import sweep, table
 from tests.support.tuning import workload
@@ -81,21 +81,21 @@ def test_the_check_finds_one_wrong_row():
 
 
 @pytest.mark.parametrize(
-    ("walk", "error", "failure"),
+    ("order", "error", "failure"),
     [
-        (Walk(4), 0, None),
-        (Walk(4), 2**-7, "other bits"),
-        (Walk(splits=2), 2**-7, None),
-        (Walk(splits=STREAM_K), 2**-7, None),
-        (Walk(splits=2), 1, "differ from the reference"),
+        (TileOrder(4), 0, None),
+        (TileOrder(4), 2**-7, "other bits"),
+        (TileOrder(splits=2), 2**-7, None),
+        (TileOrder(splits=STREAM_K), 2**-7, None),
+        (TileOrder(splits=2), 1, "differ from the reference"),
     ],
 )
-def test_only_a_walk_that_divides_k_may_round_differently(walk, error, failure):
+def test_only_an_order_that_divides_k_may_round_differently(order, error, failure):
     each = workload(64, 64, 32)
     a, b, out = Tensors(torch.device("cpu")).arguments(each)
     right = (a @ b).relu()
-    runs = {walk: lambda: out.copy_(right * (1 + error)), Walk(): lambda: out.copy_(right)}
-    found = check_walks(each.fusion, [a, b, out], runs)
+    runs = {order: lambda: out.copy_(right * (1 + error)), TileOrder(): lambda: out.copy_(right)}
+    found = check_orders(each.fusion, [a, b, out], runs)
     assert failure in found if failure else found is None
 
 

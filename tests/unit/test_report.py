@@ -3,11 +3,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from torch._dynamo.utils import counters
 
 from cutlass_backend import reporting
 from cutlass_backend.autotune.task import Trial
-from cutlass_backend.cli import main
 from cutlass_backend.errors import FormatError
 from cutlass_backend.ir.problem import Sizes
 from cutlass_backend.jit.cache import Cache
@@ -64,22 +62,6 @@ def test_identical_layers_and_identical_graphs_all_count(record, tmp_path):
     assert [each["estimated_saving"] for each in (*data["graphs"], data)] == [90, 5, 185]
     (tmp_path / "saved.json").write_text(report.to_json())
     assert reporting.read(tmp_path / "saved.json") == report
-
-
-def test_sizes_tuned_at_run_time_are_shown_and_not_summed(record, tmp_path, capsys):
-    before = dict(counters["inductor"])
-    record(entry(*race(1, 100), place="late"), at_run_time=True)
-    record(entry(*race(2, 100), place="later"), at_run_time=True)
-    assert dict(counters["inductor"]) == before
-    record(entry(*race(70, 100)))
-    report = reporting.report(clear=True)
-    assert ([each.place for each in report], report.saving) == (["fc", "late", "later"], 30)
-    assert [graph["estimated_saving"] for graph in json.loads(report.to_json())["graphs"]] == [30, None]
-    assert len(reporting.report()) == 0
-    main(["explain", "--cache-dir", str(tmp_path)])
-    for shown in (str(report), capsys.readouterr().out):
-        texts = ["Tuned at run time", "later", "1 of 1 GEMMs", "each graph: 30.0 us"]
-        assert ([text for text in texts if text not in shown], "Graph 2" in shown) == ([], False)
 
 
 def test_long_places_and_unknown_sizes_keep_the_table_narrow():

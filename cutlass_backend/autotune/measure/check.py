@@ -9,6 +9,7 @@ from torch import Tensor
 
 from cutlass_backend.ir import interpreter
 from cutlass_backend.ir.fusion import Fusion, product_shape
+from cutlass_backend.ir.operands import Part
 from cutlass_backend.ir.ops import OPS
 from cutlass_backend.ir.reduction import GROUP_ROWS
 
@@ -64,17 +65,20 @@ def _jumps_after_error(fusion: Fusion) -> bool:
 
 
 def _mismatch(fusion: Fusion, arguments: Sequence[Any]) -> str | None:
-    operands, values, written = fusion.split(arguments)
-    operands, outputs = ([x if x.dim() == 3 else x[None] for x in group] for group in (operands, written))
-    shape, device = product_shape(operands[0].shape, operands[1].shape), operands[0].device
+    def batched(tensor: Tensor) -> Tensor:
+        return tensor if tensor.dim() == 3 else tensor[None]
+
+    named = fusion.arguments(arguments)
+    parts, outputs = [part.map(batched) for part in named.parts], [*map(batched, named.outputs)]
+    shape, device = product_shape(parts[0].a.data.shape, parts[0].b.data.shape), outputs[0].device
     inputs = [
         interpreter.spread(read, value, shape, device).expand(shape)
-        for read, value in zip(fusion.inputs, values, strict=True)
+        for read, value in zip(fusion.inputs, named.inputs, strict=True)
     ]
     wrong = torch.zeros(len(outputs), dtype=torch.int64, device=device)
-    for batches, rows in _blocks(shape[0], shape[1], shape[2], max(a.shape[2] for a in operands[::2])):
-        pieces = [x[batches] if index % 2 else x[batches, rows] for index, x in enumerate(operands)]
-        accumulators = interpreter.multiply(fusion.product, pieces, torch.float32)
+    for batches, rows in _blocks(shape[0], shape[1], shape[2], max(part.a.data.shape[2] for part in parts)):
+        pieces = [Part.of(part.a.data[batches, rows], part.b.data[batches]) for part in parts]
+        accumulators = interpreter.accumulate(fusion.product, pieces, torch.float32)
         results = interpreter.evaluate(fusion, accumulators, [value[batches, rows] for value in inputs])
         for index, (output, result) in enumerate(zip(fusion.outputs, results, strict=True)):
             first = rows.start // GROUP_ROWS if output.reduction and output.reduction.over_rows else rows.start

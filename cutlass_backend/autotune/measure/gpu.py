@@ -16,11 +16,11 @@ from cutlass_backend.autotune.measure.screening import Request, Result, bound
 from cutlass_backend.autotune.task import Overhead, RunFactory
 from cutlass_backend.errors import ChildError
 from cutlass_backend.ir.fusion import Workload
-from cutlass_backend.kernels.spec import Binary, Walk
+from cutlass_backend.kernels.spec import Binary, TileOrder
 from cutlass_backend.options import Options
 from cutlass_backend.process import Child, Keeper, writing_temporary_files
 from cutlass_backend.runtime import kernel
-from cutlass_backend.runtime.call import describe_device
+from cutlass_backend.runtime.dispatch import describe_device
 
 _START_SECONDS = 300  # importing torch from a network drive can take minutes
 _LAUNCH_MICROSECONDS = 3
@@ -58,8 +58,8 @@ class Gpu:
     def microseconds(self, overhead: Overhead) -> float:
         return float(overhead.bytes / self.bytes_per_microsecond + overhead.launches * _LAUNCH_MICROSECONDS)
 
-    def factory(self, binary: Binary, workload: Workload, walk: Walk, options: Options) -> RunFactory:
-        return lambda tensors: bound(kernel.load(binary, options, self.index), workload, walk, tensors)
+    def factory(self, binary: Binary, workload: Workload, order: TileOrder, options: Options) -> RunFactory:
+        return lambda tensors: bound(kernel.load(binary, options, self.index), workload, order, tensors)
 
     @contextlib.contextmanager
     def _alone(self) -> Iterator[Rotation]:

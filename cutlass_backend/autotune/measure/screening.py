@@ -20,7 +20,7 @@ from cutlass_backend.ir.fusion import Fusion, Layout, Output, Workload
 from cutlass_backend.ir.problem import geometry_of
 from cutlass_backend.ir.product import Product
 from cutlass_backend.jit.cache import Cache
-from cutlass_backend.kernels.spec import Binary, Walk
+from cutlass_backend.kernels.spec import Binary, TileOrder
 from cutlass_backend.runtime.kernel import Kernel, data_of
 
 _FAULTS = ("illegal", "misaligned", "launch failure", "invalid argument")  # in CUDA errors that a kernel caused
@@ -35,42 +35,42 @@ WARM_UP = Workload(_PLAIN, (Layout((256, 256), (256, 1)), Layout((256, 256), (1,
 class Request:
     binary: Binary
     workload: Workload
-    walks: tuple[Walk, ...]
+    orders: tuple[TileOrder, ...]
     cache_dir: Path
 
 
 @dataclass(frozen=True)
 class Result:
-    microseconds: tuple[float, ...] = ()  # for each walk
+    microseconds: tuple[float, ...] = ()  # for each tile order
     failure: str | None = None
     cacheable: bool = True  # whether the failure is the kernel's fault, and so would recur
     out_of_memory: bool = False
     unloadable: bool = False  # the driver or the system refuses what this toolchain builds
 
 
-def bound(kernel: Kernel, workload: Workload, walk: Walk, tensors: Tensors) -> timing.Run:
-    launch = kernel.bind(workload.fusion, geometry_of(workload), walk)
+def bound(kernel: Kernel, workload: Workload, order: TileOrder, tensors: Tensors) -> timing.Run:
+    launch = kernel.bind(workload.fusion, geometry_of(workload), order)
     return functools.partial(launch, data_of(workload.fusion, tensors.arguments(workload)))
 
 
-def check_walks(fusion: Fusion, arguments: Sequence[Any], runs: Mapping[Walk, timing.Run]) -> str | None:
-    """What is wrong with a kernel, if anything. Walks that leave K whole must give the same bits.
+def check_orders(fusion: Fusion, arguments: Sequence[Any], runs: Mapping[TileOrder, timing.Run]) -> str | None:
+    """What is wrong with a kernel, if anything. Tile orders that leave K whole must give the same bits.
 
-    Walks that split K add in different orders, so each of those is compared with the reference.
+    Tile orders that split K add in different orders, so each of those is compared with the reference.
     """
-    outputs = fusion.split(arguments)[2]
-    first: Walk | None = None
+    outputs = fusion.arguments(arguments).outputs
+    first: TileOrder | None = None
     checked: list[Tensor] = []
-    for walk in sorted(runs, key=lambda walk: walk.splits != 1):
+    for order in sorted(runs, key=lambda order: order.splits != 1):
         check.poison(outputs)
-        runs[walk]()
+        runs[order]()
         if first and all(map(torch.equal, map(check.bits, outputs), checked)):
             continue
-        if first and walk.splits == 1:
-            return f"wrong result: {walk} gives other bits than {first}"
+        if first and order.splits == 1:
+            return f"wrong result: {order} gives other bits than {first}"
         if wrong := check.mismatch(fusion, arguments):
-            return f"{wrong}, with {walk}"
-        first, checked = walk, [check.bits(output).clone() for output in outputs] if len(runs) > 1 else []
+            return f"{wrong}, with {order}"
+        first, checked = order, [check.bits(output).clone() for output in outputs] if len(runs) > 1 else []
     return None
 
 
@@ -114,9 +114,9 @@ class Screener:
             self._rotation.clear()
         arguments = self._rotation.first.arguments(workload)
         kernel = Kernel(request.binary, Cache(request.cache_dir), self._device.index)
-        factories = {walk: functools.partial(bound, kernel, workload, walk) for walk in request.walks}
+        factories = {order: functools.partial(bound, kernel, workload, order) for order in request.orders}
 
-        failure = check_walks(fusion, arguments, {walk: each(self._rotation.first) for walk, each in factories.items()})
-        if failure:
+        runs = {order: factory(self._rotation.first) for order, factory in factories.items()}
+        if failure := check_orders(fusion, arguments, runs):
             return Result(failure=failure)
         return Result(tuple(timing.race(self._rotation.runs([*factories.values()]), rounds=3, round_microseconds=400)))

@@ -1,6 +1,7 @@
 """Random tensors to check and time kernels on."""
 
 import functools
+import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.fusion import Layout, Workload
-from cutlass_backend.ir.product import Form
+from cutlass_backend.ir.operands import Arguments, Part
 
 _FEW = 256  # rows or columns
 _RANGES = {DType.BOOL: (0, 2), DType.I8: (-8, 9)}
@@ -52,25 +53,23 @@ class Tensors:
     def arguments(self, workload: Workload) -> list[Any]:
         """The operands, the inputs and the outputs."""
         fusion, product = workload.fusion, workload.fusion.product
-        operands, inputs, _ = fusion.split(workload.layouts)
-        shares_a = product.form in (Form.GATED, Form.SIBLINGS)
-        requests: list[Request] = []
-        for a, b in zip(operands[::2], operands[1::2], strict=True):
-            requests += [(product.a, a, 1)] * (not (shares_a and requests)) + [(product.b, b, a.shape[-1])]
-        requests += [(read.dtype, layout, 1) for read, layout in zip(fusion.inputs, inputs, strict=True)]
-        requests += [
-            (out.dtype, layout, 1) for out, layout in zip(fusion.outputs, workload.output_layouts, strict=True)
-        ]
-        arguments: list[Any] = self.take(requests)
-        sides = (operands[0].shape[-2], operands[1].shape[-1])
+        layouts = fusion.arguments([*workload.layouts, *workload.output_layouts])
+        lefts: list[Request] = [(product.a, part.a.data, 1) for part in layouts.parts]
+        lefts = lefts[:1] if product.form.shares_a else lefts
+        rights = [(product.b, part.b.data, part.a.data.shape[-1]) for part in layouts.parts]
+        inputs = [(read.dtype, layout, 1) for read, layout in zip(fusion.inputs, layouts.inputs, strict=True)]
+        outputs = [(out.dtype, layout, 1) for out, layout in zip(fusion.outputs, layouts.outputs, strict=True)]
+        tensors = iter(self.take([*lefts, *rights, *inputs, *outputs]))
+        a, b, given, written = ([next(tensors) for _ in group] for group in (lefts, rights, inputs, outputs))
+
+        sides = (a[0].shape[-2], b[0].shape[-1])
         if min(sides) <= min(_FEW, max(sides) // 4):
-            self.streamed_bytes = sum(x.nbytes for x in arguments[: product.operands - shares_a * (product.parts - 1)])
-        for index in range(2, product.operands, 2) if shares_a else ():
-            arguments.insert(index, arguments[0])
-        for index, read in enumerate(fusion.inputs):
-            if read.by_value:
-                arguments[product.operands + index] = 1.5 if read.dtype.is_float else 1
-        return arguments
+            self.streamed_bytes = sum(operand.nbytes for operand in a + b)
+        values = (
+            (1.5 if read.dtype.is_float else 1) if read.by_value else tensor
+            for read, tensor in zip(fusion.inputs, given, strict=True)
+        )
+        return Arguments[Any](tuple(map(Part.of, itertools.cycle(a), b)), tuple(values), tuple(written)).flat()
 
     def _make(self, dtype: DType, layout: Layout, terms: int) -> Tensor:
         offset = 0 if layout.aligned else 1

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from cutlass_backend.autotune.task import Run
+from cutlass_backend.compat import spin
 
 _CYCLES_PER_MICROSECOND = 2000  # at least the clock rate, so that a pause is never too short
 _MAX_REPEATS = 20
@@ -15,7 +16,7 @@ _MAX_REPEATS = 20
 def _enqueue(run: Run, repeats: int, pause: float) -> Callable[[], float]:
     """Starts a timing. The GPU first pauses for `pause` microseconds, so that it will not be waiting for the host."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    torch.cuda._sleep(int(pause * _CYCLES_PER_MICROSECOND))
+    spin(int(pause * _CYCLES_PER_MICROSECOND))
     start.record()
     for _ in range(repeats):
         run()

@@ -15,7 +15,7 @@ from cutlass_backend.inductor.aten.symbolic import bytes_of, expression, shape_o
 from cutlass_backend.inductor.aten.views import base, is_view
 from cutlass_backend.inductor.compat import OpOverload, V, ir, is_contiguous_or_false, lowering
 from cutlass_backend.ir.fusion import Fusion, Half, Output
-from cutlass_backend.runtime import call
+from cutlass_backend.runtime import dispatch
 from cutlass_backend.runtime.program import decode
 
 # `tensors` are the operands and the inputs that are tensors. `numbers` are the inputs at the positions `number_slots`.
@@ -25,7 +25,7 @@ _ARGUMENTS = "(Tensor[] tensors, Scalar[] numbers, int[] number_slots, str progr
 _library.define(f"gemm{_ARGUMENTS} -> Tensor")
 _library.define(f"gemm_multi{_ARGUMENTS} -> Tensor[]")
 
-_shared = functools.cache(call.load)
+_shared = functools.cache(dispatch.load)
 
 
 def _allocated(fusion: Fusion) -> list[Output]:
@@ -51,13 +51,13 @@ def _result(outputs: list[Any]) -> Any:
 
 
 def _fake(tensors: list[Tensor], numbers: list[Any], number_slots: list[int], program: str) -> Any:
-    return _result(call.allocate_outputs(decode(program).fusion, tensors))
+    return _result(dispatch.allocate_outputs(decode(program).fusion, tensors))
 
 
 def _run(tensors: list[Tensor], numbers: list[Any], number_slots: list[int], program: str) -> Any:
     gemm = _shared(program)
-    outputs = call.allocate_outputs(gemm.program.fusion, tensors)
-    gemm(*_merge(tensors, numbers, number_slots), *call.as_outputs(gemm.program.fusion, outputs))
+    outputs = dispatch.allocate_outputs(gemm.program.fusion, tensors)
+    gemm(*_merge(tensors, numbers, number_slots), *dispatch.as_outputs(gemm.program.fusion, outputs))
     return _result(outputs)
 
 
@@ -84,7 +84,7 @@ class _Launch(ir.ExternKernelOut):
         root = wrapper
         while hasattr(root, "parent_wrapper"):
             root = root.parent_wrapper
-        root.add_import_once(f"from {call.__name__} import load as cutlass_backend_load")
+        root.add_import_once(f"from {dispatch.__name__} import load as cutlass_backend_load")
         root.add_import_once(f"{name} = cutlass_backend_load({self._program!r}, fixed={fixed})")
 
         references = [x.codegen_reference() for x in self.inputs]  # type: ignore[union-attr]

@@ -30,7 +30,7 @@ from cutlass_backend.ir.product import Form
 from cutlass_backend.kernels import FAMILIES
 from cutlass_backend.kernels.spec import DEFAULT_ARCH
 from cutlass_backend.options import Options
-from cutlass_backend.runtime.call import describe_device
+from cutlass_backend.runtime.dispatch import describe_device
 
 _WORTH_TUNING = 2**30  # multiply-adds
 _LARGE_OPERAND = 2**23  # elements: reading them takes as long, however few rows the other operand has

@@ -35,7 +35,7 @@ class Collective(Family):
 
     configure = staticmethod(config.configure)
     estimate = staticmethod(hopper_model.estimate)
-    walks = staticmethod(hopper_model.walks)
+    tile_orders = staticmethod(hopper_model.tile_orders)
 
     def runs_on(self, arch: int) -> bool:
         return arch == hopper.ARCH

@@ -10,7 +10,7 @@ from cutlass_backend.ir.problem import OperandLayout, Problem, Sizes
 from cutlass_backend.ir.product import Product
 from cutlass_backend.kernels.family import Family, Shortlist
 from cutlass_backend.kernels.sm80 import config
-from cutlass_backend.kernels.spec import Device, Schedule, Tiling, Walk
+from cutlass_backend.kernels.spec import Device, Schedule, TileOrder, Tiling
 from cutlass_backend.version import TEMPLATES
 
 _PRODUCTS = {
@@ -81,12 +81,14 @@ class Sm80(Family):
         epilogue = m * n / 64 * (2 + len(problem.epilogue.ops) + len(problem.inputs) + len(problem.outputs))
         return 2000 + math.ceil(sizes.batch * math.prod(tiling.grid(sizes)) / device.sm_count) * (main_loop + epilogue)
 
-    def walks(self, problem: Problem, sizes: Sizes, tiling: Tiling, device: Device) -> list[Walk]:
+    def tile_orders(self, problem: Problem, sizes: Sizes, tiling: Tiling, device: Device) -> list[TileOrder]:
         rows, columns = tiling.grid(sizes)
         if rows * columns <= device.sm_count:
-            return [Walk()]
+            return [TileOrder()]
         sides = ((True, rows), (False, columns))
-        return [Walk(swizzle, along_n) for along_n, breadth in sides for swizzle in (1, 4, 8) if swizzle <= breadth]
+        return [
+            TileOrder(swizzle, along_n) for along_n, breadth in sides for swizzle in (1, 4, 8) if swizzle <= breadth
+        ]
 
 
 FAMILY = Sm80()

@@ -28,7 +28,7 @@ constexpr int kStreamK = 0;
 // N, or for a sum K, is the total of the parts' extents.
 struct Work {
   int batch, m, n, k;
-  int swizzle;  // tiles in one band of the walk over the output
+  int swizzle;  // the thickness of a band, in tiles: see tile_order.cuh
   int along_n;  // whether the bands run along N, or along M
   int splits;   // the pieces into which each tile of the last wave is cut along K, or kStreamK
   int extents[kMaxParts];

@@ -5,7 +5,7 @@
 
 #include <cutlass_backend/lean/arch.cuh>
 #include <cutlass_backend/lean/geometry.cuh>
-#include <cutlass_backend/walk.cuh>
+#include <cutlass_backend/tile_order.cuh>
 
 namespace cutlass_backend::lean {
 
@@ -34,7 +34,7 @@ struct Scheduler {
   // At a ragged edge a block's tile may lie wholly outside. It is computed all the same, from TMA's zero fill,
   // because its neighbour needs its half of the multicast.
   CB_DEVICE Origin locate(unsigned index) const {
-    auto [batch, row, column] = walk(work, division, index);
+    auto [batch, row, column] = nth_tile(work, division, index);
     int part = 0;
     if constexpr (G::kForm == Form::kSiblings) {
 #pragma unroll

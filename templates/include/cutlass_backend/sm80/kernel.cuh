@@ -4,7 +4,7 @@
 #include <cutlass_backend/math.cuh>
 #include <cutlass_backend/sm80/parts.cuh>
 #include <cutlass_backend/sm80/visitor.cuh>
-#include <cutlass_backend/walk.cuh>
+#include <cutlass_backend/tile_order.cuh>
 
 namespace cutlass_backend::sm80 {
 
@@ -42,7 +42,7 @@ class Kernel {
 
     wait_for_previous_kernel();
     for (unsigned tile = blockIdx.x; tile < division.whole; tile += gridDim.x) {
-      const Cell cell = walk(work, division, tile);
+      const Cell cell = nth_tile(work, division, tile);
       const int row = cell.row * Config::kTileM, column = cell.column * Config::kTileN;
       const auto a = operand<typename Mma::IteratorA, Config::kAKMajor>(arguments.slots[0].bound, cell.batch,
                                                                         {work.m, work.k}, {row, 0});

@@ -16,8 +16,8 @@ from cutlass_backend.ir.fusion import Fusion, Half, Input, Layout, Output, Workl
 from cutlass_backend.ir.problem import classify, geometry_of
 from cutlass_backend.ir.product import Form, Product
 from cutlass_backend.ir.reduction import Combine, Reduction
-from cutlass_backend.kernels.spec import Binary, Device, Walk
-from cutlass_backend.runtime import call, library
+from cutlass_backend.kernels.spec import Binary, Device, TileOrder
+from cutlass_backend.runtime import dispatch, fallback
 from cutlass_backend.runtime.program import Choice, Program
 from tests.support import tuning
 from tests.support.fake_cublaslt import tensor_at
@@ -61,12 +61,12 @@ def variants(types, form, outputs, op="add"):
 
 def arguments_of(workload):
     given = Tensors(torch.device("cpu")).arguments(workload)[: len(workload.layouts)]
-    return given, call.as_outputs(workload.fusion, call.allocate_outputs(workload.fusion, given))
+    return given, dispatch.as_outputs(workload.fusion, dispatch.allocate_outputs(workload.fusion, given))
 
 
 def assert_right(workload):
     given, outputs = arguments_of(workload)
-    call.FusedGemm(Program(workload.fusion, (), None, config.current()))(*given, *outputs)
+    dispatch.FusedGemm(Program(workload.fusion, (), None, config.current()))(*given, *outputs)
     dtype = torch.promote_types(workload.fusion.product.accumulator.native, torch.float64)
     for output, exact in zip(outputs, interpreter.run(workload.fusion, given, dtype), strict=True):
         assert output.shape == exact.shape
@@ -97,10 +97,10 @@ class Pointwise:
     """Reads the products as the kernel does, with a unit stride along each row."""
 
     def __init__(self, workload):
-        self.spec = kernels.pointwise(library.pointwise_problem(workload), H100, config.current())
+        self.spec = kernels.pointwise(fallback.pointwise_problem(workload), H100, config.current())
         self.products, self.strides = [], set()
 
-    def bind(self, fusion, geometry, walk):
+    def bind(self, fusion, geometry, order):
         sizes, view, product = geometry.sizes, geometry.views[0], self.spec.problem.product
         shape, strides = (sizes.batch, sizes.m, sizes.n), (view.batch.stride, view.row.stride, 1)
         self.strides.add(geometry.views[2 + len(fusion.inputs)].column.stride if sizes.n > 1 else 1)
@@ -119,11 +119,11 @@ def test_the_pointwise_kernel_gets_the_products(types, form):
     for outputs in OUTPUTS:
         for workload in variants(types, form, outputs, "sub"):  # cuBLAS would add a bias itself
             if any(output.reduction for output in workload.fusion.outputs):
-                assert library.pointwise_problem(workload) is None
+                assert fallback.pointwise_problem(workload) is None
                 continue
             kernel, (given, written) = Pointwise(workload), arguments_of(workload)
             arguments = [*given, *written]
-            run = library.runner(workload.fusion, [*map(call.layout_of, arguments)], kernel)
+            run = fallback.runner(workload.fusion, [*map(dispatch.layout_of, arguments)], kernel)
             run(arguments, [tensor.data_ptr() for tensor in arguments])
             product, by_columns = workload.fusion.product, outputs == "column-major" and form[0] is not Form.GATED
             exact = interpreter.accumulate(product, product.group(given), torch.float64)
@@ -137,9 +137,9 @@ def test_parts_that_do_not_fit_together_are_an_error():
         workload = make(Product(BF16, BF16, form, 2), OUTPUTS["row-major"])
         given, _ = arguments_of(workload)
         given[place] = torch.zeros(shape, dtype=torch.bfloat16)
-        outputs = call.allocate_outputs(workload.fusion, given)
+        outputs = dispatch.allocate_outputs(workload.fusion, given)
         with pytest.raises(LaunchError, match="differ in shape"):
-            call.FusedGemm(Program(workload.fusion, (), None, config.current()))(*given, *outputs)
+            dispatch.FusedGemm(Program(workload.fusion, (), None, config.current()))(*given, *outputs)
 
 
 def test_k_stays_split_only_where_that_is_of_use():
@@ -147,8 +147,8 @@ def test_k_stays_split_only_where_that_is_of_use():
     geometry = geometry_of(tuned)
     problem, options = classify(tuned.fusion, geometry), config.current(allow_kernels="128x128_1x1_cooperative_splitk")
     (spec,) = kernels.candidates("lean", problem, geometry.sizes, H100, options)
-    walk = kernels.FAMILIES["lean"].walks(spec.problem, geometry.sizes, spec.tiling, H100)[0]
-    program = Program(tuned.fusion, (Choice(geometry.sizes, Binary(spec, "", ""), walk),), None, options)
+    order = kernels.FAMILIES["lean"].tile_orders(spec.problem, geometry.sizes, spec.tiling, H100)[0]
+    program = Program(tuned.fusion, (Choice(geometry.sizes, Binary(spec, "", ""), order),), None, options)
     sizes = [replace(geometry.sizes, m=120), replace(geometry.sizes, k=64), replace(geometry.sizes, m=66 * 128)]
-    assert walk.splits != 1
-    assert [program.choose(problem, each, H100).walk for each in sizes] == [walk, Walk(), Walk()]
+    assert order.splits != 1
+    assert [program.choose(problem, each, H100).order for each in sizes] == [order, TileOrder(), TileOrder()]

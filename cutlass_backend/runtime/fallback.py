@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cutlass_backend.compat import int_mm, scaled_mm
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.ir import interpreter
 from cutlass_backend.ir.dtypes import DType
@@ -17,7 +18,7 @@ from cutlass_backend.ir.fusion import Fusion, Input, Layout, Workload, matrix_st
 from cutlass_backend.ir.operands import Part, flatten
 from cutlass_backend.ir.problem import Geometry, Problem, classify, covers, matrix_view, measure, named_views
 from cutlass_backend.ir.product import Product
-from cutlass_backend.kernels.spec import Walk
+from cutlass_backend.kernels.spec import TileOrder
 from cutlass_backend.runtime.kernel import Kernel
 
 # Takes the operands, the inputs and the outputs: as they are, and as a Launch takes them.
@@ -44,10 +45,10 @@ def _multiply(product: Product, a: Tensor, b: Tensor, out: Tensor) -> Tensor:
     elif product.a.bits == 8 and not out.is_contiguous():
         return out.copy_(_multiply(product, a, b, out.new_empty(out.shape)))
     elif product.a is DType.I8:
-        return torch._int_mm(a, b, out=out)
+        return int_mm(a, b, out=out)
     elif product.a.is_fp8:
         one = out.new_ones(())
-        return torch._scaled_mm(a, b, one, one, None, None, out.dtype, product.fast_accumulation, out=out)
+        return scaled_mm(a, b, one, one, None, None, out.dtype, product.fast_accumulation, out=out)
     return torch.mm(a, b, out=out) if a.dim() == 2 else torch.bmm(a, b, out=out)
 
 
@@ -135,7 +136,7 @@ def _with_kernel(fusion: Fusion, layouts: Sequence[Layout], kernel: Kernel) -> R
     # The kernel takes the products in the slots of one part: the first as `a`, and a gate's second as `b`.
     views = replace(named_views(after, geometry), parts=(Part.of(view, view),)).flat()
     alone = Geometry(replace(geometry.sizes, n=view.columns), tuple(views), False, (view.columns,))
-    launch = kernel.bind(replace(fusion, product=fusion.product.single), alone, Walk())
+    launch = kernel.bind(replace(fusion, product=fusion.product.single), alone, TileOrder())
     accumulators, first_input = _accumulators(fusion, layouts), fusion.product.tensor_count
     in_slots = operator.itemgetter(*flatten([Part.of(0, -1)]))
 

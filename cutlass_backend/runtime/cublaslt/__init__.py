@@ -13,12 +13,13 @@ from typing import Any
 
 import torch
 
+from cutlass_backend.compat import raw_stream_getter
 from cutlass_backend.errors import LaunchError, ToolchainError, UnsupportedError
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.fusion import ALIGNMENT, Fusion, Layout
 from cutlass_backend.ir.problem import Axis, View, measure, named_views
+from cutlass_backend.runtime.cublaslt.recipe import recipe_for
 from cutlass_backend.runtime.kernel import Launch
-from cutlass_backend.runtime.recipe import recipe_for
 
 NAME = "cublaslt"
 
@@ -213,4 +214,4 @@ _attributes = threading.Lock()  # a call's bias is an attribute of a plan that a
 
 
 def _current_stream(device: torch.device) -> int:
-    return torch._C._cuda_getCurrentRawStream(device.index)
+    return raw_stream_getter()(device.index)

@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cutlass_backend.compat import sm_carveout
 from cutlass_backend.errors import CutlassBackendError, LaunchError, ToolchainError, UnsupportedError, log, warn_once
 from cutlass_backend.ir.fusion import ALIGNMENT, Fusion, Half, Layout, multiplied_shapes, product_shape
 from cutlass_backend.ir.operands import Arguments, Part
 from cutlass_backend.ir.problem import classify, measure
 from cutlass_backend.ir.product import Product
 from cutlass_backend.kernels.spec import Binary, Device
-from cutlass_backend.runtime import cublaslt, kernel, library
+from cutlass_backend.runtime import cublaslt, fallback, kernel
+from cutlass_backend.runtime.fallback import Runner
 from cutlass_backend.runtime.kernel import Kernel, Launch, data_of
-from cutlass_backend.runtime.library import Runner
 from cutlass_backend.runtime.program import Program, decode
 
 _REMEMBERED_SHAPES = 4096
@@ -27,7 +28,7 @@ _shape = operator.attrgetter("shape")
 
 def describe_device(index: int) -> Device:
     properties = torch.cuda.get_device_properties(index)
-    sm_count = kernel.usable_sms(properties.multi_processor_count, kernel.sm_carveout())
+    sm_count = kernel.usable_sms(properties.multi_processor_count, sm_carveout())
     return Device(properties.name, properties.major * 10 + properties.minor, sm_count)
 
 
@@ -149,13 +150,13 @@ class FusedGemm:
                 return cublaslt.Matmul(fusion, layouts, device).bind(choice.algorithm), None
             if choice and choice.binary and (chosen := kernels[choice.binary]):
                 log.debug("%s runs %s", geometry.sizes, chosen.spec.name)
-                return chosen.bind(fusion, geometry, choice.walk), None
+                return chosen.bind(fusion, geometry, choice.order), None
             log.debug("%s goes to cuBLAS: no kernel was tuned for a call like it", geometry.sizes)
         except UnsupportedError as error:
             log.debug("a call goes to cuBLAS: %s", error)
         except ToolchainError as error:
             warn_once(f"a GEMM that was tuned for cuBLASLt runs unfused: {error}")
-        return None, library.runner(fusion, layouts, kernels[program.pointwise] if program.pointwise else None)
+        return None, fallback.runner(fusion, layouts, kernels[program.pointwise] if program.pointwise else None)
 
     def _load(self, binary: Binary, device: int) -> Kernel | None:
         try:

@@ -1,4 +1,4 @@
-// The order in which tiles are computed. The walk cuts the output into bands `swizzle` tiles thick and follows them
+// The order in which tiles are computed. The output is cut into bands `swizzle` tiles thick, which are followed
 // back and forth, so that tiles in flight at one time share most of their operands in L2.
 #pragma once
 
@@ -12,7 +12,7 @@ struct Cell {
   int batch, row, column;
 };
 
-CB_DEVICE Cell walk(const Work& work, const Division& division, unsigned index) {
+CB_DEVICE Cell nth_tile(const Work& work, const Division& division, unsigned index) {
   const unsigned rows = division.rows, columns = division.columns;
   const unsigned batch = index / (rows * columns), tile = index - batch * rows * columns;
   const unsigned length = work.along_n ? columns : rows, breadth = work.along_n ? rows : columns;

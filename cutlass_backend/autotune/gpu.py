@@ -1,1 +1,0 @@
-from cutlass_backend.autotune.measure.gpu import Gpu as Gpu  # alias

@@ -1,0 +1,22 @@
+"""The private names of torch that we use, apart from the compiler's, which are in `inductor/compat.py`."""
+
+from collections.abc import Callable
+
+import torch
+from torch._dynamo.utils import counters
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+__all__ = ["counters", "unset_fake_temporarily"]
+
+int_mm, scaled_mm = torch._int_mm, torch._scaled_mm
+
+# Keeps the current stream busy for a number of clock cycles.
+spin: Callable[[int], None] = torch.cuda._sleep
+
+# How many SMs torch has been told to leave free, for communication say, or None. It can change between two calls.
+sm_carveout: Callable[[], int | None] = torch._C._get_sm_carveout_experimental
+
+
+def raw_stream_getter() -> Callable[[int], int]:
+    """A function from a device's index to its current stream's handle. Only CUDA builds of torch have it."""
+    return torch._C._cuda_getCurrentRawStream
