@@ -1,6 +1,7 @@
 """Describes a GEMM and its fate for the report."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -14,24 +15,33 @@ from cutlass_backend.reporting import Entry
 _TORCH = str(Path(torch.__file__).parent)
 
 
-def _place(node: Node) -> str:
-    """Such as `blocks.0.mlp.fc1 (model.py:42)`."""
+def _module(node: Node) -> str:
+    """Such as `blocks.0.mlp.fc1`, or the node's name if it is in no module."""
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
     path = [*stack.values()][-1][0] if stack else ""
     module = re.sub(r"\._modules\['(.*?)'\]", r".\1", path)
-    module = re.sub(r"^L\['(self|fn|args'\]\[0)'?\]\.?|^L\['(.*?)'\]", r"\2", module)
+    return re.sub(r"^L\['(self|fn|args'\]\[0)'?\]\.?|^L\['(.*?)'\]", r"\2", module) or node.name
+
+
+def _place(gemms: Sequence[Node]) -> str:
+    """Such as `blocks.0.attention.q, k, v (model.py:42)`. A module in the same parent as the first is abbreviated."""
+    node, (first, *others) = gemms[0], dict.fromkeys(map(_module, gemms))
+    modules = ", ".join([first, *(other.removeprefix(first.rpartition(".")[0] + ".") for other in others)])
     frames = re.findall(r'File "(.*?)", line (\d+)', node.meta.get("stack_trace") or "")
     lines = [f"({Path(file).name}:{line})" for file, line in frames if not file.startswith(_TORCH)]
     backward = node.meta.get("partitioner_tag") == "is_backward" or "fwd_nn_module_stack" in node.meta
-    return " ".join(filter(None, [module or node.name, "backward" * backward, *lines[-1:]]))
+    return " ".join(filter(None, [modules, "backward" * backward, *lines[-1:]]))
 
 
 def describe(plan: GemmPlan, decision: Decision) -> Entry:
     variant = plan.task.variants[decision.variant or 0] if plan.task else None
+    inputs = map(value_of, plan.gemm.all_input_nodes)
     return Entry(
-        place=_place(plan.gemm),
+        place=_place(plan.layouts[0].region.group.gemms if plan.layouts else [plan.gemm]),
         op=str(plan.gemm.target).split(".")[1],
-        dtype=str(value_of(plan.gemm.all_input_nodes[0]).dtype).removeprefix("torch."),
+        dtype=next((str(value.dtype) for value in inputs if isinstance(value, torch.Tensor)), "").removeprefix(
+            "torch."
+        ),
         sizes=plan.sizes,
         expression=str(variant.workloads[0].fusion.epilogue) if variant else None,
         winner=next((choice.winner for choice in decision.choices if choice.winner), INDUCTOR),

@@ -94,7 +94,7 @@ def bytes_of(tensor: Any, values: Values | None = None) -> int:
     return total
 
 
-def solve(size: Any, wanted: int, values: Values) -> dict[sympy.Symbol, Any]:
+def solve(size: Any, wanted: int, values: Values, within_guards: bool = False) -> dict[sympy.Symbol, Any]:
     """`values`, extended so that `size` comes as close to `wanted` as one more symbol can bring it."""
     free = sorted(getattr(expression(size), "free_symbols", set()) - values.keys(), key=str)
     if not free:
@@ -103,4 +103,5 @@ def solve(size: Any, wanted: int, values: Values) -> dict[sympy.Symbol, Any]:
     symbol = max(free, key=lambda name: traced[name])  # the largest factor gives the finest steps
     at_one, at_two = (concrete(size, {**values, symbol: sympy.Integer(n)}) for n in (1024, 2048))
     slope = max((at_two - at_one) / 1024, 1e-9)
-    return {**values, symbol: sympy.Integer(max(2, round(1024 + (wanted - at_one) / slope)))}
+    value = max(2, round(1024 + (wanted - at_one) / slope))
+    return {**values, symbol: sympy.Integer(min(value, compat.upper_bound(size, symbol)) if within_guards else value)}

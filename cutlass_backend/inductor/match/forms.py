@@ -14,7 +14,7 @@ from cutlass_backend.inductor.aten.gemms import GEMM_OPS, operands, product_of
 from cutlass_backend.inductor.aten.symbolic import SYMBOLIC, expression, same_shape, shape_of, strides_of, value_of
 from cutlass_backend.inductor.aten.views import RESHAPES, is_view
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
-from cutlass_backend.inductor.graph.graph_info import GraphInfo
+from cutlass_backend.inductor.graph.graph_info import GraphInfo, is_generated
 from cutlass_backend.inductor.graph.index_map import piece_of
 from cutlass_backend.inductor.graph.pending_view import Argument
 from cutlass_backend.inductor.graph.region import Rules
@@ -70,6 +70,17 @@ def _sums_above(gemm: Node) -> list[Node]:
     return path
 
 
+def _may_meet(first: Node, second: Node) -> bool:
+    """False if no op that Inductor generates can depend on both products. It spares the matcher hopeless groups."""
+    reached = []
+    for gemm in (first, second):
+        below = [gemm]
+        for node in itertools.islice(below, _REACH):  # it grows as it is walked
+            below += [x for x in itertools.islice(node.users, _REACH) if is_generated(x)]
+        reached.append(below)
+    return any(len(below) > _REACH for below in reached) or not set(reached[0]).isdisjoint(reached[1])
+
+
 def _gate(gemms: tuple[Node, ...], a: Argument, first: Argument, second: Argument) -> GemmGroup:
     product = replace(product_of(gemms[-1]), form=Form.GATED, parts=2)
     return GemmGroup(product, gemms, (Part.of(a, first), Part.of(a, second)))
@@ -79,11 +90,15 @@ class Forms:
     def __init__(self, gemms: Iterable[Node], info: GraphInfo) -> None:
         self._info, self.numbers = info, value_numbers(info)
         self._neighbours: dict[Node, list[Node]] = {}  # for each GEMM, the last few before it that have the same A
-        by_operand = defaultdict[Hashable, list[Node]](list)
+        self._by_operand = defaultdict[Node, list[Node]](list)
         for gemm in (node for node in gemms if node.target in GEMM_OPS):
-            earlier = by_operand[self.numbers[operands(gemm)[0]]]
+            earlier = self._by_operand[self.numbers[operands(gemm)[0]]]
             self._neighbours[gemm] = earlier[: -MAX_PARTS - 1 : -1]
             earlier.append(gemm)
+
+    def sharing_a(self, gemm: Node) -> list[Node]:
+        """The GEMMs that have this one's A, or the first few of them."""
+        return self._by_operand[self.numbers[operands(gemm)[0]]][:_REACH]
 
     def ending_in(self, gemm: Node, rules: Rules) -> Iterator[GemmGroup]:
         """The groups whose last GEMM this is. The matcher then checks that their products fit into one epilogue."""
@@ -129,7 +144,7 @@ class Forms:
     def _gated(self, gemm: Node) -> Iterator[GemmGroup]:
         """`f(a @ b, a @ c)`."""
         for other in self._neighbours[gemm]:
-            if self._can_join(other, gemm) and product_of(other) == product_of(gemm):
+            if self._can_join(other, gemm) and product_of(other) == product_of(gemm) and _may_meet(other, gemm):
                 a, first = operands(other)
                 yield _gate((other, gemm), a, first, operands(gemm)[1])
 

@@ -7,11 +7,20 @@ from cutlass_backend.errors import log
 from cutlass_backend.inductor.plan.gemm_plan import GemmPlan
 
 
-def _speedup_of_all(decisions: Sequence[Decision]) -> float:
-    """Over Inductor. The clock drifts between races, so their times are not compared: they only weigh each ratio."""
-    theirs = [next((t.microseconds for t in d.trials if t.contender == INDUCTOR), None) or 1 for d in decisions]
-    speedups = [d.speedup or 1 if d.variant is not None else 1 for d in decisions]
-    return sum(theirs) / sum(time / speedup for time, speedup in zip(theirs, speedups, strict=True))
+def _inductors_time(decision: Decision) -> float:
+    return next((trial.microseconds for trial in decision.trials if trial.contender == INDUCTOR), None) or 0
+
+
+def _speedup_of_all(decisions: Sequence[Decision], alternative: Decision) -> float:
+    """Over Inductor. The clock drifts between races, so their times only weigh each race's own ratio.
+
+    A GEMM that was too small for a race has no time. The alternative's race then gives the total.
+    """
+    times = [_inductors_time(decision) for decision in decisions]
+    total = sum(times) if all(times) else max(sum(times), _inductors_time(alternative))
+    taken = [(time, each) for time, each in zip(times, decisions, strict=True) if each.variant is not None]
+    saved = sum(time * (1 - 1 / (decision.speedup or 1)) for time, decision in taken)
+    return total / (total - saved) if total else 1
 
 
 def keep_best(decided: dict[GemmPlan, Decision]) -> dict[GemmPlan, Decision]:
@@ -19,7 +28,7 @@ def keep_best(decided: dict[GemmPlan, Decision]) -> dict[GemmPlan, Decision]:
     dropped: set[GemmPlan] = set()
     for plan, decision in decided.items():
         if others := [other for other in plan.instead_of if other in decided]:
-            theirs = _speedup_of_all([decided[other] for other in others])
+            theirs = _speedup_of_all([decided[other] for other in others], decision)
             wins = decision.variant is not None and (decision.speedup is None or decision.speedup >= theirs * MARGIN)
             log.debug(
                 "%s: a speedup of %s with the alternative, and of %.3f without", plan.gemm, decision.speedup, theirs

@@ -1,75 +1,51 @@
 """Turns each GEMM of a graph into a task for the tuner, or into a reason to leave it alone."""
 
+import contextlib
+import functools
 import importlib.util
+from collections.abc import Sequence
 from dataclasses import replace
 
-from torch import Tensor
 from torch.fx import Graph, Node
 
 from cutlass_backend.autotune.task import INDUCTOR, Task
 from cutlass_backend.errors import UnsupportedError, log
-from cutlass_backend.inductor.aten import symbolic
 from cutlass_backend.inductor.aten.gemms import is_gemm_like, operands
 from cutlass_backend.inductor.aten.symbolic import Values, concrete, is_static, value_of
 from cutlass_backend.inductor.compat import inductor_config
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.graph_info import GraphInfo, wants_eager
-from cutlass_backend.inductor.graph.pending_view import Argument
 from cutlass_backend.inductor.graph.region import Rules
 from cutlass_backend.inductor.match import placement
 from cutlass_backend.inductor.match.casts import with_cast
 from cutlass_backend.inductor.match.forms import Forms
 from cutlass_backend.inductor.match.matcher import Match, Matcher
-from cutlass_backend.inductor.plan import siblings
+from cutlass_backend.inductor.plan import siblings, sizes
 from cutlass_backend.inductor.plan.contenders import Contenders
 from cutlass_backend.inductor.plan.gemm_plan import GemmPlan
+from cutlass_backend.inductor.plan.layouts import LayoutChoice
 from cutlass_backend.inductor.plan.variants import Variants
 from cutlass_backend.inductor.settings import TorchSettings
-from cutlass_backend.ir.problem import Sizes, joined, part_sizes, sizes_of
+from cutlass_backend.ir.problem import geometry_of, sizes_of
 from cutlass_backend.ir.product import Form
 from cutlass_backend.kernels import FAMILIES
 from cutlass_backend.kernels.spec import DEFAULT_ARCH
 from cutlass_backend.options import Options
 from cutlass_backend.runtime.dispatch import describe_device
 
-_WORTH_TUNING = 2**30  # multiply-adds
-_LARGE_OPERAND = 2**23  # elements: reading them takes as long, however few rows the other operand has
-_FILLS_A_GPU = 2**22  # output elements: about two waves of tiles
 
-
-def _sizes_to_tune(a: Tensor, b: Tensor, options: Options) -> list[Values]:
-    """Values for the symbols in a GEMM's sizes, one set for each distinct size."""
-    dims = {"batch": a.shape[0] if a.dim() == 3 else 1, "m": a.shape[-2], "n": b.shape[-1], "k": a.shape[-1]}
-    distinct: dict[tuple[int, ...], Values] = {}
-    for wanted in options.tune_sizes:
-        values: Values = {}
-        for name, size in dims.items():
-            if target := getattr(wanted, name):
-                values = symbolic.solve(size, target, values)
-        distinct.setdefault(tuple(concrete(size, values) for size in dims.values()), values)
-    return list(distinct.values()) or [{}]
-
-
-def _sizes_at(group: GemmGroup, values: Values) -> Sizes:
-    def shape(operand: Argument) -> list[int]:
-        return [concrete(size, values) for size in value_of(operand).shape]
-
-    return joined([part_sizes(part.map(shape)) for part in group.parts], group.product.form)[0]
-
-
-def _check_size(sizes: Sizes, options: Options) -> None:
-    least = _WORTH_TUNING if options.min_gemm_size is None else options.min_gemm_size
-    streams = options.min_gemm_size is None and sizes.batch * max(sizes.m, sizes.n) * sizes.k >= _LARGE_OPERAND
-    if sizes.volume < least and not streams:
-        raise UnsupportedError(f"B*M*N*K = {sizes.volume} is below min_gemm_size = {least}")
-
-
-def _wins_untimed(match: Match, sizes: Sizes) -> bool:
-    """Whether fusing surely saves a whole pass over memory, on a GEMM that is large enough to run well."""
+def _saves_a_pass(match: Match) -> bool:
+    """Whether Inductor would need a kernel of its own for the epilogue. cuBLAS adds a bias for nothing."""
     fusion = match.whole.fusion
-    saves_a_pass = fusion.epilogue.ops not in ([], ["add"]) or any(read.is_full for read in fusion.inputs)
-    neighbour_helps = len(match.baseline.members) < len(match.whole.members)
-    return saves_a_pass and not neighbour_helps and sizes.batch * sizes.m * sizes.n >= _FILLS_A_GPU
+    has_work = fusion.epilogue.ops not in ([], ["add"]) or any(read.is_full for read in fusion.inputs)
+    return has_work and len(match.baseline.members) == len(match.whole.members)
+
+
+def _fits(match: Match, values: Values) -> bool:
+    """False if an input's length has a symbol of its own, which these values leave behind."""
+    with contextlib.suppress(UnsupportedError):
+        return bool(geometry_of(LayoutChoice("", match.whole, match.whole.fusion).workload(values)))
+    return False
 
 
 class _Planner:
@@ -102,7 +78,6 @@ class _Planner:
             raise UnsupportedError("batch_invariant is on, and which kernel is faster depends on the number of rows")
         if plan.sizes.volume == 0:
             raise UnsupportedError("the GEMM is empty")
-        plan.tuned_at = _sizes_to_tune(a, b, options)
 
         if not group.product.a.in_kernels:
             if "cublaslt" not in options.contenders or not importlib.util.find_spec("nvmath"):
@@ -119,14 +94,37 @@ class _Planner:
                 log.debug("%s are not %s: %s", joint.gemms, joint.product.form.name.lower(), error)
         return self._take(plan, group, rules)
 
+    def _calls_to_tune(self, gemm: Node, group: GemmGroup) -> list[Values]:
+        """Raises UnsupportedError if none is large enough, even with the GEMM's siblings and a pass saved."""
+        options = self._options
+        siblings = self.forms.sharing_a(gemm) if Form.SIBLINGS in self._rules.forms else []
+        launch_at = functools.partial(sizes.launch_sizes, group, siblings)
+        calls = sizes.named_calls(gemm, options.tune_sizes)
+        calls = calls or [{}, *(sizes.large_call(gemm, launch_at) if self.contenders(gemm).raced else [])]
+        judged_at = launch_at if options.min_gemm_size is None else functools.partial(sizes.sizes_at, group)
+        reasons = [sizes.why_too_small(judged_at(values), options, saves_a_pass=True) for values in calls]
+        if all(reasons):
+            raise UnsupportedError(self._why_too_small(group, calls, saves_a_pass=False))
+        return [values for values, reason in zip(calls, reasons, strict=True) if options.tune_sizes or not reason]
+
+    def _why_too_small(self, group: GemmGroup, calls: Sequence[Values], saves_a_pass: bool) -> str | None:
+        largest = max((sizes.sizes_at(group, values) for values in calls), key=lambda each: each.volume)
+        return sizes.why_too_small(largest, self._options, saves_a_pass)
+
     def _take(self, plan: GemmPlan, group: GemmGroup, rules: Rules) -> None:
         """Changes nothing if it raises UnsupportedError."""
-        info, contenders, sizes = self.info, self.contenders(plan.gemm), _sizes_at(group, {})
-        _check_size(max((_sizes_at(group, at) for at in plan.tuned_at), key=lambda each: each.volume), self._options)
+        info, contenders, traced = self.info, self.contenders(plan.gemm), sizes.sizes_at(group, {})
+        calls = self._calls_to_tune(plan.gemm, group)
         match = Matcher(group, info, rules).match()
-        if INDUCTOR in self._options.contenders and not contenders.raced and not _wins_untimed(match, sizes):
+        too_small = self._why_too_small(group, calls, _saves_a_pass(match))
+        if too_small and (len(group.parts) > 1 or len(self.forms.sharing_a(plan.gemm)) == 1):
+            raise UnsupportedError(too_small)
+        surely_wins = _saves_a_pass(match) and sizes.fills_the_card(traced)
+        if INDUCTOR in self._options.contenders and not contenders.raced and not surely_wins:
             raise UnsupportedError("deterministic algorithms are on, and only a race could show that we are faster")
-        variants = Variants(match, plan.tuned_at, info, contenders)
+        if calls[1:] and not self._options.tune_sizes and not _fits(match, calls[-1]):
+            calls.pop()
+        variants = Variants(match, calls, info, contenders)
         offered, rival = variants.offered(), variants.baseline_overheads() if contenders.raced else None
 
         reduced = [each.region for each in offered.values() if each.region.reductions]
@@ -135,7 +133,8 @@ class _Planner:
         placement.claim(match.whole, info)
         dynamic = not all(is_static(value_of(argument)) for argument in match.whole.arguments)
         plan.task = Task(tuple(offered), rival, dynamic, cuda_graphs=bool(inductor_config.triton.cudagraphs))
-        plan.sizes, plan.layouts, plan.baseline_region = sizes, list(offered.values()), match.baseline
+        plan.tuned_at, plan.reason = calls, too_small
+        plan.sizes, plan.layouts, plan.baseline_region = traced, list(offered.values()), match.baseline
 
 
 def plan_graph(graph: Graph, options: Options, rules: Rules, any_device: bool = False) -> list[GemmPlan]:
@@ -156,6 +155,8 @@ def plan_graph(graph: Graph, options: Options, rules: Rules, any_device: bool = 
                 log.debug("%s is left to Inductor: %s", gemm, error)
                 plan.reason = str(error)
     plans.reverse()
-    if Form.SIBLINGS not in rules.forms:
-        return plans
-    return siblings.join(plans, planner.info, planner.forms.numbers, planner.contenders)
+    if Form.SIBLINGS in rules.forms:
+        plans = siblings.join(plans, planner.info, planner.forms.numbers, planner.contenders, options)
+    for plan in (plan for plan in plans if plan.reason):  # one that is too small on its own is not tuned on its own
+        plan.task = None
+    return plans

@@ -16,12 +16,13 @@ from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.graph_info import GraphInfo
 from cutlass_backend.inductor.graph.region import BaselineRegion, Region
 from cutlass_backend.inductor.match import placement
+from cutlass_backend.inductor.plan import sizes
 from cutlass_backend.inductor.plan.contenders import Contenders
 from cutlass_backend.inductor.plan.gemm_plan import GemmPlan
 from cutlass_backend.inductor.plan.layouts import LayoutChoice
 from cutlass_backend.ir.operands import Part
-from cutlass_backend.ir.problem import geometry_of
 from cutlass_backend.ir.product import MAX_PARTS, Form
+from cutlass_backend.options import Options
 
 
 def _can_join(choice: LayoutChoice) -> bool:
@@ -48,11 +49,14 @@ def _totals(overheads: Sequence[Sequence[Overhead]]) -> tuple[Overhead, ...]:
     return tuple(functools.reduce(operator.add, at_size) for at_size in zip(*overheads, strict=True))
 
 
-def _joint(plans: Sequence[GemmPlan], info: GraphInfo, contenders: Contenders) -> GemmPlan:
+def _joint(plans: Sequence[GemmPlan], info: GraphInfo, contenders: Contenders, options: Options) -> GemmPlan:
     first, regions = plans[0], [plan.layouts[0].region for plan in plans]
     tasks = [plan.task for plan in plans if plan.task]
     baselines = [plan.baseline_region for plan in plans if plan.baseline_region]
     region = _merged(regions)
+    reasons = [sizes.why_too_small(sizes.sizes_at(region.group, at), options, False) for at in first.tuned_at]
+    if all(reasons) and all(plan.reason for plan in plans):
+        raise UnsupportedError("they are too small even together")
     for each in regions:
         if any(x in region.members for node in each.members for x in placement.needs(node, each.members)):
             raise UnsupportedError("one of them reads another")
@@ -67,8 +71,7 @@ def _joint(plans: Sequence[GemmPlan], info: GraphInfo, contenders: Contenders) -
     task = replace(tasks[0], variants=(variant,), rival=overhead, dynamic=any(task.dynamic for task in tasks))
     members = {node: index_map for each in baselines for node, index_map in each.members.items()}
     baseline = BaselineRegion(region.group, members, frozenset().union(*(each.absorbed for each in baselines)))
-    sizes = geometry_of(choice.workload({})).sizes
-    return GemmPlan(first.gemm, sizes, None, task, [choice], baseline, first.tuned_at, plans)
+    return GemmPlan(first.gemm, sizes.sizes_at(region.group, {}), None, task, [choice], baseline, first.tuned_at, plans)
 
 
 def join(
@@ -76,6 +79,7 @@ def join(
     info: GraphInfo,
     numbers: Mapping[Any, Node],
     contenders_for: Callable[[Node], Contenders],
+    options: Options,
 ) -> list[GemmPlan]:
     """`plans`, with a joint plan before each group of siblings. If there is no race, the group's own plans go."""
     groups = defaultdict[Hashable, list[GemmPlan]](list)
@@ -88,7 +92,7 @@ def join(
         while len(group) > 1:
             for count in range(min(len(group), MAX_PARTS), 1, -1):
                 with contextlib.suppress(UnsupportedError):
-                    joints[group[0]] = _joint(group[:count], info, contenders_for(group[0].gemm))
+                    joints[group[0]] = _joint(group[:count], info, contenders_for(group[0].gemm), options)
                     break
             del group[: len(joints[group[0]].instead_of) if group[0] in joints else 1]
     unraced = {plan for joint in joints.values() if joint.task and not joint.task.rival for plan in joint.instead_of}
