@@ -5,6 +5,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import cutlass_backend
+from tests.support.cases import r
 from tests.support.gpu import forced
 from tests.support.numerics import clone, kernels_run_by
 
@@ -14,17 +15,23 @@ OPS = ("mm", "addmm", "bmm", "baddbmm", "matmul", "nn.functional.linear")
 HALVES = [torch.float16, torch.bfloat16]
 
 
-def graph_of(dtype, device="cuda"):
+def graph_of(dtype, device="cuda", with_large=False):
     """A function that computes every sample of the ops, and its argument."""
     from torch.testing._internal.common_methods_invocations import op_db  # slow to import
 
     samples = [(info.op, each) for info in op_db if info.name in OPS for each in info.sample_inputs(device, dtype)]
     calls = [(op, dict(each.kwargs)) for op, each in samples]
 
+    arguments = [(each.input, *each.args) for _, each in samples]
+    if with_large:  # the samples are all too small to be tuned by default
+        a, b, bias = r(2, 4096, 256, dtype=dtype), r(2, 256, 4096, dtype=dtype), r(4096, dtype=dtype)
+        calls += [(lambda *xs, op=op: op(*xs).abs(), {}) for op in (torch.addmm, torch.baddbmm)]
+        arguments += [(bias, a[0], b[0]), (bias, a, b)]
+
     def function(arguments):
         return [op(*tensors, **keywords) for (op, keywords), tensors in zip(calls, arguments, strict=True)]
 
-    return function, [(each.input, *each.args) for _, each in samples]
+    return function, arguments
 
 
 def wrong_samples(function, compiled, arguments):
@@ -54,5 +61,8 @@ def test_sm80_takes_nine_in_ten(dtype):
 
 @pytest.mark.parametrize("dtype", [*HALVES, torch.float32], ids=str)
 def test_samples_pass_with_the_default_options(dtype):
-    function, arguments = graph_of(dtype)
-    assert wrong_samples(function, torch.compile(function, backend="cutlass", dynamic=False), arguments) == []
+    function, arguments = graph_of(dtype, with_large=dtype in HALVES)
+    compiled = torch.compile(function, backend="cutlass", dynamic=False)
+    assert wrong_samples(function, compiled, arguments) == []
+    ours = sum(name.startswith("cutlass_backend_") for name in kernels_run_by(compiled, arguments))
+    assert ours == (2 if dtype in HALVES else 0), str(cutlass_backend.report())

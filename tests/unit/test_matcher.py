@@ -253,6 +253,38 @@ def test_fusion_does_not_raise_peak_memory():
     assert len(fuse(function, r(256, 256) / 8, r(256, 128), r(128, 8)).fusions[0].outputs) == 1
 
 
+def test_an_outer_product_of_computed_scales_is_never_stored():
+    def function(a, b):
+        rows, columns = (x.double().amax(dim, keepdim=True).float().exp() for x, dim in ((a, 1), (b, 0)))
+        return ((a @ b) * (rows * columns)).to(a.dtype)
+
+    (fusion,) = fuse(function, r(64, 32) / 8, r(32, 48) / 8).fusions
+    assert [read.is_full for read in fusion.inputs] == [False, False]
+
+
+def test_an_input_that_inductor_would_not_store_counts_for_memory_and_time():
+    def function(a, b, table, ballast):
+        return ((a @ b) * table.repeat(16, 1)).to(a.dtype), ballast.cumsum(0).sum()
+
+    def plan(ballast):
+        return fuse(function, r(256, 16), r(16, 256), r(16, 256).float(), r(ballast)).plans[0]
+
+    assert plan(8).layouts[0].fusion.inputs == ()
+    roomy = plan(2**20)
+    assert len(roomy.layouts[0].fusion.inputs) == 1
+    assert roomy.task.variants[0].overheads[0].bytes == 2 * 256 * 256 * 4
+
+
+def test_a_result_counts_for_as_long_as_it_lives():
+    def function(a, b, c):
+        y = a @ b
+        gated = y.exp() * y.sin()  # Inductor would compute it only after the peak, which is at the last product
+        return (c @ c @ c @ c).softmax(0) @ c * gated.softmax(1), y
+
+    plan = fuse(function, r(128, 16) / 8, r(16, 128), r(128, 128) / 16).plans[0]
+    assert [len(choice.region.results) for choice in plan.layouts] == [1] * len(plan.layouts)
+
+
 def test_epilogues_are_cut_at_the_limits():
     def long(a, b):
         y = a @ b

@@ -1,19 +1,19 @@
 """Where in the graph a fused call can run: after its inputs, before its users, and within the peak of memory."""
 
+import operator
 from collections.abc import Container, Iterable
 
 from torch.fx import Node
 
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor.aten.gemms import operands
-from cutlass_backend.inductor.aten.symbolic import bytes_of, value_of
 from cutlass_backend.inductor.aten.views import base, is_view
 from cutlass_backend.inductor.graph.graph_info import GraphInfo, is_generated
+from cutlass_backend.inductor.graph.memory import Change
 from cutlass_backend.inductor.graph.ordering import is_movable
 from cutlass_backend.inductor.graph.region import Region, outside_users
 from cutlass_backend.ir.epilogue import MAX_OPS
 
-_MEMORY_ALLOWANCE = 1.02
 _MAX_SPAN = 256  # nodes from a call's first GEMM to its last
 
 
@@ -53,29 +53,41 @@ def _replaced(region: Region) -> list[Node]:
     return [*region.members, *(node for reduced in region.reductions for node in (reduced.node, *reduced.results))]
 
 
+def _run_at(region: Region, place: int, info: GraphInfo) -> int:
+    """A sum of products runs where its last GEMM did."""
+    return max(place, info.position[region.group.gemms[-1]]) if region.group.product.form.sums_products else place
+
+
+def _memory_changes(region: Region, place: int, info: GraphInfo) -> list[Change]:
+    """A fused call needs all of its arguments in memory at once, and makes all of its results at once.
+
+    Inductor alone might never have stored some of them. In return the call's own products need no memory, and an input
+    may be freed sooner.
+    """
+    memory, now = info.memory, _run_at(region, place, info)
+    inside = region.absorbed.union(region.members)
+    gone = {node for node in inside if node in region.members or inside.issuperset(node.users)}
+    lifetimes = dict.fromkeys((node for node in region.members if not is_view(node)), range(0))
+    for node in region.results:
+        lifetimes[node] = range(now, max(now, memory.last_read(node, apart_from=gone)) + 1)
+    for node in {base(x if isinstance(x, Node) else x.source) for x in region.arguments}:
+        if node.target is not operator.getitem:  # its memory is counted with the op that made it
+            made = memory.lifetime(node).start if memory.lifetime(node) else now
+            lifetimes[node] = range(made, max(now, memory.last_read(node, apart_from=gone)) + 1)
+    return [change for node, lifetime in lifetimes.items() for change in memory.with_lifetime(node, lifetime)]
+
+
 def _check_memory(region: Region, place: int, info: GraphInfo) -> None:
-    """A fused call makes all of its results at once, and a sum keeps all operands until its last GEMM."""
-    gemms, position = region.group.gemms, info.position
-    first, last = place, max(place, position[gemms[-1]])
-    made_at, operands_held = first, set[Node]()
-    if region.group.product.form.sums_products:  # it runs last, and the earlier parts' operands wait for it
-        first, made_at = position[gemms[0]], last
-        operands_held = {base(x) for gemm in gemms[:-1] for x in operands(gemm)}
-    if last - first > _MAX_SPAN:
+    first, now = info.position[region.gemm], _run_at(region, place, info)
+    if info.position[region.group.gemms[-1]] - first > _MAX_SPAN:
         raise UnsupportedError("its GEMMs are too far apart")
-    for now in range(first, last + 1):
-        # Inductor merges and reorders its own kernels, so the estimate holds only where it calls a library.
-        if now < made_at and is_generated(info.nodes[now]):
-            continue
-        more = [*(x for x in operands_held if position[x] <= now), *(region.results if now >= made_at else ())]
-        growth = _bytes(node for node in more if not info.memory.is_live(node, now))
-        growth -= _bytes(gemm for gemm in gemms if info.memory.is_live(gemm, now) and gemm not in more)
-        if growth > 0 and info.memory.live_bytes[now] + growth > info.memory.peak_bytes * _MEMORY_ALLOWANCE:
-            raise UnsupportedError("it would raise peak memory")
 
+    def is_checked(position: int) -> bool:
+        """While operands wait for the call, the estimate holds only at library calls: Inductor reorders the rest."""
+        return position >= now or not is_generated(info.nodes[position])
 
-def _bytes(nodes: Iterable[Node]) -> int:
-    return sum(bytes_of(value_of(node)) for node in nodes)
+    if any(map(is_checked, info.memory.positions_over_limit(_memory_changes(region, place, info)))):
+        raise UnsupportedError("it would raise peak memory")
 
 
 def check(region: Region, info: GraphInfo) -> Region:
@@ -98,7 +110,8 @@ def record(region: Region, info: GraphInfo) -> None:
 
 
 def claim(region: Region, info: GraphInfo) -> None:
-    """Keeps the region's nodes out of all other regions."""
+    """Keeps the region's nodes out of all other regions, and has their estimates count its memory."""
+    info.memory.reserve(_memory_changes(region, _place(region, info)[0], info))
     info.claimed.update(region.members)
     for node in sorted(region.absorbed, key=info.position.__getitem__, reverse=True):
         if info.claimed.issuperset(node.users):

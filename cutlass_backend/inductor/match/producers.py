@@ -63,17 +63,22 @@ class Producers:
         full = [x for x in tensors_read(node) if self.is_full(x)]
         return len(full) < 2 or not any(base(x).target in GEMM_OPS for x in full)
 
+    def _is_cheap_to_read(self, source: Node, node: Node) -> bool:
+        """Whether the epilogue should rather read `source` than `node`, which is computed from it."""
+        return self._info.is_stored(source) or (self.is_full(node) and not self.is_full(source))
+
     def _worthwhile(self, candidates: list[Node], members: Members) -> set[Node]:
-        """Those whose inputs are stored anyway, and that either nothing else uses or are cheap to repeat."""
+        """Those whose inputs are cheap to read, and that either nothing else uses or are cheap to repeat."""
         roots: dict[Node, set[Node]] = {}
         for node in candidates:
             sources = [x for x in tensors_read(node) if pointwise.constant_of(x) is None]
-            if all(x in roots or (self._info.is_stored(x) and not is_view(node)) for x in sources):
+            if all(x in roots or (not is_view(node) and self._is_cheap_to_read(x, node)) for x in sources):
                 roots[node] = set().union(*(roots.get(x, {base(x)}) for x in sources))
         keep: set[Node] = set()
         for node in reversed(list(roots)):
             ours = [user in members or user in keep for user in node.users]
             cheap = all(x.op == "placeholder" for x in roots[node]) and sum(map(self.is_full, roots[node])) <= 1
+            cheap |= self.is_full(node) and not any(map(self.is_full, roots[node]))  # such as an outer product
             if all(ours) or (any(ours) and cheap):
                 keep.add(node)
         return keep

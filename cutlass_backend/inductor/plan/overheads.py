@@ -1,15 +1,16 @@
 """What each contender costs outside its own kernels, so that regions of different sizes can be compared."""
 
 import math
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Iterable
 
 from torch.fx import Node
 
 from cutlass_backend.autotune.task import Overhead
+from cutlass_backend.inductor.aten.gemms import GEMM_OPS
 from cutlass_backend.inductor.aten.symbolic import Values, bytes_of, layout_at, value_of
 from cutlass_backend.inductor.aten.views import base, is_view, readers
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
-from cutlass_backend.inductor.graph.graph_info import GraphInfo
+from cutlass_backend.inductor.graph.graph_info import GraphInfo, is_generated
 from cutlass_backend.inductor.graph.pending_view import Argument
 from cutlass_backend.inductor.graph.region import Members, Region, results_of
 from cutlass_backend.inductor.plan.layouts import LayoutChoice, is_column_major
@@ -18,21 +19,21 @@ from cutlass_backend.inductor.plan.layouts import LayoutChoice, is_column_major
 _REDUCTION_SLOWDOWN = 1.5
 
 
-def _stored_sources(nodes: Iterable[Node], computed: Container[Node]) -> set[Node]:
-    """The tensors that a kernel reads for these nodes, if it works out those in `computed` on the way."""
+def _stored_sources(nodes: Iterable[Node], is_computed: Callable[[Node], bool]) -> set[Node]:
+    """The tensors that a kernel reads for these nodes, if it works out some others on the way."""
     stack, seen = list(nodes), set[Node]()
     while stack:
         fresh = set(stack.pop().all_input_nodes) - seen
         seen |= fresh
-        stack += [node for node in fresh if node in computed]
-    return {base(node) for node in seen if node not in computed}
+        stack += [node for node in fresh if is_computed(node)]
+    return {base(node) for node in seen if not is_computed(node)}
 
 
 def _neighbours_traffic(members: Members, region: Region, info: GraphInfo, values: Values) -> int:
     """Bytes that Inductor's kernels move if only `members` are fused, and the rest of the region is left to them."""
     whole = region.members
     left = [node for node in whole if node not in members and not is_view(node)]
-    read = _stored_sources(left, region.absorbed).difference(whole)
+    read = _stored_sources(left, region.absorbed.__contains__).difference(whole)
     for result in results_of(members):
         if any(r not in members and (r in whole or info.can_fuse_producers(r)) for r in readers(result)):
             read.add(result)
@@ -44,6 +45,17 @@ def leftover(members: Members, whole: Region, info: GraphInfo, values: Values) -
     """What neighbouring kernels pay to do the work that `members` leave out."""
     moved, moved_anyway = (_neighbours_traffic(each, whole, info, values) for each in (members, whole.members))
     return Overhead(max(moved - moved_anyway, 0))
+
+
+def storing_inputs(region: Region, info: GraphInfo, values: Values) -> Overhead:
+    """For inputs that Inductor would compute in passing and never store. In the race, its code reads them too."""
+    inside, total = region.absorbed.union(region.members), Overhead()
+    for node in {base(argument) for argument in region.inputs if isinstance(argument, Node)}:
+        if is_generated(node) and inside.issuperset(readers(node)):
+            sources = _stored_sources([node], lambda each: not info.is_stored(each))
+            if not any(source.target in GEMM_OPS for source in sources):  # or that GEMM's epilogue stores it
+                total += Overhead(2 * bytes_of(value_of(node), values))
+    return total
 
 
 def layouts(choice: LayoutChoice, values: Values) -> Overhead:
@@ -98,7 +110,7 @@ def reducing(reduced: Region, whole: Region, info: GraphInfo) -> Overhead:
     taken = {*reduced.members, *(each.node for each in reduced.reductions)}
     computed = {*reduced.members, *reduced.shared}.difference(whole.results)
     for each in reduced.reductions:
-        read = _stored_sources([each.node], computed).intersection(whole.results)
+        read = _stored_sources([each.node], computed.__contains__).intersection(whole.results)
         others = [reader for node in read for reader in readers(node) if reader not in taken]
         if each.rows or not any(map(info.can_fuse_producers, others)):
             passes.setdefault((each.rows, each.columns), set()).update(read)

@@ -103,7 +103,7 @@ class Variants:
 
     def _overhead(self, choice: LayoutChoice, values: Values) -> Overhead:
         region, match = choice.region, self._match
-        total = overheads.layouts(choice, values)
+        total = overheads.layouts(choice, values) + overheads.storing_inputs(region, self._info, values)
         total += overheads.finishing(region) if region.reductions else self._overhead_of_leaving(region.members, values)
         if not region.group.prologue:
             total += overheads.casting(match.whole.group, values)
