@@ -31,12 +31,17 @@ class Candidate:
     binary: Binary | None = None
     compile_seconds: float | None = None
     times: dict[TileOrder, float] = field(default_factory=dict)  # in microseconds; empty unless it passed the check
+    slowdowns: dict[TileOrder, float] = field(default_factory=dict)  # see Family.slowdown
     failure: str | None = None
     cacheable: bool = True  # False if the failure may not recur
 
+    def weighted_time(self, order: TileOrder) -> float:
+        """For comparing kernels as they would run under sustained load."""
+        return self.times[order] * self.slowdowns.get(order, 1)
+
     @property
     def best_time(self) -> float:
-        return min(self.times.values(), default=math.inf)
+        return min(map(self.weighted_time, self.times), default=math.inf)
 
 
 class WorkloadSearch:
@@ -149,9 +154,9 @@ class Searcher:
             candidate.failure, candidate.cacheable = f"build failed: {error}", isinstance(error, BuildError)
         else:
             candidate.binary, candidate.compile_seconds = binary, build.seconds
-            orders = tuple(
-                kernels.FAMILIES[spec.family].tile_orders(spec.problem, search.sizes, spec.tiling, self._device)
-            )
+            family, kernel = kernels.FAMILIES[spec.family], (spec.problem, search.sizes, spec.tiling)
+            orders = tuple(family.tile_orders(*kernel, self._device))
+            candidate.slowdowns = {order: family.slowdown(*kernel, order, self._device) for order in orders}
             cache.store(Kind.KERNEL, build.key, sample)
             result = self._worker.screen(Request(candidate.binary, search.workload, orders, cache.directory))
             if result.unloadable:
@@ -161,7 +166,7 @@ class Searcher:
             candidate.failure, candidate.cacheable = result.failure, result.cacheable
             search.out_of_memory = result.out_of_memory
         if not candidate.failure:
-            log.debug("%s at %s: %.1f us", spec.name, search.sizes, candidate.best_time)
+            log.debug("%s at %s: %.1f us", spec.name, search.sizes, min(candidate.times.values()))
         elif not search.out_of_memory:
             how = leave_reproducer(sample, self._pool)
             log.info("dropped %s at %s: %s. To reproduce it: %s", spec.name, search.sizes, candidate.failure, how)

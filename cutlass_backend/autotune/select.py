@@ -1,10 +1,11 @@
-"""The final race. The best screened kernels and cuBLASLt are timed beside Inductor's code, and must beat it."""
+"""Sends the best screened kernels and cuBLASLt into the final race, and makes a task's decision from the outcome."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from cutlass_backend.autotune import cublaslt
+from cutlass_backend.autotune import cublaslt, final
+from cutlass_backend.autotune.final import Finalist
 from cutlass_backend.autotune.measure.gpu import Gpu
 from cutlass_backend.autotune.search import Candidate, WorkloadSearch
 from cutlass_backend.autotune.task import INDUCTOR, MARGIN, Decision, RunFactory, Task, Trial
@@ -16,15 +17,6 @@ from cutlass_backend.runtime.program import Choice
 
 _FINALISTS, _ORDERS_EACH = 4, 2  # for each variant
 _WITHIN = 1.15  # of the best screening time; those times were not interleaved, and can be this far off
-
-
-@dataclass(frozen=True)
-class _Finalist:
-    variant: int
-    choice: Choice
-    factory: RunFactory
-    trial: Trial  # without its time
-    host_microseconds: float = 0  # calls cannot follow each other faster than this
 
 
 def _best(search: WorkloadSearch) -> list[Candidate]:
@@ -55,7 +47,7 @@ class Selection:
         for variant in variants:
             for size in sizes:
                 self._record_screening(variant, size)
-        able = [variant for variant in variants if any(any(self._finalists(variant, size)) for size in sizes)]
+        able = [variant for variant in variants if any(self._finalists(variant, size) for size in sizes)]
         if not able:
             return self._lost(f"no candidate survived: {next(t.failure for t in self._trials if t.failure)}")
         races = [self._race(size, able if rivals else able[:1], rivals) for size in sizes]
@@ -75,37 +67,40 @@ class Selection:
         cacheable = all(c.cacheable for searches in self._searches for search in searches for c in search.candidates)
         return Decision(reason=reason, speedup=speedup, trials=tuple(self._trials), cacheable=cacheable)
 
-    def _finalists(self, variant: int, size: int) -> Iterator[_Finalist]:
-        search = self._searches[variant][size]
+    def _finalists(self, variant: int, size: int) -> dict[Finalist, Choice]:
+        search, found = self._searches[variant][size], {}
+        overhead = self._gpu.microseconds(self._task.variants[variant].overheads[size])
         for candidate in _best(search):
             assert candidate.binary
-            for order in sorted(candidate.times, key=candidate.times.__getitem__)[:_ORDERS_EACH]:
+            for order in sorted(candidate.times, key=candidate.weighted_time)[:_ORDERS_EACH]:
                 factory = self._gpu.factory(candidate.binary, search.workload, order, self._options)
-                trial = self._kernel_trial(variant, size, candidate, order)
-                yield _Finalist(variant, Choice(search.sizes, candidate.binary, order), factory, trial)
+                trial, slowdown = self._kernel_trial(variant, size, candidate, order), candidate.slowdowns[order]
+                finalist = Finalist(factory, trial, overhead, family=candidate.spec.family, slowdown=slowdown)
+                found[finalist] = Choice(search.sizes, candidate.binary, order)
         offer = self._offers.get(search.workload, cublaslt.Offer())
         host = 0 if self._task.cuda_graphs else offer.host_microseconds
         for algorithm in offer.algorithms:
-            choice, factory = Choice(search.sizes, algorithm=algorithm), cublaslt.factory(search.workload, algorithm)
-            yield _Finalist(variant, choice, factory, self._trial(CUBLASLT, variant, size), host)
+            factory, trial = cublaslt.factory(search.workload, algorithm), self._trial(CUBLASLT, variant, size)
+            found[Finalist(factory, trial, overhead, host)] = Choice(search.sizes, algorithm=algorithm)
+        return found
 
     def _race(self, size: int, variants: Sequence[int], rivals: Sequence[RunFactory]) -> dict[int, Choice]:
         """Each variant's best at one size."""
-        finalists = [finalist for variant in variants for finalist in self._finalists(variant, size)]
-        times = self._gpu.race([*(finalist.factory for finalist in finalists), *rivals[size : size + 1]])
+        finalists = {variant: self._finalists(variant, size) for variant in variants}
         rival = None
         if self._task.rival:
-            rival = times.pop() + self._gpu.microseconds(self._task.rival[size])
-            self._trials.append(Trial(INDUCTOR, "", self._searches[0][size].sizes, round(rival, 2), final=True))
+            trial = Trial(INDUCTOR, "", self._searches[0][size].sizes)
+            rival = Finalist(rivals[size], trial, self._gpu.microseconds(self._task.rival[size]))
+        outcome = final.run([each for own in finalists.values() for each in own], rival, self._gpu)
+        self._trials += outcome.trials
 
-        times = [max(time, finalist.host_microseconds) for time, finalist in zip(times, finalists, strict=True)]
-        choices = {variant: Choice(self._searches[variant][size].sizes) for variant in variants}
-        for time, finalist in sorted(zip(times, finalists, strict=True), key=lambda pair: -pair[0]):
-            total = self._with_overhead(time, finalist.variant, size)
-            self._trials.append(replace(finalist.trial, microseconds=total, final=True))
-            speedup = round(rival / total, 4) if rival and total else None
-            choice = finalist.choice if speedup is None or speedup >= MARGIN else Choice(finalist.choice.sizes)
-            choices[finalist.variant] = replace(choice, speedup=speedup)
+        choices = {}
+        for variant, own in finalists.items():
+            best = next((each for each in outcome.ranking if each in own), None)
+            speedup = round(outcome.times[rival] / outcome.times[best], 4) if rival and best else None
+            wins = best and (speedup is None or speedup >= MARGIN)
+            choice = own[best] if best and wins else Choice(self._searches[variant][size].sizes)
+            choices[variant] = replace(choice, speedup=speedup)
         return choices
 
     def _with_overhead(self, time: float, variant: int, size: int) -> float:

@@ -77,7 +77,7 @@ class Trial:
     variant: str
     sizes: Sizes
     microseconds: float | None = None  # including the variant's overhead
-    final: bool = False  # whether the time is from the final race, or else from screening
+    final: bool = False  # whether the time decided the race, or only chose who went on
     walk: TileOrder | None = None  # reports and logs know the tile order by this name
     key: str | None = None  # of the binary
     compile_seconds: float | None = None

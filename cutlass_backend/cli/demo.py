@@ -61,7 +61,7 @@ def _without_gpu() -> None:
 def _with_gpu() -> None:
     import torch
 
-    from cutlass_backend.autotune.measure.timing import race
+    from cutlass_backend.autotune.measure.race import Race
 
     model, x = _model("cuda")
     print(f"Compiling x + down(gelu(up(x))) for {TOKENS} tokens of width {WIDTH} on {torch.cuda.get_device_name()}.")
@@ -72,7 +72,7 @@ def _with_gpu() -> None:
     print(f"Relative error against float64: {our_error:.2e} (eager: {eager_error:.2e}).")
     if not our_error <= 1.5 * eager_error:
         raise CutlassBackendError("the compiled model does not match eager")
-    times = race([lambda: ours(x), lambda: inductor(x), lambda: model(x)], rounds=21, round_microseconds=2000)
+    times = Race([lambda: ours(x), lambda: inductor(x), lambda: model(x)]).in_bursts(21, burst_microseconds=2000)
     print(f"cutlass {times[0]:.0f} us, Inductor {times[1]:.0f} us, eager {times[2]:.0f} us.")
     print(f"Speed-up: {times[1] / times[0]:.2f}x over Inductor, {times[2] / times[0]:.2f}x over eager.")
 

@@ -25,7 +25,8 @@ class Slot(NamedTuple):
     role: Role
 
 
-# The order of one part's tensors in a call, in Python and in C++. A slot that a product does not use takes no place.
+# The order of one part's tensors in a call. A slot that a product does not use takes no place.
+# codegen/slots.py writes the C++ header from it.
 SLOTS = (
     Slot("a", Role.DATA),
     Slot("b", Role.DATA),

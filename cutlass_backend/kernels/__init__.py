@@ -2,13 +2,14 @@
 
 import importlib
 import itertools
+import math
 import re
 
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.ir.problem import OperandLayout, Problem, Sizes
 from cutlass_backend.kernels.family import Family
 from cutlass_backend.kernels.ranking import Ranker, rank
-from cutlass_backend.kernels.spec import Device, KernelSpec
+from cutlass_backend.kernels.spec import Device, KernelSpec, TileOrder, Tiling
 from cutlass_backend.options import BUILT_IN_FAMILIES, Options, add_family
 
 # By name, in the order in which the tuner tries them.
@@ -42,6 +43,13 @@ def shortlist_length(family: str, options: Options) -> int:
     return options.max_candidates or (shortlist.max_autotune if options.max_autotune else shortlist.default)
 
 
+def _promise(family: Family, problem: Problem, sizes: Sizes, tiling: Tiling, device: Device) -> float:
+    """A time between a burst's and that under sustained load, so that the shortlist holds the winners of both."""
+    orders = (TileOrder(swizzle, along_n) for swizzle in (2, 4, 8, 16) for along_n in (False, True))
+    slowdown = min(family.slowdown(problem, sizes, tiling, order, device) for order in orders)
+    return family.estimate(problem, sizes, tiling, device) * math.sqrt(slowdown)
+
+
 def candidates(
     name: str, problem: Problem, sizes: Sizes, device: Device, options: Options, ranker: Ranker | None = None
 ) -> list[KernelSpec]:
@@ -51,7 +59,7 @@ def candidates(
     tilings = [t for t in family.tilings(problem, device.arch) if options.split_k or not t.splits_k]
     if not tilings:
         raise UnsupportedError("none of its tiles has room for this GEMM")
-    times = {tiling: family.estimate(problem, sizes, tiling, device) for tiling in tilings}
+    times = {tiling: _promise(family, problem, sizes, tiling, device) for tiling in tilings}
     ranked = rank(ranker(problem, sizes, times, device) if ranker else times)
     specs = [
         spec

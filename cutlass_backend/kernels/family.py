@@ -92,3 +92,7 @@ class Family(abc.ABC):
     @abc.abstractmethod
     def tile_orders(self, problem: Problem, sizes: Sizes, tiling: Tiling, device: Device) -> list[TileOrder]:
         """The tile orders that are worth timing."""
+
+    def slowdown(self, problem: Problem, sizes: Sizes, tiling: Tiling, order: TileOrder, device: Device) -> float:
+        """A factor on the kernel's time in a burst, for the clock that its power draw costs under sustained load."""
+        return 1.0

@@ -4,9 +4,10 @@ The constants are cycles of one SM, fitted to about 4000 timings of `lean` kerne
 """
 
 import math
+from dataclasses import replace
 
 from cutlass_backend.ir.problem import Problem, Sizes
-from cutlass_backend.kernels import hopper
+from cutlass_backend.kernels import hopper, hopper_energy
 from cutlass_backend.kernels.spec import STREAM_K, Device, TileOrder, Tiling
 
 # A step of the main loop takes as long as the slowest of these...
@@ -38,6 +39,7 @@ _STREAM_K_SLOWDOWN = 1.1  # blocks are at different places along K, and share le
 _SPLITS = (2, 3, 4, 5, 6, 8, 11, 16, STREAM_K)
 _FEWEST_STEPS = 4  # in a piece
 _WORTH_TIMING = 1.12  # times the best division's estimate
+_FRUGAL = 1.01  # times the least slowdown of any tile order
 
 
 def _slowest(*times: float) -> float:
@@ -113,10 +115,14 @@ def tile_orders(problem: Problem, sizes: Sizes, tiling: Tiling, device: Device) 
     divisions = [splits for splits in ranked if times[splits] <= times[ranked[0]] * _WORTH_TIMING]
     if rows * columns * tiling.cluster_m * tiling.cluster_n <= device.sm_count:
         return [TileOrder(splits=splits) for splits in divisions[:4]]
-    return [
-        TileOrder(swizzle, along_n, splits)
+    orders = [
+        TileOrder(swizzle, along_n)
         for along_n, breadth in ((True, rows), (False, columns))
-        for swizzle in ((1, 4, 8) if divisions[1:] else (1, 2, 4, 8, 16))
-        for splits in divisions[:2]
+        for swizzle in (1, 2, 4, 8, 16)
         if swizzle < breadth or swizzle == 1
     ]
+    slowdowns = {order: hopper_energy.slowdown(problem, sizes, tiling, order, device) for order in orders}
+    frugal = [order for order in orders if slowdowns[order] <= min(slowdowns.values()) * _FRUGAL]
+    if divisions[1:] and len(frugal) > 6:
+        frugal = [order for order in frugal if order.swizzle in (1, 4, 8)]
+    return [replace(order, splits=splits) for order in frugal for splits in divisions[:2]]

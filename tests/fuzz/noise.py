@@ -42,9 +42,9 @@ class Noise(TorchDispatchMode):
     reader and not for another. Nothing else is disturbed, so exact programs must match exactly.
     """
 
-    def __init__(self, seed, device):
+    def __init__(self, seed):
         super().__init__()
-        self._generator = torch.Generator(device).manual_seed(seed)
+        self._generator = torch.Generator().manual_seed(seed)
         self._is_more_exact = seed % 2  # some of eager's ops round several times, and a compiler need not
         self.doubtful = {}  # the tensors are kept, so that their addresses are not used again
 
@@ -52,7 +52,7 @@ class Noise(TorchDispatchMode):
         """`floor` allows for cancellation inside an op, as a part of the tensor's mean size."""
         flat = x.new_empty(0).set_(x.untyped_storage())
         sizes = flat.float().abs().nan_to_num(0, 0)
-        noise = torch.rand(flat.shape, generator=self._generator, device=x.device) * 2 - 1
+        noise = torch.rand(flat.shape, generator=self._generator).to(x.device) * 2 - 1
         limit = torch.finfo(x.dtype).max
         disturbed = flat + noise * (error or _ERRORS[x.dtype]) * (sizes + floor * sizes.mean())
         flat.copy_(torch.where(flat.isfinite(), disturbed.clamp(-limit, limit), flat))

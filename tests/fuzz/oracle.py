@@ -21,7 +21,7 @@ class Oracle:
 
     def __init__(self, module, device, call):
         self._run = lambda: observe(module, module.function, device, call)
-        self._device, self._runs, self._is_exact = device, 0, False
+        self._runs, self._is_exact = 0, False
         self._eager = self._run()
         self._spread = {name: torch.zeros_like(x) for name, x in self._eager.tensors.items()}
         if not all(x.isfinite().all() for name, x in self._eager.tensors.items() if name.startswith("gradient")):
@@ -31,7 +31,7 @@ class Oracle:
         """Adds a noisy run to the spread of each element, if that could still change it."""
         if self._is_exact or self._runs == _MOST_NOISY_RUNS:
             return False
-        with Noise(self._runs, self._device) as noise:
+        with Noise(self._runs) as noise:
             noisy = self._run()
         for name, x in noisy.tensors.items():
             self._spread[name] = self._spread[name].maximum(_distance(x, self._eager.tensors[name]))

@@ -126,7 +126,7 @@ def test_a_layout_that_wins_is_used(layout, monkeypatch, tmp_path):
 
     # The variants' charges differ, as the three tensors' sizes do. Make one of them a reward.
     size = 2 * {"A": 256 * 64, "B": 64 * 384, "output": 256 * 384}[layout.split()[0]]
-    monkeypatch.setattr(Gpu, "microseconds", lambda self, overhead: 0 if overhead.bytes == size else 1000)
+    monkeypatch.setattr(Gpu, "microseconds", lambda self, overhead: 0 if overhead.bytes == size else 10**6)
     options = {"contenders": "lean inductor", "max_autotune": True, "max_autotune_gemm_backends": "ATEN"}
     compiled, arguments = forced(function, cache_dir=tmp_path, **options), (r(256, 64), r(64, 384))
     assert_right(function, compiled, arguments)
@@ -284,24 +284,29 @@ def test_kernels_keep_to_the_sm_carveout(tmp_path):
         torch._C._set_sm_carveout_experimental(None)
 
 
-def test_a_kernel_stays_in_a_green_context():
+def test_a_kernel_stays_in_a_green_context(tmp_path):
     script = """
-import torch
+import json, sys, torch
 from tests.support.gpu import ffn, ffn_arguments, forced
-from tests.support.numerics import assert_ours, kernels_run_by
 
-def milliseconds():
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    compiled(*arguments), start.record(), compiled(*arguments), end.record(), end.synchronize()
-    return start.elapsed_time(end)
+def places():
+    '''The contexts and streams in which our kernel and one of torch's run.'''
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        result = compiled(*arguments).neg_()
+        torch.cuda.synchronize()
+    profile.export_chrome_trace(sys.argv[1])
+    kernels = [event for event in json.load(open(sys.argv[1]))["traceEvents"] if event.get("cat") == "kernel"]
+    assert sorted(event["name"].startswith("cutlass_backend") for event in kernels) == [False, True], kernels
+    assert torch.equal(result, expected)
+    return {(event["args"]["context"], event["args"]["stream"]) for event in kernels}
 
-compiled, arguments = forced(ffn), ffn_arguments(8192, 4096, 4096)
-expected, whole_card = compiled(*arguments), milliseconds()
-assert_ours(kernels_run_by(compiled, *arguments))
+compiled, arguments = forced(ffn), ffn_arguments()
+expected = compiled(*arguments).neg_()
+outside = places()
 green = torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=0)
 green.set_context()
-assert torch.equal(compiled(*arguments), expected)
-assert milliseconds() > 3 * whole_card  # an eighth of the SMs: nothing else shows where a kernel ran
+inside = places()
 green.pop_context()
+assert len(inside) == 1 and inside != outside, (inside, outside)
 """
-    subprocess.run([sys.executable, "-c", script], check=True, timeout=300)
+    subprocess.run([sys.executable, "-c", script, tmp_path / "trace.json"], check=True, timeout=300)

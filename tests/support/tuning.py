@@ -1,5 +1,6 @@
 """Tasks for the tuner, and the parent's side of the fake GPU. As a script, it tunes one task and prints the winner."""
 
+import contextlib
 import json
 import os
 import sys
@@ -25,6 +26,22 @@ THREE = {"allow_kernels": "_128x(32|64|96)_1x1_pingpong", "split_k": False, "con
 NO_OVERHEAD = (Overhead(),)
 
 
+class FakeRace:
+    """A contender is its time, or a pair of times: in bursts, and under load."""
+
+    def __init__(self, contenders):
+        self._contenders = contenders
+
+    def in_bursts(self, rounds, burst_microseconds):
+        return [each[0] if isinstance(each, tuple) else each for each in self._contenders]
+
+    def can_sustain(self, index):
+        return isinstance(self._contenders[index], tuple)
+
+    def under_load(self, indices):
+        return [self._contenders[index][1] for index in indices]
+
+
 class FakeGpu(Gpu):
     worker_module = fake_gpu.__name__
     library_microseconds = 50
@@ -39,11 +56,12 @@ class FakeGpu(Gpu):
     def rehearse(self, factory):
         factory(Tensors(torch.device("cpu")))
 
+    @contextlib.contextmanager
     def race(self, factories):
-        """An factory gives its time, but for cuBLASLt's, which are run. Its second algorithm is the fastest."""
+        """A factory gives its time, but for cuBLASLt's, which are run. Its second algorithm is the fastest."""
         tensors = Tensors(torch.device("cpu"))
         runs = [factory(tensors) for factory in factories]
-        return [self._library_time(run) if callable(run) else run for run in runs]
+        yield FakeRace([self._library_time(run) if callable(run) else run for run in runs])
 
     def _library_time(self, run):
         run()

@@ -189,14 +189,16 @@ def test_the_report_survives_a_hit_in_inductors_cache(monkeypatch):
     assert cutlass_backend.report() == cold
 
 
-def test_inductors_cache_key_follows_options_failures_and_the_compiler(tmp_path):
+def test_inductors_cache_key_follows_options_failures_the_compiler_and_our_source(tmp_path, monkeypatch):
     def key(**options):
         return FusionPass(config.current(cache_dir=tmp_path, **options)).uuid()
 
     keys = [key(), key(epilogue_fusion=False), key(cuda_home=tmp_path)]
     assert key() == keys[0]
     Cache(tmp_path).end_epoch()
-    assert len({*keys, key()}) == 4
+    keys.append(key())
+    monkeypatch.setattr("cutlass_backend.inductor.graph_pass.fingerprint", lambda: "edited")
+    assert len({*keys, key()}) == 5
     assert FusionPass(config.current(), (lambda graph: None,)).uuid() is None
 
 

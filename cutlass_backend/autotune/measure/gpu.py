@@ -10,7 +10,7 @@ import filelock
 import torch
 
 from cutlass_backend import serial
-from cutlass_backend.autotune.measure import timing
+from cutlass_backend.autotune.measure.race import Race
 from cutlass_backend.autotune.measure.rotation import Rotation
 from cutlass_backend.autotune.measure.screening import Request, Result, bound
 from cutlass_backend.autotune.task import Overhead, RunFactory
@@ -64,7 +64,7 @@ class Gpu:
     @contextlib.contextmanager
     def _alone(self) -> Iterator[Rotation]:
         with self.exclusive(), torch.cuda.device(self.index), torch.no_grad():
-            rotation = Rotation(torch.device("cuda", self.index))
+            rotation = Rotation(torch.device("cuda", self.index), exact=False)
             try:
                 yield rotation
             finally:
@@ -76,9 +76,15 @@ class Gpu:
         with contextlib.suppress(torch.OutOfMemoryError), self._alone() as rotation:
             factory(rotation.first)()
 
-    def race(self, factories: Sequence[RunFactory]) -> list[float]:
+    @contextlib.contextmanager
+    def race(self, factories: Sequence[RunFactory]) -> Iterator[Race]:
+        """The race's tensors are freed when the block ends."""
         with self._alone() as rotation:
-            return timing.race(rotation.runs(factories), rounds=15, round_microseconds=1000)
+            runs = rotation.runs(factories)
+            try:
+                yield Race(runs)
+            finally:
+                runs.clear()
 
     def start_worker(self) -> None:
         """Starts the process for a later `Worker`. It imports torch, and leaves the GPU alone until it is asked."""

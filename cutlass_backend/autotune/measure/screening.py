@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from cutlass_backend import serial
-from cutlass_backend.autotune.measure import check, timing
+from cutlass_backend.autotune.measure import check
+from cutlass_backend.autotune.measure.race import Race
 from cutlass_backend.autotune.measure.rotation import Rotation
 from cutlass_backend.autotune.measure.tensors import Tensors
+from cutlass_backend.autotune.task import Run
 from cutlass_backend.errors import LaunchError, cause_of
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.epilogue import Epilogue, Node
@@ -48,12 +50,12 @@ class Result:
     unloadable: bool = False  # the driver or the system refuses what this toolchain builds
 
 
-def bound(kernel: Kernel, workload: Workload, order: TileOrder, tensors: Tensors) -> timing.Run:
+def bound(kernel: Kernel, workload: Workload, order: TileOrder, tensors: Tensors) -> Run:
     launch = kernel.bind(workload.fusion, geometry_of(workload), order)
     return functools.partial(launch, data_of(workload.fusion, tensors.arguments(workload)))
 
 
-def check_orders(fusion: Fusion, arguments: Sequence[Any], runs: Mapping[TileOrder, timing.Run]) -> str | None:
+def check_orders(fusion: Fusion, arguments: Sequence[Any], runs: Mapping[TileOrder, Run]) -> str | None:
     """What is wrong with a kernel, if anything. Tile orders that leave K whole must give the same bits.
 
     Tile orders that split K add in different orders, so each of those is compared with the reference.
@@ -119,4 +121,5 @@ class Screener:
         runs = {order: factory(self._rotation.first) for order, factory in factories.items()}
         if failure := check_orders(fusion, arguments, runs):
             return Result(failure=failure)
-        return Result(tuple(timing.race(self._rotation.runs([*factories.values()]), rounds=3, round_microseconds=400)))
+        race = Race(self._rotation.runs([*factories.values()]))
+        return Result(tuple(race.in_bursts(rounds=3, burst_microseconds=400)))

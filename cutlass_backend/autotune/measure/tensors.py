@@ -25,14 +25,20 @@ Request = tuple[DType, Layout, int]
 class Tensors:
     """Hands the same tensors to every contender that asks for the same layouts. The user's random state is untouched.
 
-    Floats are multiples of a power of two with about six significant bits. They draw power as real data does, yet their
-    products sum exactly in fp32, in any order, so that a reference can be held to a tight tolerance.
+    If `exact`, floats are multiples of a power of two with about six significant bits. Their products then sum exactly
+    in fp32, in any order, so that a reference can be held to a tight tolerance. But they draw less power than real
+    data, and at the power limit a GEMM runs a tenth faster on them.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, exact: bool = True, warm: "Tensors | None" = None) -> None:
+        self.device, self._exact, self._warm = device, exact, warm
         self._made: dict[tuple[Request, int], Tensor] = {}
-        self.streamed_bytes = 0  # of the operands of a GEMM with few rows or columns
+        # Of the last workload's tensors: those that a model would read from memory, and those that it may find in L2.
+        self.cold_bytes = self.warm_bytes = 0
+
+    def cold_copy(self) -> "Tensors":
+        """A store with cold tensors of its own, which shares the warm ones with this."""
+        return Tensors(self.device, self._exact, self if self.warm_bytes else None)
 
     @functools.cached_property
     def _generator(self) -> torch.Generator:
@@ -45,9 +51,11 @@ class Tensors:
         for request in requests:
             key = (request, seen[request])
             seen[request] += 1
-            if key not in self._made:
-                self._made[key] = self._make(*request)
-            taken.append(self._made[key])
+            _, _, terms = request
+            store = self._warm if self._warm and terms == 1 else self
+            if key not in store._made:
+                store._made[key] = store._make(*request)
+            taken.append(store._made[key])
         return taken
 
     def arguments(self, workload: Workload) -> list[Any]:
@@ -62,9 +70,10 @@ class Tensors:
         tensors = iter(self.take([*lefts, *rights, *inputs, *outputs]))
         a, b, given, written = ([next(tensors) for _ in group] for group in (lefts, rights, inputs, outputs))
 
+        # B is a weight or a saved activation. With few rows or columns, either operand may be the weight.
         sides = (a[0].shape[-2], b[0].shape[-1])
-        if min(sides) <= min(_FEW, max(sides) // 4):
-            self.streamed_bytes = sum(operand.nbytes for operand in a + b)
+        cold, warm = (a + b, []) if min(sides) <= min(_FEW, max(sides) // 4) else (b, a + given + written)
+        self.cold_bytes, self.warm_bytes = (sum(tensor.nbytes for tensor in group) for group in (cold, warm))
         values = (
             (1.5 if read.dtype.is_float else 1) if read.by_value else tensor
             for read, tensor in zip(fusion.inputs, given, strict=True)
@@ -77,7 +86,8 @@ class Tensors:
         flat = torch.empty(offset + span, dtype=torch.float16 if dtype.is_fp8 else dtype.native, device=self.device)
         if dtype.is_float:
             exponent = 4 + min(round(math.log2(terms) / 2), 5 if dtype.is_fp8 else 8)
-            flat.normal_(0, 16, generator=self._generator).round_().mul_(2.0**-exponent)
+            flat.normal_(0, 16, generator=self._generator)
+            (flat.round_() if self._exact else flat).mul_(2.0**-exponent)
         elif dtype.native.is_complex:
             flat.normal_(0, terms**-0.5, generator=self._generator)
         else:

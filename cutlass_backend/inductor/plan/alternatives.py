@@ -8,7 +8,8 @@ from cutlass_backend.inductor.plan.gemm_plan import GemmPlan
 
 
 def _inductors_time(decision: Decision) -> float:
-    return next((trial.microseconds for trial in decision.trials if trial.contender == INDUCTOR), None) or 0
+    times = (trial.microseconds for trial in decision.trials if trial.final and trial.contender == INDUCTOR)
+    return next(times, None) or 0
 
 
 def _speedup_of_all(decisions: Sequence[Decision], alternative: Decision) -> float:

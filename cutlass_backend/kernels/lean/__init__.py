@@ -9,7 +9,7 @@ from cutlass_backend.ir.fusion import ALIGNMENT
 from cutlass_backend.ir.problem import Problem
 from cutlass_backend.ir.product import Form, Product
 from cutlass_backend.ir.reduction import GROUP_COLUMNS
-from cutlass_backend.kernels import hopper, hopper_model
+from cutlass_backend.kernels import hopper, hopper_energy, hopper_model
 from cutlass_backend.kernels.family import Family, Shortlist
 from cutlass_backend.kernels.lean import config
 from cutlass_backend.kernels.spec import Schedule, Tiling
@@ -64,6 +64,7 @@ class Lean(Family):
     configure = staticmethod(config.configure)
     estimate = staticmethod(hopper_model.estimate)
     tile_orders = staticmethod(hopper_model.tile_orders)
+    slowdown = staticmethod(hopper_energy.slowdown)
 
     def runs_on(self, arch: int) -> bool:
         return arch == hopper.ARCH

@@ -1,15 +1,9 @@
 // What Python hands to a kernel. cutlass_backend/runtime/abi.py packs the same bytes.
 #pragma once
 
+#include <cutlass_backend/slots.h>
+
 namespace cutlass_backend {
-
-// A call has one or more parts, each a product of an A and a B. cutlass_backend/ir/product.py says how they relate.
-enum class Form { kSingle, kGated, kSummed, kSiblings };
-constexpr int kMaxParts = 3;
-
-// Its tensors are each part's A and B, the epilogue's inputs and its outputs, in that order.
-constexpr int kOperands = 2;  // of one part
-constexpr int kMaxTensors = kMaxParts * kOperands + 16 + 6;
 
 // Maps an index to an offset in elements. An axis that was flattened from two dimensions has a period:
 // index i then lies at (i % period) * stride + (i / period) * outer_stride.

@@ -49,8 +49,9 @@ void make_tensors(const Work& work, int copy, Application<Functor>* all, Indices
   Application<Functor>& it = all[copy] = {batch, m, n, Product::kParts / Product::kCopies};
   for (int part = 0; part < it.parts; ++part) {
     const int k = kSummed ? work.extents[part] : work.k;
-    it.operands[part * kOperands] = kSummed || copy + part == 0 ? Product::A::make(batch, m, k, 1) : all[0].operands[0];
-    it.operands[part * kOperands + 1] = Product::B::make(batch, n, k, work.k);
+    const bool has_own_a = kSummed || copy + part == 0;
+    it.operands[part * kOperands + kA] = has_own_a ? Product::A::make(batch, m, k, 1) : all[0].operands[kA];
+    it.operands[part * kOperands + kB] = Product::B::make(batch, n, k, work.k);
   }
   ((it.inputs[I] = make_input<typename Functor::Inputs::template At<I>>(batch, m, n)), ...);
   ((it.outputs[O] = make_output<typename Functor::Outputs::template At<O>>(batch, m, n)), ...);

@@ -86,7 +86,7 @@ class Kernel {
   static typename Gemm::Arguments describe(const Call& call, const Data& data) {
     Bound tensors[kMaxTensors];
     for (int i = 0; i < call.tensors; ++i) tensors[i] = {data.tensors[i], call.views[i]};
-    const Bound &a = tensors[0], &b = tensors[1], *inputs = tensors + kOperands;
+    const Bound &a = tensors[kA], &b = tensors[kB], *inputs = tensors + kOperands;
     const Bound* outputs = inputs + Functor::Inputs::kSize;
     const Work& work = call.work;
 

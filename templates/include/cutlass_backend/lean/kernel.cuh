@@ -47,7 +47,7 @@ class Kernel {
                     G::kSplitsK ? PartialSums<G>::kBytes : 0,
                     G::kForm,
                     true};
-    for (int i = 0; i < kMaps; ++i) result.boxes[i] = i % 2 ? Stage<G>::B::box() : Stage<G>::A::box();
+    for (int i = 0; i < kMaps; ++i) result.boxes[i] = i % kOperands == kB ? Stage<G>::B::box() : Stage<G>::A::box();
     Tail::describe(result.boxes + kMaps);
     return result;
   }

@@ -28,10 +28,10 @@ struct Producer {
     job.steps = min(job.steps, unsigned(G::kStages));
     const Origin tile = scheduler.locate(job.tile);
     for_each_step(job, tile, [&](const Slot* part, int k) {
-      if (a) A::prefetch(part[0], scheduler.rank, tile.batch, tile.row, k);
+      if (a) A::prefetch(part[kA], scheduler.rank, tile.batch, tile.row, k);
 #pragma unroll
       for (int product = 0; product < G::kProducts; ++product) {
-        if (b) B::prefetch(part[kOperands * product + 1], scheduler.rank, tile.batch, tile.column, k);
+        if (b) B::prefetch(part[kOperands * product + kB], scheduler.rank, tile.batch, tile.column, k);
       }
     });
   }
@@ -46,10 +46,10 @@ struct Producer {
       for_each_step(job, tile, [&](const Slot* part, int k) {
         uint64_t* barrier = pipeline.acquire(at, bytes);
         char* stage = stages + at.stage * Stage<G>::kBytes;
-        A::load(part[0], barrier, stage, hint(a_streams), scheduler.rank, tile.batch, tile.row, k);
+        A::load(part[kA], barrier, stage, hint(a_streams), scheduler.rank, tile.batch, tile.row, k);
 #pragma unroll
         for (int product = 0; product < G::kProducts; ++product) {
-          B::load(part[kOperands * product + 1], barrier, stage + A::kBytes + product * B::kBytes, hint(b_streams),
+          B::load(part[kOperands * product + kB], barrier, stage + A::kBytes + product * B::kBytes, hint(b_streams),
                   scheduler.rank, tile.batch, tile.column, k);
         }
         at.next();

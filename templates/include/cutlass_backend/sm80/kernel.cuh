@@ -44,9 +44,9 @@ class Kernel {
     for (unsigned tile = blockIdx.x; tile < division.whole; tile += gridDim.x) {
       const Cell cell = nth_tile(work, division, tile);
       const int row = cell.row * Config::kTileM, column = cell.column * Config::kTileN;
-      const auto a = operand<typename Mma::IteratorA, Config::kAKMajor>(arguments.slots[0].bound, cell.batch,
+      const auto a = operand<typename Mma::IteratorA, Config::kAKMajor>(arguments.slots[kA].bound, cell.batch,
                                                                         {work.m, work.k}, {row, 0});
-      const auto b = operand<typename Mma::IteratorB, Config::kBKMajor>(arguments.slots[1].bound, cell.batch,
+      const auto b = operand<typename Mma::IteratorB, Config::kBKMajor>(arguments.slots[kB].bound, cell.batch,
                                                                         {work.k, work.n}, {0, column});
       typename Mma::FragmentC acc;
       acc.clear();

@@ -19,8 +19,8 @@ using Expected = Wide<typename Access::Element>;
 template <class Product>
 CB_DEVICE auto multiply(const Bound* operands, int batch, int row, int column) {
   typename Product::Accumulator sum = 0;
-  for (int term = 0; term < operands[0].view.columns; ++term) {
-    sum += Product::A::load(operands[0], batch, row, term) * Product::B::load(operands[1], batch, column, term);
+  for (int term = 0; term < operands[kA].view.columns; ++term) {
+    sum += Product::A::load(operands[kA], batch, row, term) * Product::B::load(operands[kB], batch, column, term);
   }
   return sum;
 }

@@ -1,0 +1,73 @@
+"""The final race at one size.
+
+All finalists first run in bursts, at one clock. That is precise, but it overstates gains: a model runs at the card's
+power limit, where a busier kernel gets a lower clock. So the leaders then race Inductor's code under sustained load.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from cutlass_backend.autotune.measure.gpu import Gpu
+from cutlass_backend.autotune.task import RunFactory, Trial
+
+_BURST_ROUNDS, _BURST_MICROSECONDS = 9, 1000
+
+# A second finalist of ours runs under load if its slowdown is this much less than the leader's, and its score close.
+_MORE_FRUGAL, _CLOSE = 1.015, 1.05
+_HOPELESS = 1.01  # finalists that take this much longer than Inductor's code in bursts have lost
+
+
+@dataclass(frozen=True, eq=False)
+class Finalist:
+    factory: RunFactory
+    trial: Trial  # without its time
+    overhead: float  # in microseconds, added to each of its times
+    host_microseconds: float = 0  # calls cannot follow each other faster than this
+    family: str | None = None
+    slowdown: float = 1  # see Family.slowdown; it compares only within a family
+
+
+@dataclass(frozen=True)
+class Outcome:
+    ranking: list[Finalist]  # ours, the best first
+    times: dict[Finalist, float]  # comparable with each other, and with overheads. Some may be estimates
+    trials: list[Trial]  # all that was measured
+
+
+def _scores(ours: Sequence[Finalist], bursts: Mapping[Finalist, float]) -> dict[Finalist, float]:
+    """Times in bursts, weighted by energy. Only a race of several seconds could tell near twins apart under load."""
+    least = {each.family: each.slowdown for each in sorted(ours, key=lambda each: -each.slowdown)}
+    return {each: (bursts[each] - each.overhead) * each.slowdown / least[each.family] + each.overhead for each in ours}
+
+
+def _leaders(scores: Mapping[Finalist, float]) -> list[Finalist]:
+    """The best, and perhaps one that leaves SMs idle but draws less power: bursts are unfair to such a kernel."""
+    best, *others = sorted(scores, key=scores.__getitem__)
+    frugal = (each for each in others if each.family == best.family and each.slowdown * _MORE_FRUGAL <= best.slowdown)
+    return [best, *[each for each in frugal if scores[each] <= scores[best] * _CLOSE][:1]]
+
+
+def _trials(times: Mapping[Finalist, float], final: bool) -> list[Trial]:
+    return [replace(each.trial, microseconds=time, final=final) for each, time in times.items()]
+
+
+def run(ours: Sequence[Finalist], rival: Finalist | None, gpu: Gpu) -> Outcome:
+    everyone = [*ours, *filter(None, [rival])]
+
+    def with_overheads(finalists: Sequence[Finalist], times: Sequence[float]) -> dict[Finalist, float]:
+        pairs = zip(finalists, times, strict=True)
+        return {each: round(max(time, each.host_microseconds) + each.overhead, 2) for each, time in pairs}
+
+    with gpu.race([each.factory for each in everyone]) as race:
+        bursts = with_overheads(everyone, race.in_bursts(_BURST_ROUNDS, _BURST_MICROSECONDS))
+        scores = _scores(ours, bursts)
+        has_hope = bool(ours) and (not rival or min(bursts[each] for each in ours) <= bursts[rival] * _HOPELESS)
+        leaders = [*_leaders(scores), *filter(None, [rival])] if has_hope else []
+        indices = [*map(everyone.index, leaders)]
+        if len(leaders) < 2 or not all(map(race.can_sustain, indices)):
+            return Outcome(sorted(ours, key=scores.__getitem__), bursts, _trials(bursts, final=True))
+        loaded = with_overheads(leaders, race.under_load(indices))
+
+    times = {each: loaded[leaders[0]] * scores[each] / scores[leaders[0]] for each in ours} | loaded
+    ranking = sorted(ours, key=lambda each: (times[each], each not in loaded))
+    return Outcome(ranking, times, _trials(bursts, final=False) + _trials(loaded, final=True))
