@@ -13,7 +13,7 @@ from cutlass_backend.autotune.task import RunFactory, Trial
 _BURST_ROUNDS, _BURST_MICROSECONDS = 9, 1000
 
 # A second finalist of ours runs under load if its slowdown is this much less than the leader's, and its score close.
-_MORE_FRUGAL, _CLOSE = 1.015, 1.05
+_MORE_FRUGAL, _CLOSE = 1.015, 1.02
 _HOPELESS = 1.01  # finalists that take this much longer than Inductor's code in bursts have lost
 
 
@@ -43,7 +43,8 @@ def _scores(ours: Sequence[Finalist], bursts: Mapping[Finalist, float]) -> dict[
 def _leaders(scores: Mapping[Finalist, float]) -> list[Finalist]:
     """The best, and perhaps one that leaves SMs idle but draws less power: bursts are unfair to such a kernel."""
     best, *others = sorted(scores, key=scores.__getitem__)
-    frugal = (each for each in others if each.family == best.family and each.slowdown * _MORE_FRUGAL <= best.slowdown)
+    alike = (each for each in others if (each.family, each.trial.variant) == (best.family, best.trial.variant))
+    frugal = (each for each in alike if each.slowdown * _MORE_FRUGAL <= best.slowdown)
     return [best, *[each for each in frugal if scores[each] <= scores[best] * _CLOSE][:1]]
 
 
@@ -68,6 +69,8 @@ def run(ours: Sequence[Finalist], rival: Finalist | None, gpu: Gpu) -> Outcome:
             return Outcome(sorted(ours, key=scores.__getitem__), bursts, _trials(bursts, final=True))
         loaded = with_overheads(leaders, race.under_load(indices))
 
-    times = {each: loaded[leaders[0]] * scores[each] / scores[leaders[0]] for each in ours} | loaded
-    ranking = sorted(ours, key=lambda each: (times[each], each not in loaded))
+    # Not every model reaches the power limit, so between two of ours both times count.
+    winner = min((each for each in leaders if each is not rival), key=lambda each: loaded[each] * bursts[each])
+    ranking = sorted(ours, key=lambda each: (each is not winner, scores[each]))
+    times = {each: loaded[winner] * scores[each] / scores[leaders[0]] for each in ours} | loaded
     return Outcome(ranking, times, _trials(bursts, final=False) + _trials(loaded, final=True))

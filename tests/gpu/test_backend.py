@@ -122,7 +122,7 @@ def test_inputs_that_are_views():
 @pytest.mark.parametrize("layout", ["A transposed", "B transposed", "output transposed"])
 def test_a_layout_that_wins_is_used(layout, monkeypatch, tmp_path):
     def function(a, b):
-        return (a.flip(0) @ b.flip(1)).flip(0)
+        return (a.flip(0) @ b.flip(1)).flip(0).amax(1)  # a reduction keeps the new order from reaching the caller
 
     # The variants' charges differ, as the three tensors' sizes do. Make one of them a reward.
     size = 2 * {"A": 256 * 64, "B": 64 * 384, "output": 256 * 384}[layout.split()[0]]
@@ -285,28 +285,26 @@ def test_kernels_keep_to_the_sm_carveout(tmp_path):
 
 
 def test_a_kernel_stays_in_a_green_context(tmp_path):
+    """It calls the kernel directly, because Inductor's own code makes the primary context current."""
     script = """
-import json, sys, torch
-from tests.support.gpu import ffn, ffn_arguments, forced
+import json, sys, torch, cutlass_backend
+from tests.support.gpu import ffn, ffn_arguments
 
-def places():
-    '''The contexts and streams in which our kernel and one of torch's run.'''
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        result = compiled(*arguments).neg_()
-        torch.cuda.synchronize()
-    profile.export_chrome_trace(sys.argv[1])
-    kernels = [event for event in json.load(open(sys.argv[1]))["traceEvents"] if event.get("cat") == "kernel"]
-    assert sorted(event["name"].startswith("cutlass_backend") for event in kernels) == [False, True], kernels
-    assert torch.equal(result, expected)
-    return {(event["args"]["context"], event["args"]["stream"]) for event in kernels}
-
-compiled, arguments = forced(ffn), ffn_arguments()
-expected = compiled(*arguments).neg_()
-outside = places()
-green = torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=0)
-green.set_context()
-inside = places()
-green.pop_context()
-assert len(inside) == 1 and inside != outside, (inside, outside)
+arguments = ffn_arguments()
+kernel = cutlass_backend.tune(ffn, *arguments, max_candidates=1)
+with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    outside = kernel(*arguments).neg_()
+    torch.cuda.synchronize()
+    green = torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=0)
+    green.set_context()
+    inside = kernel(*arguments).neg_()
+    green.pop_context()
+    torch.cuda.synchronize()
+assert torch.equal(inside, outside)
+profile.export_chrome_trace(sys.argv[1])
+events = [e for e in json.load(open(sys.argv[1]))["traceEvents"] if e.get("cat") == "kernel"]
+places = lambda word: sorted((e["args"]["context"], e["args"]["stream"]) for e in events if word in e["name"])
+ours, torchs = places("cutlass_backend_lean"), places("neg")
+assert ours == torchs and len(set(ours)) == 2, (ours, torchs, [e["name"] for e in events])
 """
     subprocess.run([sys.executable, "-c", script, tmp_path / "trace.json"], check=True, timeout=300)

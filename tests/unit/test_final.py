@@ -43,7 +43,7 @@ def test_of_near_twins_the_more_frugal_goes_on():
     assert race(*twins, inductor=(400, 430)) == ("2x1", {"2x1": 399, "inductor": 430})
 
 
-@pytest.mark.parametrize(("loaded", "winner"), [(390, "large"), (410, "small")])
+@pytest.mark.parametrize(("loaded", "winner"), [(375, "large"), (395, "small")])
 def test_a_slower_kernel_that_draws_less_gets_its_chance(loaded, winner):
     ours = finalist("small", (350, 400), slowdown=1.15), finalist("large", (370, loaded), slowdown=1.10)
     assert race(*ours, inductor=(400, 430)) == (winner, {"small": 400, "large": loaded, "inductor": 430})
