@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from cutlass_backend.autotune.measure.gpu import Gpu
+from cutlass_backend.autotune.measure.race import Race
 from cutlass_backend.autotune.task import RunFactory, Trial
 
 _BURST_ROUNDS, _BURST_MICROSECONDS = 9, 1000
@@ -15,6 +16,8 @@ _BURST_ROUNDS, _BURST_MICROSECONDS = 9, 1000
 # A second finalist of ours runs under load if its slowdown is this much less than the leader's, and its score close.
 _MORE_FRUGAL, _CLOSE = 1.015, 1.02
 _HOPELESS = 1.01  # finalists that take this much longer than Inductor's code in bursts have lost
+_CLEAR_LEAD = 1.12  # the clock also wanders slowly, which puts a turn off by about 3%
+_PLAUSIBLE = 1.05  # a lead under load that exceeds the lead in bursts by this much means that the host fell behind
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +51,19 @@ def _leaders(scores: Mapping[Finalist, float]) -> list[Finalist]:
     return [best, *[each for each in frugal if scores[each] <= scores[best] * _CLOSE][:1]]
 
 
+def _under_load(race: Race, indices: Sequence[int], bursts: Sequence[float]) -> list[float]:
+    """A second round follows in reverse order, unless the first confirms a clear lead from the bursts.
+
+    Each contender's better round counts, because a stalled host or a dip in the clock can only add time.
+    """
+    first = race.under_load(indices)
+    best = first.index(min(first))
+    leads = (time / times[best] for times in (first, bursts) for index, time in enumerate(times) if index != best)
+    if min(leads) >= _CLEAR_LEAD:
+        return first
+    return [*map(min, first, reversed(race.under_load(indices[::-1])))]
+
+
 def _trials(times: Mapping[Finalist, float], final: bool) -> list[Trial]:
     return [replace(each.trial, microseconds=time, final=final) for each, time in times.items()]
 
@@ -65,10 +81,14 @@ def run(ours: Sequence[Finalist], rival: Finalist | None, gpu: Gpu) -> Outcome:
         has_hope = bool(ours) and (not rival or min(bursts[each] for each in ours) <= bursts[rival] * _HOPELESS)
         leaders = [*_leaders(scores), *filter(None, [rival])] if has_hope else []
         indices = [*map(everyone.index, leaders)]
-        if len(leaders) < 2 or not all(map(race.can_sustain, indices)):
-            return Outcome(sorted(ours, key=scores.__getitem__), bursts, _trials(bursts, final=True))
-        loaded = with_overheads(leaders, race.under_load(indices))
+        loaded = {}
+        if len(leaders) > 1 and all(map(race.can_sustain, indices)):
+            loaded = with_overheads(leaders, _under_load(race, indices, [bursts[each] for each in leaders]))
 
+    if loaded and rival and loaded[rival] / loaded[leaders[0]] > bursts[rival] / bursts[leaders[0]] * _PLAUSIBLE:
+        loaded = {}
+    if not loaded:
+        return Outcome(sorted(ours, key=scores.__getitem__), bursts, _trials(bursts, final=True))
     # Not every model reaches the power limit, so between two of ours both times count.
     winner = min((each for each in leaders if each is not rival), key=lambda each: loaded[each] * bursts[each])
     ranking = sorted(ours, key=lambda each: (each is not winner, scores[each]))

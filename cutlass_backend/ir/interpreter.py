@@ -58,7 +58,8 @@ def accumulate(product: Product, parts: Sequence[Part[Tensor]], dtype: torch.dty
     for part in parts:
         a = _matrix(part.a, product.a_scales, dtype, rows=-2, k=-1)
         b = _matrix(part.b, product.b_scales, dtype, rows=-1, k=-2)
-        products.append(a @ b)
+        # A sum starts from +0, so it is never -0. For a single term, torch's CPU kernel skips that addition.
+        products.append(a @ b + 0 if a.shape[-1] == 1 else a @ b)
     return [functools.reduce(torch.add, products)] if product.form.sums_products else products
 
 

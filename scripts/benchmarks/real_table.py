@@ -31,6 +31,7 @@ def _speed(row, contenders):
         "step ms": _pair(row, contenders, "time", "microseconds", style=".3f", scale=1e-3),
         "speed-up": _show(row.get("speedup"), ".3f") + "*" * row.get("timed_while_others_compiled", False),
         "spread": "-".join(f"{ratio:.3f}" for ratio in row.get("spread", [])) or "-",
+        "at one clock": _show(row.get("speedup_at_one_clock"), ".3f"),
         "saved us": _show(row.get("microseconds_saved"), ".0f"),
         "report us": _show(row.get("estimated_microseconds_saved"), ".0f"),
         "MHz": _pair(row, contenders, "time", "megahertz"),
@@ -55,7 +56,7 @@ def _compile_time(row, contenders):
     return cells | {
         "cold: CPU load": _pair(row, contenders, "cold", "cpu_load", style=".2f"),
         "cold: free GB": _pair(row, contenders, "cold", "least_free_gigabytes"),
-        "warm: cache misses": _pair(row, contenders, "warm", "graphs_compiled"),
+        "warm: cache hits": _pair(row, contenders, "warm", "graphs_from_cache"),
     }
 
 

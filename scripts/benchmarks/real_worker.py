@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import gc
+import operator
 import os
 import statistics
 import time
@@ -117,7 +118,6 @@ class Worker:
             "held_gpu": round(lock.seconds_held - held, 1),
             "least_free_gigabytes": round(lock.least_free_bytes / 1e9, 1) if _ON_GPU else None,
             "cpu_load": round(busy / total, 2) if total else None,
-            "graphs_compiled": counted["fxgraph_cache_miss"] + counted["fxgraph_cache_bypass"],
             "graphs_from_cache": counted["fxgraph_cache_hit"],
         }
 
@@ -136,6 +136,7 @@ class Worker:
         return {"estimated_microseconds_saved": saving, "gemms": gemms}
 
     def time(self, baseline, candidate):
+        """In turns, so that each contender settles at its own clock. Then step by step, so that both share one."""
         steps = {contender: self._steps[contender] for contender in (baseline, candidate)}
         graphs = self._job.graphs and _ON_GPU
         gc.collect()
@@ -143,7 +144,9 @@ class Worker:
         with self._on_gpu(), torch._dynamo.config.patch(error_on_recompile=True):
             self._timed_steps = {c: harness.graphed(step, 1) if graphs else step for c, step in steps.items()}
             times = sustained.under_load(self._timed_steps)
-        return {"time": times, "cuda_graphs": graphs, **sustained.compare(*times.values())}
+            at_one_clock = operator.truediv(*harness.interleaved(self._timed_steps).values()) if _ON_GPU else None
+        row = {"time": times, "cuda_graphs": graphs, "speedup_at_one_clock": at_one_clock}
+        return row | sustained.compare(*times.values())
 
     def memory(self):
         """The peak of a step without CUDA graphs, beyond what is held between steps."""

@@ -76,14 +76,21 @@ class Card:
         return run
 
 
-@pytest.mark.parametrize(("theirs", "turns"), [(430, 4), (600, 2)])
+@pytest.mark.parametrize(
+    ("theirs", "turns"), [((400, 430), 4), ((600, 600), 2), ((370, 340), 4), ((480, 430), 4)], ids=str
+)
 def test_a_race_waits_for_the_clock_and_stops_when_the_order_is_clear(theirs, turns, monkeypatch):
     card = Card(monkeypatch)
-    race = timing.Race([card.kernel(1, 1), card.kernel(360, 400), card.kernel(theirs - 30, theirs)])
-    assert race.in_bursts(9, 1000) == pytest.approx([1, 360, theirs - 30])
-    start = card.now
-    assert race.under_load([2, 1]) == pytest.approx([theirs, 400])
-    assert round((card.now - start) / 105_000) == turns
+    monkeypatch.setattr(timing.Race, "can_sustain", lambda self, index: True)
+    gpu = SimpleNamespace(race=lambda factories: contextlib.nullcontext(timing.Race([f(None) for f in factories])))
+    ours, rival = finalist("a", card.kernel(360, 400)), finalist("inductor", card.kernel(*theirs))
+    outcome = final.run([ours], rival, gpu)
+    assert [trial.microseconds for trial in outcome.trials] == [360, theirs[0], 400, theirs[1]]
+    assert card.now // 100_000 == turns
+
+
+def test_a_lead_that_only_a_stalled_host_explains_is_not_believed():
+    assert race(finalist("a", (24.5, 27)), inductor=(25.4, 36)) == ("a", {"a": 24.5, "inductor": 25.4})
 
 
 def problem_and_sizes(m, n, k):

@@ -16,7 +16,6 @@ _MAX_REPEATS = 20
 
 # An H200's clock follows a change of load within about 70 ms. A turn waits for that, and is then timed in slices.
 _SETTLING_MICROSECONDS, _SLICES, _SLICE_MICROSECONDS = 70_000, 5, 6000
-_CLEAR_LEAD = 1.12  # the clock also wanders more slowly, which can put one turn off by 3%
 
 _HOST_SHARE = 0.8  # of a call's time on the GPU: if launching it takes longer, the GPU rests between calls
 _LONGEST_CALL_MICROSECONDS = 100_000
@@ -63,12 +62,7 @@ class Race:
             self._paces.append(_Pace((time.perf_counter() - begin) * 1e6, timing()))
 
     def in_bursts(self, rounds: int, burst_microseconds: float) -> list[float]:
-        """Each contender's median time. They alternate so quickly that all run at the same clock.
-
-        Calls that are much longer than a burst vary little, so they get as few as a third of the rounds.
-        """
-        longest = max(pace.on_gpu for pace in self._paces)
-        rounds = max(min(rounds, round(2 * rounds * burst_microseconds / longest)), math.ceil(rounds / 3))
+        """Each contender's median time. They alternate so quickly that all run at the same clock."""
         bursts = []
         for run, pace in zip(self._runs, self._paces, strict=True):
             repeats = max(1, min(round(burst_microseconds / pace.on_gpu), _MAX_REPEATS))
@@ -93,17 +87,10 @@ class Race:
         return on_host <= on_gpu * _HOST_SHARE
 
     def under_load(self, indices: Sequence[int]) -> list[float]:
-        """These contenders' times, each at the clock that its own power draw allows. The card should still be busy.
+        """One round: these contenders' times, each at the clock that its own power draw allows.
 
-        Unless one round leaves no doubt about the winner, a second follows in reverse order.
+        The card should still be busy when it starts.
         """
-        first = self._round(indices)
-        best, second, *_ = sorted(first)
-        if second >= best * _CLEAR_LEAD:
-            return first
-        return [*map(statistics.mean, zip(first, reversed(self._round(indices[::-1])), strict=True))]
-
-    def _round(self, indices: Sequence[int]) -> list[float]:
         turns = [self._turn(index) for index in indices]
         return [statistics.median(timing() for timing in turn) for turn in turns]
 
