@@ -17,7 +17,7 @@ MAX_PARTS = 3  # as kMaxParts in abi.h has it
 class Form(enum.Enum):
     """How the parts relate. Each part is one `a @ b`, and all have the same batch and M.
 
-    Code that handles a form asks for the properties below, and not which form it is. form.h has them for C++.
+    Code that handles a form asks for the properties below, and not which form it is.
     """
 
     SINGLE = "kSingle"

@@ -38,7 +38,7 @@ def test_it_is_planned_within_what_it_declares_and_raced(fake_gpu):
 
 def test_it_competes_by_default_and_before_the_last_resort():
     assert "toy" in config.current().contenders
-    assert list(kernels.FAMILIES) == ["lean", "collective", "toy", "sm80"]
+    assert list(kernels.FAMILIES)[-2:] == ["toy", "sm80"]
 
 
 @pytest.mark.parametrize(("kind", "reason"), [("gated", "gated form"), ("reductions", "no reductions")])

@@ -25,7 +25,7 @@ Read = Callable[[Node], int]
 class GemmOp:
     """What the pass needs to know about an op. A new op gets a subclass, and a line in GEMM_OPS."""
 
-    first_operand: int = 0  # the position of A among the op's arguments; B follows it
+    first_operand: int = 0  # the position of A among the op's arguments; B follows it, with the shape (K, N)
     takes_any_strides: bool = False  # and so Inductor copies no operand for it
 
     def multiplies(self, a: DType, b: DType) -> bool:
