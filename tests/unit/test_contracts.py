@@ -134,11 +134,12 @@ class ReadsSavedMemory(torch.autograd.Function):
         return context.saved_tensors[0].as_strided_scatter(gradient[0], (36,), (3,), 20)
 
 
-def test_a_backward_graph_undoes_padding_that_it_could_tell():
+@pytest.mark.parametrize("codegen", [True, False])
+def test_a_backward_graph_undoes_padding_that_it_could_tell(codegen):
     def function(a, b):
         return ReadsSavedMemory.apply(a @ b)
 
-    compiled, fusion_pass = cpu.compiled(function)
+    compiled, fusion_pass = cpu.compiled(function, codegen=codegen)
     assert_right(with_gradients(function), with_gradients(compiled), (whole(16, 8), whole(8, 36)))
     assert fusion_pass.fusions[0].outputs[0].padded
 
@@ -212,6 +213,17 @@ def test_collectives_keep_their_order(group):
     _, (code, *_) = run_and_get_code(compiled, r(16, 16), r(16, 16), r(16, 16).requires_grad_(), r(4096, 16))
     assert fusion_pass.fusions[0].product.form is Form.SIBLINGS
     assert code.index("'sum'") < code.index("'max'")
+
+
+def test_a_random_input_of_an_epilogue_is_not_hoisted():
+    def function(x, w, z):
+        y = x @ w
+        first, second = torch.rand_like(z), torch.randn_like(z)
+        return first, y + second
+
+    _, fusion_pass = cpu.rewritten(function, (r(16, 16), r(16, 16), r(16, 16)))
+    assert fusion_pass.fusions[0].epilogue.ops == ["add"]
+    assert [name for name in fusion_pass.leftovers if "rand" in name] == ["rand", "randn"]
 
 
 def test_random_ops_keep_their_order():

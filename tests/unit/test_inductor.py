@@ -14,10 +14,11 @@ import cutlass_backend
 from cutlass_backend import config
 from cutlass_backend.autotune.measure import check
 from cutlass_backend.autotune.measure.tensors import Tensors
+from cutlass_backend.autotune.task import Decision
 from cutlass_backend.inductor import graph_pass
 from cutlass_backend.inductor.graph_pass import FusionPass
 from cutlass_backend.inductor.trace import trace
-from cutlass_backend.jit.cache import Cache
+from cutlass_backend.jit.cache import Cache, Kind
 from cutlass_backend.kernels.spec import Device
 from tests.support import cpu
 from tests.support.cases import r
@@ -200,6 +201,23 @@ def test_inductors_cache_key_follows_options_failures_the_compiler_and_our_sourc
     monkeypatch.setattr("cutlass_backend.inductor.graph_pass.fingerprint", lambda: "edited")
     assert len({*keys, key()}) == 5
     assert FusionPass(config.current(), (lambda graph: None,)).uuid() is None
+
+
+def test_inductors_cache_key_follows_the_users_passes():
+    class Named(Counting):
+        def __init__(self, name):
+            self.uuid = lambda: name
+
+    assert len({FusionPass(config.current(), (Named(name),)).uuid() for name in "aba"}) == 2
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_inductors_cache_key_follows_the_stored_decisions_only_if_none_can_be_added(tmp_path, frozen):
+    fusion_pass, cache = FusionPass(config.current(cache_dir=tmp_path, frozen=frozen)), Cache(tmp_path)
+    cache.store(Kind.DECISION, "1" * 32, Decision())
+    before = fusion_pass.uuid()
+    cache.store(Kind.DECISION, "2" * 32, Decision())
+    assert (fusion_pass.uuid() != before) == frozen
 
 
 def test_an_unsupported_card_gets_one_warning(monkeypatch, caplog):
