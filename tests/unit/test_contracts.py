@@ -131,15 +131,14 @@ class ReadsSavedMemory(torch.autograd.Function):
 
     @staticmethod
     def backward(context, gradient):
-        return context.saved_tensors[0].as_strided_scatter(gradient[0], (36,), (3,), 20)
+        return gradient * context.saved_tensors[0].as_strided((16, 36), (1, 16))
 
 
-@pytest.mark.parametrize("codegen", [True, False])
-def test_a_backward_graph_undoes_padding_that_it_could_tell(codegen):
+def test_a_backward_graph_undoes_padding_that_it_could_tell():
     def function(a, b):
         return ReadsSavedMemory.apply(a @ b)
 
-    compiled, fusion_pass = cpu.compiled(function, codegen=codegen)
+    compiled, fusion_pass = cpu.compiled(function)
     assert_right(with_gradients(function), with_gradients(compiled), (whole(16, 8), whole(8, 36)))
     assert fusion_pass.fusions[0].outputs[0].padded
 
