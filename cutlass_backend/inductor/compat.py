@@ -57,6 +57,11 @@ def batch_invariant() -> bool:
     return bool(getattr(inductor_config, "batch_invariant", False))
 
 
+def may_reorder_effects() -> bool:
+    """Torch 2.11 to 2.14 lose the dependencies between ordered effects, so any change to a graph may swap two."""
+    return bool(inductor_config.reorder_for_peak_memory)
+
+
 def schema_of(node: Node) -> torch.FunctionSchema | None:
     """None unless the node calls a registered op."""
     return node.target._schema if isinstance(node.target, OpOverload) else None

@@ -21,6 +21,7 @@ from cutlass_backend.inductor.graph_pass import FusionPass
 from cutlass_backend.inductor.trace import trace
 from cutlass_backend.ir.product import Form
 from cutlass_backend.kernels.spec import Device
+from tests.fuzz import ops as fuzz_ops
 from tests.support import cpu
 from tests.support.cases import double_, r
 from tests.support.forms import BF16, int8, with_gradients
@@ -123,6 +124,18 @@ def test_an_odd_vocabulary_is_padded_with_no_copy_in_training():
     assert "inductor_force_stride_order" not in fusion_pass.leftovers
 
 
+@pytest.mark.parametrize("transposed", [True, False])
+def test_outputs_that_are_views_of_an_operand_share_their_memory(transposed):
+    def function(x, w):
+        y = x.mT.exp().mT if transposed else x.exp()
+        return y.unflatten(0, (1, -1)), y.mT, y @ w
+
+    compiled, fusion_pass = cpu.compiled(function)
+    first, second, _ = assert_right(function, compiled, (r(16, 16), r(16, 32)))
+    assert first.data_ptr() == second.data_ptr()
+    assert bool(fusion_pass.fusions) != transposed
+
+
 class ReadsSavedMemory(torch.autograd.Function):
     @staticmethod
     def forward(context, y):
@@ -212,6 +225,19 @@ def test_collectives_keep_their_order(group):
     _, (code, *_) = run_and_get_code(compiled, r(16, 16), r(16, 16), r(16, 16).requires_grad_(), r(4096, 16))
     assert fusion_pass.fusions[0].product.form is Form.SIBLINGS
     assert code.index("'sum'") < code.index("'max'")
+
+
+@pytest.mark.parametrize("reorder", [True, False])
+def test_ordered_effects_keep_their_order(reorder):
+    def function(x, w, scale):
+        y = F.linear(x, w) * scale
+        return fuzz_ops.effect(y.sum(-1), "first"), fuzz_ops.effect(y, "second")
+
+    compiled, fusion_pass = cpu.compiled(function, contenders="lean", inductor={"reorder_for_peak_memory": reorder})
+    with fuzz_ops.recording() as events:
+        compiled(r(2, 16), r(32, 16), r(2, 32))
+    assert [tag for _, tag in events] == ["first", "second"]
+    assert bool(fusion_pass.fusions) != reorder
 
 
 def test_a_random_input_of_an_epilogue_is_not_hoisted():

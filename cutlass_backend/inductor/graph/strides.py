@@ -5,6 +5,7 @@ write to it, or hand it on to the caller.
 """
 
 import operator
+from collections import Counter
 from collections.abc import Sequence
 
 import torch
@@ -85,6 +86,8 @@ class StrideFreedom:
         self.paddable: set[Node] = set()
         self.reorderable: set[Node] = set()
         self._saved = _only_saved(nodes[-1])
+        visible = Counter(base(node) for node in nodes[-1].all_input_nodes if node not in self._saved)
+        self._aliased_outputs = {node for node, views in visible.items() if views > 1}
         for node in reversed(nodes):
             if all(map(self._takes_any_order, node.users)):
                 self.reorderable.add(node)
@@ -96,6 +99,14 @@ class StrideFreedom:
 
     def allows(self, node: Node, transposed: bool) -> bool:
         return node in (self.reorderable if transposed else self.paddable)
+
+    def holds_aliases_together(self, operand: Node) -> bool:
+        """Whether several outputs share the operand's memory only because `mm` makes Inductor keep eager's strides.
+
+        Without it Inductor would make the tensor contiguous, and copy it for each of those outputs.
+        """
+        source = base(operand)
+        return source in self._aliased_outputs and makes_new_tensor(source) and not _is_row_major(value_of(source))
 
     def _takes_any_order(self, user: Node) -> bool:
         passes_it_on = user.target is operator.getitem or is_indexing_view(user) or makes_new_tensor(user)

@@ -12,7 +12,7 @@ from cutlass_backend.autotune.task import INDUCTOR, Task
 from cutlass_backend.errors import UnsupportedError, log
 from cutlass_backend.inductor.aten.gemms import is_gemm_like, operands
 from cutlass_backend.inductor.aten.symbolic import Values, concrete, is_static, value_of
-from cutlass_backend.inductor.compat import inductor_config
+from cutlass_backend.inductor.compat import inductor_config, may_reorder_effects
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.graph_info import GraphInfo, wants_eager
 from cutlass_backend.inductor.graph.region import Rules
@@ -53,6 +53,7 @@ class _Planner:
         self._options, self._rules, self._any_device = options, rules, any_device
         self.info = GraphInfo(graph)
         self.forms, self._settings = Forms(gemms, self.info), TorchSettings.current()
+        self._effects = sum(getattr(node.target, "__name__", "") == "with_effects" for node in self.info.nodes)
 
     def contenders(self, gemm: Node) -> Contenders:
         options = self._options
@@ -76,6 +77,10 @@ class _Planner:
             raise UnsupportedError("it is marked to run as ATen's own kernel")
         if self._settings.batch_invariant and INDUCTOR in options.contenders:
             raise UnsupportedError("batch_invariant is on, and which kernel is faster depends on the number of rows")
+        if self._effects > 1 and may_reorder_effects():
+            raise UnsupportedError("the graph has ordered effects, which Inductor's reorder_for_peak_memory may swap")
+        if any(map(self.info.strides.holds_aliases_together, operands(gemm))):
+            raise UnsupportedError("several of the graph's outputs are views of one of its operands")
         if plan.sizes.volume == 0:
             raise UnsupportedError("the GEMM is empty")
 
