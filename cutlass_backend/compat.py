@@ -5,8 +5,9 @@ from collections.abc import Callable
 import torch
 from torch._dynamo.utils import counters
 from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-__all__ = ["counters", "unset_fake_temporarily"]
+__all__ = ["counters", "is_traceable_wrapper_subclass", "unset_fake_temporarily"]
 
 int_mm, scaled_mm = torch._int_mm, torch._scaled_mm
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils.weak import WeakIdKeyDictionary
 
+from cutlass_backend.compat import is_traceable_wrapper_subclass
 from cutlass_backend.errors import UnsupportedError
 
 

@@ -2,14 +2,13 @@
 
 import statistics
 import time
-from collections.abc import Callable
 
 import torch
 
+from cutlass_backend.autotune.task import Run
+
 ROUNDS = 6
 TURN_SECONDS = 0.3
-
-Run = Callable[[], object]
 
 
 class _Mark:

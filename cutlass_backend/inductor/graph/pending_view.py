@@ -8,6 +8,7 @@ import torch
 from torch.fx import Node
 
 from cutlass_backend.inductor.aten.symbolic import value_of
+from cutlass_backend.inductor.aten.views import base
 from cutlass_backend.inductor.compat import fake_mode_of
 
 
@@ -27,3 +28,8 @@ class PendingView:
 
 
 Argument = Node | PendingView
+
+
+def base_of(argument: Argument) -> Node:
+    """The node whose memory the argument shows."""
+    return base(argument if isinstance(argument, Node) else argument.source)

@@ -11,6 +11,7 @@ from cutlass_backend.inductor.aten.views import base, is_view
 from cutlass_backend.inductor.graph.graph_info import GraphInfo, is_generated
 from cutlass_backend.inductor.graph.memory import Change
 from cutlass_backend.inductor.graph.ordering import is_movable
+from cutlass_backend.inductor.graph.pending_view import base_of
 from cutlass_backend.inductor.graph.region import Region, outside_users
 from cutlass_backend.ir.epilogue import MAX_OPS
 
@@ -70,7 +71,7 @@ def _memory_changes(region: Region, place: int, info: GraphInfo) -> list[Change]
     lifetimes = dict.fromkeys((node for node in region.members if not is_view(node)), range(0))
     for node in region.results:
         lifetimes[node] = range(now, max(now, memory.last_read(node, apart_from=gone)) + 1)
-    for node in {base(x if isinstance(x, Node) else x.source) for x in region.arguments}:
+    for node in set(map(base_of, region.arguments)):
         if node.target is not operator.getitem:  # its memory is counted with the op that made it
             made = memory.lifetime(node).start if memory.lifetime(node) else now
             lifetimes[node] = range(made, max(now, memory.last_read(node, apart_from=gone)) + 1)

@@ -6,9 +6,8 @@ from dataclasses import dataclass, field, replace
 from torch.fx import Node
 
 from cutlass_backend.inductor.aten.symbolic import Values, bytes_of, layout_at, shape_of, value_of
-from cutlass_backend.inductor.aten.views import base
 from cutlass_backend.inductor.graph.graph_info import is_generated
-from cutlass_backend.inductor.graph.pending_view import Argument
+from cutlass_backend.inductor.graph.pending_view import Argument, base_of
 from cutlass_backend.inductor.graph.region import Region
 from cutlass_backend.inductor.graph.strides import StrideFreedom, makes_new_tensor
 from cutlass_backend.ir.dtypes import DType
@@ -65,7 +64,7 @@ def is_column_major(operand: Argument) -> bool:
 def _laid_out(operand: Argument, column_major: bool, strides: StrideFreedom) -> Relayout:
     """The operand's producer writes the new layout itself if Inductor generates it, and if no reader could tell."""
     pitch = shape_of(value_of(operand))[-2 if column_major else -1]
-    source = base(operand if isinstance(operand, Node) else operand.source)
+    source = base_of(operand)
     is_whole = bytes_of(value_of(source)) == bytes_of(value_of(operand))
     is_free = is_whole and is_generated(source) and makes_new_tensor(source)
     is_free = is_free and strides.allows(source, transposed=column_major != is_column_major(operand))

@@ -102,8 +102,8 @@ class _Planner:
     def _calls_to_tune(self, gemm: Node, group: GemmGroup) -> list[Values]:
         """Raises UnsupportedError if none is large enough, even with the GEMM's siblings and a pass saved."""
         options = self._options
-        siblings = self.forms.sharing_a(gemm) if Form.SIBLINGS in self._rules.forms else []
-        launch_at = functools.partial(sizes.launch_sizes, group, siblings)
+        sharing_a = self.forms.sharing_a(gemm) if Form.SIBLINGS in self._rules.forms else []
+        launch_at = functools.partial(sizes.launch_sizes, group, sharing_a)
         calls = sizes.named_calls(gemm, options.tune_sizes)
         calls = calls or [{}, *(sizes.large_call(gemm, launch_at) if self.contenders(gemm).raced else [])]
         judged_at = launch_at if options.min_gemm_size is None else functools.partial(sizes.sizes_at, group)
@@ -121,10 +121,11 @@ class _Planner:
         info, contenders, traced = self.info, self.contenders(plan.gemm), sizes.sizes_at(group, {})
         calls = self._calls_to_tune(plan.gemm, group)
         match = Matcher(group, info, rules).match()
-        too_small = self._why_too_small(group, calls, _saves_a_pass(match))
+        saves_a_pass = _saves_a_pass(match)
+        too_small = self._why_too_small(group, calls, saves_a_pass)
         if too_small and (len(group.parts) > 1 or len(self.forms.sharing_a(plan.gemm)) == 1):
             raise UnsupportedError(too_small)
-        surely_wins = _saves_a_pass(match) and sizes.fills_the_card(traced)
+        surely_wins = saves_a_pass and sizes.fills_the_card(traced)
         if INDUCTOR in self._options.contenders and not contenders.raced and not surely_wins:
             raise UnsupportedError("deterministic algorithms are on, and only a race could show that we are faster")
         if calls[1:] and not self._options.tune_sizes and not _fits(match, calls[-1]):
