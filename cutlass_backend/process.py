@@ -122,27 +122,35 @@ class Child:
         return ChildError(": ".join([f"the process {how}", *last_words]))
 
 
+def _destroy_self(scratch: str) -> NoReturn:
+    """A shell outside our process group kills the group first, so that nothing writes to the folder as it goes."""
+    script = 'kill -KILL -"$1"; command -p rm -rf -- "$2"'
+    subprocess.run(["/bin/sh", "-c", script, "sh", str(os.getpgrp()), scratch], cwd="/", start_new_session=True)
+    raise SystemExit
+
+
 def serve(make_handler: Callable[[], Callable[[Any], Any]]) -> NoReturn:
     """The helper's side. Slow imports belong in `make_handler`, which runs once the parent is being watched."""
     parent, scratch = int(sys.argv[-1]), os.getcwd()
 
-    def leave() -> NoReturn:
-        shutil.rmtree(scratch, ignore_errors=True)
-        os.killpg(0, signal.SIGKILL)
-        raise SystemExit
-
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.2)
-        leave()
+        _destroy_self(scratch)
 
     threading.Thread(target=watch, daemon=True).start()
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # so that nothing that a library prints is taken for an answer
-    handle = make_handler()
-    for line in sys.stdin:
-        print(json.dumps(handle(json.loads(line))), file=answers, flush=True)
-    leave()
+    try:
+        handle = make_handler()
+        for line in sys.stdin:
+            answer = json.dumps(handle(json.loads(line)))
+            with contextlib.suppress(BrokenPipeError):  # the parent is gone, so this was its last request
+                print(answer, file=answers, flush=True)
+    except BaseException:
+        if os.getppid() == parent:  # it will read our last words from the folder, and then remove it
+            raise
+    _destroy_self(scratch)
 
 
 class Keeper:

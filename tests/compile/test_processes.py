@@ -128,6 +128,17 @@ def test_a_stopped_parent_leaves_no_process_and_a_sound_cache(stop, stage, fake_
     assert "128x32" in winner(decide())
 
 
+@pytest.mark.parametrize("then", ["answer", "raise", "write", "hang"])
+def test_a_helper_that_outlives_its_parent_removes_its_folder(then, fake_gpu, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(fake_gpu))
+    script = f"from cutlass_backend.process import Child; Child('tests.support.orphan').ask({then!r}, 60)"
+    parent = start("-c", script)
+    parent.communicate(timeout=60)
+    assert parent.returncode == -signal.SIGKILL
+    wait_until(lambda: not descendants())
+    assert not list(fake_gpu.glob("cutlass_backend_*"))
+
+
 def test_from_a_daemon_process_and_a_notebook():
     daemon = """
 import multiprocessing
