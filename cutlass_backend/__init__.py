@@ -12,23 +12,37 @@ from cutlass_backend.version import __version__
 
 if TYPE_CHECKING:
     from cutlass_backend.direct import TunedKernel
+    from cutlass_backend.inductor.framework_pass import FrameworkPass
     from cutlass_backend.reporting import Report
 
-__all__ = ["CutlassBackendError", "__version__", "config", "disable", "enable", "report", "tune"]
+__all__ = ["CutlassBackendError", "__version__", "config", "disable", "enable", "inductor_pass", "report", "tune"]
 
 
-def enable(**options: Any) -> None:
-    """Makes our kernels compete in every stock `torch.compile(mode="max-autotune")`, with these options."""
-    from cutlass_backend.inductor import backend
+def enable(*, every_mode: bool = False, **options: Any) -> None:
+    """Makes our kernels compete in every stock `torch.compile(mode="max-autotune")`, with these options.
 
-    backend.enable(**options)
+    With `every_mode`, they compete in every compilation of Inductor's, such as those of Trainer and accelerate.
+    """
+    from cutlass_backend.inductor import joining
+
+    joining.enable(every_mode, options)
 
 
 def disable() -> None:
     """Undoes `enable`. Graphs that are already compiled keep their kernels."""
-    from cutlass_backend.inductor import backend
+    from cutlass_backend.inductor import joining
 
-    backend.disable()
+    joining.disable()
+
+
+def inductor_pass(**options: Any) -> "FrameworkPass":
+    """A value for Inductor's `post_grad_custom_post_pass`, for a framework such as vLLM that calls Inductor itself.
+
+    It acts in every mode, keeps the options that hold now, and can be pickled and copied.
+    """
+    from cutlass_backend.inductor.framework_pass import FrameworkPass
+
+    return FrameworkPass(config.current(**options))
 
 
 def report(clear: bool = False) -> "Report":
