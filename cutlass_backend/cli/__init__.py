@@ -1,16 +1,15 @@
 """The `cutlass-backend` command. Each subcommand is a module with `add_arguments` and `run`."""
 
 import argparse
-import logging
 from collections.abc import Sequence
 from typing import Any
 
 from cutlass_backend import config, options
-from cutlass_backend.cli import cache, demo, doctor, explain, parsing, precompile, script, standalone
-from cutlass_backend.errors import CutlassBackendError, OptionError, log
+from cutlass_backend.cli import cache, demo, doctor, explain, parsing, precompile, run, script, standalone
+from cutlass_backend.errors import CutlassBackendError, OptionError
 from cutlass_backend.version import __version__
 
-_COMMANDS = (doctor, demo, explain, precompile, standalone, cache)
+_COMMANDS = (doctor, demo, run, explain, precompile, standalone, cache)
 
 
 def _setting(text: str) -> tuple[str, str]:
@@ -50,7 +49,7 @@ def _parser(script_arguments: bool) -> argparse.ArgumentParser:
             help=summary,
             description=module.__doc__,
             parents=[_common("set_after")],
-            intermixed=module is not explain,
+            intermixed=module not in (explain, run),
         )
         command.set_defaults(run=module.run)
         module.add_arguments(command)
@@ -77,9 +76,9 @@ def _settings(arguments: argparse.Namespace) -> dict[str, str]:
 
 def _run(arguments: argparse.Namespace) -> int:
     if "verbose" in arguments:
-        log.addHandler(logging.StreamHandler())
-        log.setLevel(logging.DEBUG)
-    with config.patch(**_settings(arguments)):
+        parsing.log_every_step()
+    arguments.settings = _settings(arguments)
+    with config.patch(**arguments.settings):
         return int(arguments.run(arguments) or 0)
 
 

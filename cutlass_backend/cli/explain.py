@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from cutlass_backend.reporting import Report
 
 _LAST = 10
+_FLAGS = {"--json", "--html", "--measure", "--every-mode"}
 _PAGE_TITLE = b"<title>cutlass_backend report</title>"
 
 
@@ -30,6 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--last", type=int, metavar="N", help=f"graphs to show from the cache (default: {_LAST})")
     parser.add_argument(
         "--measure", action="store_true", help="after the script, time its compiled graphs beside Inductor's"
+    )
+    parser.add_argument(
+        "--every-mode", action="store_true", help="join every torch.compile of the script's, as `run` does"
     )
     parser.add_argument("source", nargs="?", type=parsing.path, metavar="SCRIPT | REPORT.json")
     parsing.refuse_abbreviations(parser, "--h", meanings="--help or --html")
@@ -84,19 +88,29 @@ def _saved(path: Path) -> "Report":
     return reporting.read(path)
 
 
-def _of_script(path: Path, arguments: list[str], measure: bool) -> tuple["Report", int]:
+def _run_script(path: Path, arguments: list[str], every_mode: bool) -> int:
+    if not every_mode:
+        return script.run(path, arguments)
+
+    from cutlass_backend.inductor import joining
+
+    with joining.by_command():
+        return script.run(path, arguments)
+
+
+def _of_script(path: Path, arguments: list[str], measure: bool, every_mode: bool) -> tuple["Report", int]:
     """The report, and the script's exit status."""
     from cutlass_backend import reporting
 
     if not measure:
-        status = script.run(path, arguments)
+        status = _run_script(path, arguments, every_mode)
         return reporting.report(), status
 
     from cutlass_backend.inductor.measure import Recorder
 
     recorder = Recorder()
     with recorder.watching():
-        status = script.run(path, arguments)
+        status = _run_script(path, arguments, every_mode)
     report = recorder.measure(announce=parsing.note)
     if not report.measurements:
         parsing.note(f"nothing was measured: {path} gave torch.compile no graph with a GEMM for the cutlass backend")
@@ -109,8 +123,9 @@ def run(arguments: argparse.Namespace) -> int:
         raise OptionError(f"--last chooses among the cache's graphs, and does not apply to {source}")
     if last is not None and last < 1:
         raise OptionError(f"--last {last}: expected a number from 1 up")
-    if arguments.measure and not (source and script.is_script(source)):
-        raise OptionError("--measure needs a script to run, as in `explain --measure train.py`")
+    for flag, given in (("--measure", arguments.measure), ("--every-mode", arguments.every_mode)):
+        if given and not (source and script.is_script(source)):
+            raise OptionError(f"{flag} needs a script to run, as in `explain {flag} train.py`")
     if page := arguments.html and arguments.html.absolute():  # a script may change the current folder
         _check_page(page)
 
@@ -118,8 +133,8 @@ def run(arguments: argparse.Namespace) -> int:
         report = _recorded(last or _LAST)
     elif script.is_script(source):
         with script.output_to_stderr() if arguments.json else contextlib.nullcontext():
-            report, status = _of_script(source, arguments.arguments, arguments.measure)
-        for flag in {"--json", "--html", "--measure"} & {word.partition("=")[0] for word in arguments.arguments}:
+            report, status = _of_script(source, arguments.arguments, arguments.measure, arguments.every_mode)
+        for flag in _FLAGS & {word.partition("=")[0] for word in arguments.arguments}:
             parsing.note(f"{flag} went to {source}; if it was meant for `explain`, put it before the script")
     else:
         report = _saved(source)

@@ -1,11 +1,14 @@
 """An argument parser that drops nothing of what was typed."""
 
 import argparse
+import logging
 import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+from cutlass_backend.errors import log
 
 
 def path(text: str) -> Path:
@@ -17,6 +20,11 @@ def path(text: str) -> Path:
 
 def note(message: str) -> None:
     print(f"cutlass-backend: {message}", file=sys.stderr)
+
+
+def log_every_step() -> None:
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.DEBUG)
 
 
 class _Once(argparse.Action):
