@@ -1,0 +1,129 @@
+"""`lean` kernels on the CPU emulator: right ones agree with float64, and planted faults are caught."""
+
+import math
+
+import pytest
+import torch
+
+from cutlass_backend.autotune.measure.check import bits
+from cutlass_backend.autotune.measure.tensors import Tensors
+from cutlass_backend.ir import interpreter
+from cutlass_backend.ir.dtypes import DType
+from cutlass_backend.ir.epilogue import Builder
+from cutlass_backend.ir.fusion import Fusion, Input, Layout, Output, Workload
+from cutlass_backend.ir.problem import classify, geometry_of
+from cutlass_backend.ir.product import Product
+from cutlass_backend.kernels import FAMILIES
+from cutlass_backend.kernels.spec import KernelSpec, Schedule, TileOrder, Tiling
+from tests import emulator
+from tests.emulator.source import translate
+from tests.gpu.test_sweep import assert_agrees
+from tests.support import sweep
+
+
+def check(spec, workload, order, **options):
+    fusion, arguments = workload.fusion, Tensors(torch.device("cpu")).arguments(workload)
+    outputs = arguments[-len(fusion.outputs) :]
+    for output in outputs:
+        bits(output).fill_(-1)
+    emulator.run(spec, workload, order, arguments, **options)
+    for output, exact in zip(outputs, interpreter.run(fusion, arguments, torch.float64), strict=True):
+        assert_agrees(output, exact, fusion.product)
+
+
+def biased(m=136, n=128, k=200):
+    """The spec, workload and order of `a @ b + bias`."""
+    builder = Builder()
+    value = builder.apply("add", builder.accumulator(DType.F32), builder.input(0, DType.F32))
+    epilogue = builder.finish([builder.for_output(value, DType.BF16)])
+    bias = Input(DType.F32, sweep.INPUTS["row"][0])
+    fusion = Fusion(Product(DType.BF16, DType.BF16), (bias,), (Output(DType.BF16),), epilogue)
+    workload = Workload(fusion, (Layout((m, k), (k, 1)), Layout((k, n), (1, k)), Layout((n,), (1,))))
+    problem = FAMILIES["lean"].accept(classify(fusion, geometry_of(workload)), 90)
+    return KernelSpec("lean", problem, Tiling(Schedule.PING_PONG, 64, 32, 2, 1), fast_math=True), workload, TileOrder()
+
+
+def elements(run):
+    return sum(math.prod(layout.shape) for layout in (*run[0].layouts, *run[0].output_layouts))
+
+
+@pytest.mark.parametrize("seed", [3, 12, 17, 18])
+def test_kernel_agrees_with_float64(seed):
+    trial = sweep.trial("lean", seed, 5)
+    for index, (workload, order) in enumerate(sorted(trial.runs, key=elements)[:2]):
+        check(trial.spec, workload, order, sm_count=4 + 2 * index, seed=index)
+
+
+def test_the_kernel_that_faults_are_planted_in_is_right():
+    check(*biased())
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [("^ twist * 16);", "^ twist / 2 * 16);"), ("cute::tma_store_wait<0>();\n    } else", "} else")],
+    ids=["wrong swizzle", "missing wait"],
+)
+def test_a_fault_shows_in_the_output(edit):
+    with pytest.raises(AssertionError, match="not close"):
+        check(*biased(n=512, k=64), edit=edit)
+
+
+def test_a_deadlock_names_the_barrier_and_the_line():
+    with pytest.raises(emulator.EmulationError, match=r"(?s)deadlock.*lacks 1 of 2 arrivals.*pipeline_\.wait\(at_\)"):
+        check(*biased(), edit=("full[stage].init(1)", "full[stage].init(2)"))
+
+
+@pytest.mark.parametrize(("short", "access"), [(0, "a TMA load"), (2, "a load"), (3, "a TMA store")])
+def test_an_access_past_the_end_of_a_tensor_is_caught(short, access):
+    spec, workload, order = biased()
+    arguments = Tensors(torch.device("cpu")).arguments(workload)
+    arguments[short] = arguments[short][:-1]
+    with pytest.raises(emulator.EmulationError, match=f"{access} of .* outside .* of argument {short},"):
+        emulator.run(spec, workload, order, arguments)
+
+
+def test_the_driver_refuses_a_misaligned_tensor_map():
+    spec, workload, order = biased()
+    a, *others = Tensors(torch.device("cpu")).arguments(workload)
+    with pytest.raises(emulator.EmulationError, match=r"cuTensorMapEncodeTiled needs .*base"):
+        emulator.run(spec, workload, order, [a.new_empty(a.numel() + 1)[1:].view_as(a), *others])
+
+
+# In place of the GEMM, one warp stages the bias in reverse, adds its first element, and writes running sums.
+STAGES_THE_BIAS = """
+if (blockIdx.x || threadIdx.x >= 32) return;
+extern __shared__ char shared[];
+const int lane = threadIdx.x;
+auto* staged = reinterpret_cast<cute::uint128_t*>(shared);
+auto* landed = reinterpret_cast<lean::EmptyBarrier*>(staged + 32);
+auto* bias = static_cast<cute::uint128_t*>(arguments.slots[2].bound.datum.pointer);
+if (lane == 0) landed->init(32);
+__syncwarp();
+cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<cute::uint128_t>::copy(bias[lane], staged[31 - lane], lane < 30);
+cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(landed));
+landed->wait(0);
+float sum = reinterpret_cast<float&>(staged[lane]);
+cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<cute::uint128_t>::copy(bias[0], staged[64 + lane], true);
+cute::cp_async_fence();
+cute::cp_async_wait<0>();
+sum += reinterpret_cast<float&>(staged[64 + lane]);
+for (int distance = 1; distance < 32; distance *= 2) {
+  const float below = __shfl_up_sync(~0u, sum, distance);
+  if (lane >= distance) sum += below;
+}
+static_cast<float*>(arguments.slots[3].bound.datum.pointer)[lane] = sum;
+"""
+
+
+def test_cp_async_copies_fills_with_zeros_and_signals():
+    spec, workload, order = biased(n=121)  # TMA cannot write such rows, so the output's slot holds its address
+    a, b, _, output = Tensors(torch.device("cpu")).arguments(workload)
+    bias = torch.arange(1.0, 121)
+    emulator.run(spec, workload, order, [a, b, bias, output], edit=("Kernel::run(arguments);", STAGES_THE_BIAS))
+    staged = torch.cat([bias[::4], torch.zeros(2)]).flip(0)
+    assert torch.equal(output.flatten()[:64].view(torch.float32), (staged + bias[0]).cumsum(0))
+
+
+def test_unknown_ptx_is_refused():
+    with pytest.raises(emulator.EmulationError, match="does not know the PTX `trap;`"):
+        translate('asm volatile("trap;");')
