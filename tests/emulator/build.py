@@ -23,7 +23,8 @@ _FLAGS = [
 ]
 _MACHINE_FLAGS = ["-O2", "-march=native", "-fno-semantic-interposition", "-Wl,--wrap=dlopen", "-ldl"]
 _KERNEL_FLAGS = [
-    *("-Og", "-g1", "-fno-gnu-unique"),
+    *("-Og", "-fno-gnu-unique"),
+    *("-gdwarf-4", "-g1"),  # with version 5, addr2line can name the wrong file
     # The sanitizers' own libraries are not linked. The machine has the functions that their checks call.
     *("-nodefaultlibs", "-lm", "-lc", "-lgcc"),
     "-fsanitize=kernel-address,integer-divide-by-zero",
