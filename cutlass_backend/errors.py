@@ -46,12 +46,17 @@ class LaunchError(CutlassBackendError):
     """A kernel could not be loaded or launched, or was called with tensors that do not fit it."""
 
 
+class FrozenError(CutlassBackendError):
+    """With frozen="strict", a GEMM has no stored decision, or that decision's kernel is missing."""
+
+
 def cause_of(error: BaseException) -> str:
     """One line about a foreign error."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0]
 
 
-def warn_once(message: str) -> None:
-    if message not in _warned:
-        _warned.add(message)
+def warn_once(message: str, topic: str | None = None) -> None:
+    """Of the messages that share a `topic`, only the first is shown."""
+    if (topic or message) not in _warned:
+        _warned.add(topic or message)
         log.warning("cutlass_backend: %s", message)

@@ -11,7 +11,7 @@ import shlex
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from cutlass_backend.errors import OptionError
 
@@ -54,6 +54,13 @@ def _flag(value: Any) -> bool:
     if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
         raise ValueError("expected true or false")
     return word in ("1", "true", "yes", "on")
+
+
+def _frozen(value: Any) -> bool | Literal["strict"]:
+    try:
+        return "strict" if str(value).strip().lower() == "strict" else _flag(value)
+    except ValueError:
+        raise ValueError('expected true, false or "strict"') from None
 
 
 def _ungrouped(text: str) -> str:
@@ -206,7 +213,7 @@ class Options:
     deny_kernels: str | None = _option(None, _pattern)
     tune_sizes: tuple[TuneSize, ...] = _option((), _tune_sizes)
     autotune_timeout: float = _option(30.0, _seconds)
-    frozen: bool = _option(False, _flag)
+    frozen: bool | Literal["strict"] = _option(False, _frozen)
     # Building
     compile_threads: int | None = _option(None, _whole(1), "the cores")
     compile_timeout: float = _option(600.0, _seconds)
@@ -221,9 +228,21 @@ class Options:
     autotune_log: Path | None = _option(None, _path)
     generate_standalone: bool = _option(False, _flag)
     check_arguments: bool = _option(False, _flag)
+    progress: bool = _option(True, _flag)
 
 
 FIELDS = {option.name: option for option in dataclasses.fields(Options)}
+
+# These say how one machine does its work. They have no part in what a tuned graph is.
+_LOCAL = (
+    *("autotune_timeout", "frozen", "compile_threads", "compile_timeout", "cuda_home", "cutlass_dir"),
+    *("compiler_launcher", "cache_dir", "cache_size_limit", "autotune_log", "progress"),
+)
+
+
+def portable(options: Options) -> list[Any]:
+    """The values of the options that shape a compiled graph, wherever it is compiled."""
+    return [getattr(options, name) for name in FIELDS if name not in _LOCAL]
 
 
 def unknown(name: str, known: Iterable[str]) -> OptionError:

@@ -11,6 +11,7 @@ from typing import overload
 from cutlass_backend import presentation, serial
 from cutlass_backend.compat import counters
 from cutlass_backend.errors import CacheError, FormatError
+from cutlass_backend.jit import folders, progress
 from cutlass_backend.jit.cache import Cache, Kind
 from cutlass_backend.report_data import FORMAT, Entry, Origin, ReportData, saving_of
 
@@ -79,15 +80,17 @@ def read(path: Path) -> Report:
     return saved
 
 
-def record(entries: Sequence[Entry], cache: Cache) -> None:
-    """Adds one graph's entries."""
+def record(entries: Sequence[Entry], cache: Cache) -> str:
+    """Adds one graph's entries, and returns the key of their report."""
     graph = Report(tuple(entries))
     key = serial.digest(graph)
-    name = f"{_COUNTER}{key} {cache.directory}"
+    name = f"{_COUNTER}{key}"
     _seen[name] = graph
     counters["inductor"][name] += 1
     with contextlib.suppress(CacheError):  # the tuner has said so, if it mattered
         cache.store(Kind.REPORT, key, graph)
+    progress.conclude(sum(entry.taken for entry in entries), len(entries), cache.directory)
+    return key
 
 
 def _counts() -> Counter[str]:
@@ -97,8 +100,8 @@ def _counts() -> Counter[str]:
 
 def _named(name: str, copies: int) -> Report:
     if name not in _seen:
-        key, directory = name.removeprefix(_COUNTER).split(" ", 1)
-        _seen[name] = Cache(Path(directory)).load(Kind.REPORT, key, Report) or Report()
+        key = name.removeprefix(_COUNTER)
+        _seen[name] = Cache(folders.holding(Kind.REPORT, [key]).cache_dir).load(Kind.REPORT, key, Report) or Report()
     return replace(_seen[name], graphs=tuple(replace(graph, copies=copies) for graph in _seen[name].graphs))
 
 

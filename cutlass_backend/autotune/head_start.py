@@ -5,7 +5,7 @@ import contextlib
 from cutlass_backend import kernels
 from cutlass_backend.autotune.measure.gpu import Gpu
 from cutlass_backend.errors import CutlassBackendError, log
-from cutlass_backend.jit import pool
+from cutlass_backend.jit import artifacts, pool
 from cutlass_backend.jit.cache import Cache, Kind
 from cutlass_backend.jit.job import Job
 from cutlass_backend.options import Options
@@ -16,7 +16,9 @@ def take(options: Options, gpu: Gpu) -> None:
     family = kernels.first_choice(gpu.device.arch)
     if not family or family.name not in options.contenders:
         return
-    if options.frozen or Cache(options.cache_dir).keys(Kind.DECISION):
+    cache = Cache(options.cache_dir)
+    artifacts.receive(cache)
+    if options.frozen or cache.keys(Kind.DECISION):
         return
     with contextlib.suppress(CutlassBackendError):  # the tuner reports the error later, if it has a GEMM to tune
         servers = kernels.shortlist_length(family.name, options) + 1  # and one for the launcher

@@ -12,13 +12,37 @@ from cutlass_backend.ir.problem import Sizes
 from cutlass_backend.kernels.spec import Binary, Device, KernelSpec, TileOrder
 from cutlass_backend.options import Options
 from cutlass_backend.runtime.program import Choice
-from cutlass_backend.version import fingerprint
+from cutlass_backend.version import __version__, fingerprint
 
 if TYPE_CHECKING:
     from cutlass_backend.autotune.measure.tensors import Tensors
 
 INDUCTOR = "inductor"
 MARGIN = 1.01  # the least speedup for which we replace Inductor's code
+
+# The options that change which kernels are tried, or their code.
+_STEERING = (
+    *("max_autotune", "contenders", "max_candidates", "split_k", "ranker", "allow_kernels", "deny_kernels"),
+    *("fast_math", "optimization_level", "line_info"),
+)
+
+
+@dataclass(frozen=True)
+class Fact:
+    """One thing that a decision depends on, as a user would name it."""
+
+    name: str
+    value: str
+
+
+def conditions(options: Options, device: Device) -> list[Fact]:
+    """All that a decision depends on apart from its task."""
+    return [
+        Fact("GPU", f"{device.name} (sm_{device.arch}, {device.sm_count} SMs)"),
+        Fact("torch", str(torch.__version__)),
+        Fact("cutlass_backend", f"{__version__} with source {fingerprint()}"),
+        *(Fact(name, repr(getattr(options, name))) for name in _STEERING),
+    ]
 
 
 @dataclass(frozen=True)
@@ -53,10 +77,7 @@ class Task:
 
     def key(self, options: Options, device: Device) -> str:
         """The cache key of its decision. It leaves out the compiler, so that a machine without one can compute it."""
-        search = (options.max_autotune, options.contenders, options.max_candidates, options.split_k, options.ranker)
-        filters = (options.allow_kernels, options.deny_kernels)
-        code = (options.fast_math, options.optimization_level, options.line_info)
-        return serial.digest(self, search, filters, code, device, str(torch.__version__), fingerprint())
+        return serial.digest(self, conditions(options, device))
 
 
 # Launches a contender once, on tensors that are already bound to it.
@@ -96,6 +117,8 @@ class Decision:
     trials: tuple[Trial, ...] = ()
     # False after a failure that may not recur, such as running out of memory. The task is then tuned again next time.
     cacheable: bool = field(default=True, metadata=serial.stored_as("lasting"))
+    key: str | None = None  # in the cache; None if it is not stored
+    facts: tuple[Fact, ...] = ()  # what the key was made from, to tell a user why another task has a different one
 
 
 @dataclass(frozen=True)

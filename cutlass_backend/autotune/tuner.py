@@ -7,18 +7,32 @@ from concurrent.futures import Future
 from dataclasses import replace
 
 from cutlass_backend import kernels
-from cutlass_backend.autotune import journal
+from cutlass_backend.autotune import journal, misses
 from cutlass_backend.autotune.measure.gpu import Gpu, Worker
 from cutlass_backend.autotune.search import Searcher, WorkloadSearch
 from cutlass_backend.autotune.task import Baseline, Decision, RunFactory, Task
 from cutlass_backend.autotune.task_tuning import TaskTuning
-from cutlass_backend.errors import CutlassBackendError, UnsupportedError, log, warn_once
+from cutlass_backend.errors import CutlassBackendError, FrozenError, UnsupportedError, log, warn_once
 from cutlass_backend.jit import housekeeping
 from cutlass_backend.jit.cache import Cache, Kind
 from cutlass_backend.jit.pool import Pool
+from cutlass_backend.jit.receipt import can_tune
+from cutlass_backend.kernels.spec import Device
 from cutlass_backend.options import Options
+from cutlass_backend.runtime.cublaslt import NAME as CUBLASLT
 from cutlass_backend.runtime.fallback import pointwise_problem
 from cutlass_backend.runtime.kernel import obtain
+
+
+def stored_decision(task: Task, options: Options, device: Device) -> Decision | None:
+    """CUDA graphs change only what cuBLASLt is charged in a race, so a decision usually holds with and without them."""
+    cache = Cache(options.cache_dir)
+    if own := cache.load(Kind.DECISION, task.key(options, device), Decision):
+        return own
+    twin = cache.load(Kind.DECISION, replace(task, cuda_graphs=not task.cuda_graphs).key(options, device), Decision)
+    if twin and any(trial.contender == CUBLASLT for trial in twin.trials) and can_tune(options):
+        return None
+    return twin
 
 
 def decide(tasks: Mapping[Task, Baseline | None], options: Options, gpu: Gpu) -> dict[Task, Decision]:
@@ -30,20 +44,24 @@ def decide(tasks: Mapping[Task, Baseline | None], options: Options, gpu: Gpu) ->
     def recall() -> list[Task]:
         """Loads the stored decisions, and returns the tasks that have none."""
         for task in tasks.keys() - decisions.keys():
-            if stored := cache.load(Kind.DECISION, keys[task], Decision):
-                log.debug("found the decision %s", keys[task])
+            if stored := stored_decision(task, options, gpu.device):
+                log.debug("found the decision %s", stored.key)
                 decisions[task] = _with_binaries(stored, options)
         return [task for task in tasks if task not in decisions]
 
-    reason = "frozen=True, and no decision is stored for it"
+    reason = None
     try:
         cache.check_readable()
-        if (open_tasks := recall()) and not options.frozen:
+        if (open_tasks := recall()) and options.frozen:
+            decisions |= _missed(open_tasks, options, gpu.device)
+        elif open_tasks:
             with Pool(options) as pool, contextlib.ExitStack() as locks:
+                pool.progress.announce_tuning(len(open_tasks), gpu.device.name)
                 for key in sorted(keys[task] for task in open_tasks):  # one order, so that ranks cannot deadlock
                     locks.enter_context(cache.lock(key))
                 for task, decision in _tune({task: tasks[task] for task in recall()}, pool, gpu).items():
                     if decision.cacheable:
+                        decision = replace(decision, key=keys[task], facts=misses.facts(task, options, gpu.device))
                         cache.store(Kind.DECISION, keys[task], decision)
                     elif decision.reason:
                         warn_once(f"a GEMM runs on Inductor, and will be tuned again next time: {_cause(decision)}")
@@ -51,10 +69,33 @@ def decide(tasks: Mapping[Task, Baseline | None], options: Options, gpu: Gpu) ->
                         journal.append(options.autotune_log, task, decision, gpu.device)
                     decisions[task] = decision
             housekeeping.prune(cache, options.cache_size_limit, spare_recent=True)
+    except FrozenError:
+        raise
     except CutlassBackendError as error:
         reason = str(error)
-        warn_once(f"GEMMs that have no stored kernel run on Inductor: {reason}")
+        _go_without(reason, options)
     return {task: decisions.get(task) or Decision(reason=reason, cacheable=False) for task in tasks}
+
+
+def _go_without(reason: str, options: Options, topic: str | None = None) -> None:
+    """Warns that a GEMM stays with Inductor for want of a stored kernel, or raises if the user has forbidden that."""
+    if options.frozen == "strict":
+        raise FrozenError(
+            f"a GEMM has no stored kernel: {reason}. Tune it in a run without frozen and ship that cache, "
+            'or set frozen=True in place of "strict" to leave it to Inductor'
+        )
+    warn_once(f"GEMMs that have no stored kernel run on Inductor: {reason}", topic)
+
+
+def _missed(tasks: Sequence[Task], options: Options, device: Device) -> dict[Task, Decision]:
+    """Under `frozen`. Misses of one kind share a warning, and each has its own reason in the report."""
+    stored, decisions = misses.Misses(options, device), {}
+    for task in tasks:
+        miss = stored.explain(task)
+        reason = f"frozen={options.frozen!r}, and no decision is stored for it; {miss.reason}"
+        _go_without(reason, options, topic=miss.kinds)
+        decisions[task] = Decision(reason=reason, cacheable=False)
+    return decisions
 
 
 def _cause(decision: Decision) -> str | None:
@@ -71,7 +112,7 @@ def _with_binaries(decision: Decision, options: Options) -> Decision:
         choices = tuple(replace(c, binary=c.binary and obtain(c.binary, options)) for c in decision.choices)
         return replace(decision, choices=choices, pointwise=decision.pointwise and obtain(decision.pointwise, options))
     except CutlassBackendError as error:
-        warn_once(f"GEMMs that have no stored kernel run on Inductor: {error}")
+        _go_without(str(error), options)
         return Decision(reason=f"its kernel is missing from the cache, and {error}", cacheable=False)
 
 
@@ -117,6 +158,7 @@ def _tune(tasks: Mapping[Task, Baseline | None], pool: Pool, gpu: Gpu) -> dict[T
             pointwise = pool.binary(kernels.pointwise(problem, gpu.device, options)) if problem else None
             decision = replace(decision, pointwise=pointwise)
         decisions[task] = decision
+        pool.progress.count(timed=1)
     return decisions
 
 

@@ -1,7 +1,10 @@
 """The private names of torch and Inductor that the pass uses. When a new torch moves one, only this file changes."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import sympy
@@ -12,6 +15,7 @@ from torch._guards import CompileContext, TracingContext, tracing
 from torch._inductor import compile_fx as compiler
 from torch._inductor import config as inductor_config
 from torch._inductor import custom_graph_pass, inductor_prims, ir, lowering
+from torch._inductor.codecache import GuardedCache
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch._inductor.runtime.autotune_cache import inductor_meta_from_config
@@ -84,6 +88,59 @@ def reset_cudagraph_trees() -> None:
     cudagraph_trees.reset_cudagraph_trees()
 
 
+# For each compilation under way, what judges a cached graph, given the names of the counters that are stored with it.
+_judges = weakref.WeakKeyDictionary[TracingContext, Callable[[list[str]], bool]]()
+
+
+def _counter_names(cached: Any) -> list[str]:
+    """`cached` is a graph of Inductor's, or an entry of AOTAutograd's, which either holds such graphs or names them."""
+    held = [getattr(getattr(cached, name, None), "result", None) for name in ("compiled_fw", "compiled_bw")]
+    return [name for graph in (cached, *held) for name in getattr(graph, "counter_deltas", ())]
+
+
+@functools.cache
+def _consult_judges() -> None:
+    """Torch has no hook for turning down a cached graph, so we wrap the one method by which both caches list theirs."""
+    candidates = vars(GuardedCache)["iterate_over_candidates"].__func__
+
+    def accepted(*arguments: Any, **keywords: Any) -> Iterator[Any]:
+        context = TracingContext.try_get()
+        judge = _judges.get(context) if context else None
+        return (found for found in candidates(*arguments, **keywords) if not judge or judge(_counter_names(found[0])))
+
+    GuardedCache.iterate_over_candidates = classmethod(accepted)  # type: ignore[assignment,method-assign]
+
+
+def judge_cached_graphs(judge: Callable[[list[str]], bool]) -> None:
+    """For the compilation that is under way, a cached graph that `judge` turns down counts as absent."""
+    if context := TracingContext.try_get():
+        _consult_judges()
+        _judges[context] = judge
+
+
+# Given a graph's ShapeEnv, the values that stand in for those of its first call.
+_assumed: ContextVar[Callable[[Any], dict[sympy.Symbol, Any]] | None] = ContextVar("assumed", default=None)
+
+
+@contextlib.contextmanager
+def first_called_with(values: Mapping[sympy.Symbol, Any]) -> Iterator[None]:
+    """In the block, `traced_values` gives these values. Torch's own view of the graph does not change."""
+    known: dict[int, dict[sympy.Symbol, Any]] = {}
+
+    def of_all_symbols(shape_env: Any) -> dict[sympy.Symbol, Any]:
+        """A symbol that torch has found to equal an expression of others follows them."""
+        if id(shape_env) not in known:
+            given = {**shape_env.backed_var_to_val, **values}
+            known[id(shape_env)] = {symbol: shape_env.replace(symbol).xreplace(given) for symbol in given}
+        return known[id(shape_env)]
+
+    token = _assumed.set(of_all_symbols if values else None)
+    try:
+        yield
+    finally:
+        _assumed.reset(token)
+
+
 # Each of these takes a SymInt, a SymFloat or a SymBool.
 
 
@@ -102,7 +159,8 @@ def python_type(size: Any) -> type:
 
 def traced_values(size: Any) -> dict[sympy.Symbol, Any]:
     """The value that each symbol of the size's graph had in the first call."""
-    values: dict[sympy.Symbol, Any] = size.node.shape_env.backed_var_to_val
+    shape_env, assumed = size.node.shape_env, _assumed.get()
+    values: dict[sympy.Symbol, Any] = assumed(shape_env) if assumed else shape_env.backed_var_to_val
     return values
 
 

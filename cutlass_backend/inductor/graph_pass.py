@@ -1,9 +1,8 @@
 """The post-grad pass: plan, tune, rewrite, report."""
 
-import contextlib
-import os
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,23 +12,32 @@ from cutlass_backend import reporting, serial
 from cutlass_backend.autotune import standalone, tuner
 from cutlass_backend.autotune.measure.gpu import Gpu
 from cutlass_backend.autotune.task import Decision, Sample
-from cutlass_backend.errors import CacheError, CutlassBackendError, ToolchainError, log, warn_once
+from cutlass_backend.errors import CutlassBackendError, log, warn_once
 from cutlass_backend.inductor.aten.symbolic import value_of
-from cutlass_backend.inductor.compat import CustomGraphPass, InferenceAwarePass, inductor_config, real_tensors
+from cutlass_backend.inductor.compat import (
+    CustomGraphPass,
+    InferenceAwarePass,
+    first_called_with,
+    inductor_config,
+    judge_cached_graphs,
+    real_tensors,
+)
 from cutlass_backend.inductor.entries import describe
 from cutlass_backend.inductor.graph.region import Rules
 from cutlass_backend.inductor.lower.rewrite import Rewriter
 from cutlass_backend.inductor.plan import alternatives
+from cutlass_backend.inductor.plan.first_calls import FirstCalls
 from cutlass_backend.inductor.plan.gemm_plan import GemmPlan
 from cutlass_backend.inductor.plan.planner import plan_graph
 from cutlass_backend.inductor.prepare import decompose, saved
 from cutlass_backend.inductor.settings import TorchSettings, options_in_effect
-from cutlass_backend.jit import toolchain
+from cutlass_backend.jit import artifacts, folders, receipt
 from cutlass_backend.jit.cache import Cache, Kind
 from cutlass_backend.jit.pool import Pool
 from cutlass_backend.kernels import FAMILIES, OLDEST_ARCH
-from cutlass_backend.options import Options
-from cutlass_backend.runtime.program import Program
+from cutlass_backend.options import Options, portable
+from cutlass_backend.report_data import Entry
+from cutlass_backend.runtime.program import Program, binary_keys
 from cutlass_backend.version import fingerprint
 
 GraphPass: Any = InferenceAwarePass or CustomGraphPass
@@ -62,15 +70,29 @@ def rules_for(options: Options) -> Rules:
     )
 
 
-def decide(plans: Sequence[GemmPlan], options: Options) -> list[Decision]:
-    """A decision for each plan. Identical layers are one task."""
-    by_device = defaultdict(list)
+def _by_device(plans: Sequence[GemmPlan], options: Options) -> dict[tuple[int, Options], list[GemmPlan]]:
+    """The plans that have a task, by their device's index and the options that apply to them."""
+    groups = defaultdict(list)
     for plan in plans:
         if plan.task:
             operands = plan.layouts[0].fusion.product.multiplied.native
-            by_device[value_of(plan.gemm).device.index, options_in_effect(options, operands)].append(plan)
+            groups[value_of(plan.gemm).device.index, options_in_effect(options, operands)].append(plan)
+    return groups
+
+
+def _are_stored(plans: Sequence[GemmPlan], options: Options) -> list[bool]:
+    """For each distinct task, whether the cache has its decision."""
+    return [
+        tuner.stored_decision(task, allowed, Gpu(index).device) is not None
+        for (index, allowed), group in _by_device(plans, options).items()
+        for task in {plan.task for plan in group if plan.task}
+    ]
+
+
+def decide(plans: Sequence[GemmPlan], options: Options) -> list[Decision]:
+    """A decision for each plan. Identical layers are one task."""
     decisions = {}
-    for (index, allowed), group in by_device.items():
+    for (index, allowed), group in _by_device(plans, options).items():
         gpu = Gpu(index)
         if gpu.device.arch < OLDEST_ARCH:
             reason = f"{gpu.device.name} is sm_{gpu.device.arch}, and our kernels need sm_{OLDEST_ARCH} or later"
@@ -83,12 +105,20 @@ def decide(plans: Sequence[GemmPlan], options: Options) -> list[Decision]:
     return [decisions.get(plan) or Decision(reason=plan.reason) for plan in plans]
 
 
-def _can_tune(options: Options) -> bool:
-    try:
-        toolchain.check_present(options)
-    except ToolchainError:
-        return False
-    return not options.frozen
+def _rewrite(graph: Graph, kept: Mapping[GemmPlan, Decision], entries: Sequence[Entry], options: Options) -> None:
+    rewriter = Rewriter(graph)
+    for (plan, decision), entry in zip(kept.items(), entries, strict=True):
+        log.debug("%s, %s: %s", entry.place, entry.sizes, entry.reason or entry.winner)
+        if decision.variant is not None:
+            choice = plan.layouts[decision.variant]
+            rewriter.replace(choice, Program(choice.fusion, decision.choices, decision.pointwise, options))
+    rewriter.finish()
+
+
+def _entries_behind(decisions: Sequence[Decision]) -> list[tuple[Kind, str]]:
+    """What another process needs from the cache to reach these decisions with no tuning and no compiler."""
+    binaries = [key for decision in decisions for key in binary_keys(decision.choices, decision.pointwise)]
+    return [(Kind.DECISION, each.key) for each in decisions if each.key] + [(Kind.BINARY, key) for key in binaries]
 
 
 def _generate_standalone(plans: Sequence[GemmPlan], decisions: Sequence[Decision], options: Options) -> None:
@@ -117,30 +147,39 @@ class FusionPass(GraphPass):
     def __call__(self, graph: Graph, is_inference: bool = False) -> None:
         run_passes(self.previous, graph, is_inference)
         options = options_in_effect(self.options)
+        cache = self._open_cache()
+
+        def are_decided() -> list[bool]:
+            return _are_stored(self.plan(graph, options), options)
+
         saved.restore_strides(graph)
         with decompose.taken_apart(graph):
-            plans = self.plan(graph, options)
-            decided = dict(zip(plans, self.decide(plans, options), strict=True))
-            kept = alternatives.keep_best(decided)
-            plans, decisions = list(kept), list(kept.values())
-            entries = [describe(plan, decision) for plan, decision in zip(plans, decisions, strict=True)]
-            rewriter = Rewriter(graph)
-            for plan, decision, entry in zip(plans, decisions, entries, strict=True):
-                log.debug("%s, %s: %s", entry.place, entry.sizes, entry.reason or entry.winner)
-                if decision.variant is not None:
-                    choice = plan.layouts[decision.variant]
-                    program = Program(choice.fusion, decision.choices, decision.pointwise, options)
-                    rewriter.replace(choice, program)
-            rewriter.finish()
+            first_calls = FirstCalls(graph, cache)
+            borrows = first_calls.is_dynamic and not receipt.can_tune(options)
+            first_call, values = first_calls.best_stored(are_decided) if borrows else (None, {})
+            with first_called_with(values):
+                plans = self.plan(graph, options)
+                decided = dict(zip(plans, self.decide(plans, options), strict=True))
+                kept = alternatives.keep_best(decided)
+                entries = [describe(plan, decision) for plan, decision in kept.items()]
+                _rewrite(graph, kept, entries, options)
 
-        cache = Cache(options.cache_dir)
+        used = _entries_behind(list(decided.values()))
+        if used and (first_call := first_call or first_calls.store_own()):
+            used.append((Kind.FIRST_CALL, first_call))
         if entries:
-            reporting.record(entries, cache)
-        if not all(decision.cacheable for decision in decided.values()) and _can_tune(options):
-            with contextlib.suppress(CacheError):
-                cache.end_epoch()  # changes our uuid, so that Inductor's cache does not keep this unfused graph
+            used.append((Kind.REPORT, reporting.record(entries, cache)))
+            undecided = next((each.reason for each in decided.values() if not each.cacheable), None)
+            receipt.issue(used, options, bool(undecided or (borrows and not first_call)), undecided)
         if options.generate_standalone and any(entry.taken for entry in entries):
-            _generate_standalone(plans, decisions, options)
+            _generate_standalone(list(kept), list(kept.values()), options)
+
+    def _open_cache(self) -> Cache:
+        """Gets it ready for the graph that is about to be compiled, or loaded from Inductor's cache."""
+        cache = Cache(self.options.cache_dir)
+        folders.remember(self.options)
+        artifacts.receive(cache)
+        return cache
 
     def plan(self, graph: Graph, options: Options) -> list[GemmPlan]:
         return plan_graph(graph, options, rules_for(options))
@@ -149,11 +188,10 @@ class FusionPass(GraphPass):
         return decide(plans, options)
 
     def uuid(self) -> Any:
-        """Part of the key under which Inductor caches a graph. None stops it from caching."""
+        """Part of the key under which Inductor caches a graph, equal on all machines. None stops it from caching."""
         if (earlier := uuid_of(self.previous)) is None:
             return None
-        cache = Cache(self.options.cache_dir)
-        epoch = cache.epoch()
-        # If nothing can be tuned, the graph depends on which decisions are stored.
-        stored = None if _can_tune(self.options) and os.access(cache.root, os.W_OK) else cache.keys(Kind.DECISION)
-        return serial.digest(fingerprint(), self.options, TorchSettings.current(), epoch, stored, earlier)
+        # Inductor asks for the key just before it looks a graph up. If it finds one, this is all that we are asked.
+        self._open_cache()
+        judge_cached_graphs(functools.partial(receipt.accept, options=self.options))
+        return serial.digest(fingerprint(), portable(self.options), TorchSettings.current(), earlier)

@@ -32,6 +32,7 @@ class Kind(enum.Enum):
     KERNEL = "kernels"  # a binary's spec, with a workload to run it on
     DECISION = "decisions"
     REPORT = "reports"
+    FIRST_CALL = "first_calls"  # the sizes with which a dynamic graph was first called when it was tuned
 
 
 def _seal(key: str, payload: bytes) -> bytes:
@@ -42,6 +43,22 @@ def _seal(key: str, payload: bytes) -> bytes:
 def unseal(key: str, content: bytes) -> bytes | None:
     payload = content[:-_SEAL_BYTES]
     return payload if content[-_SEAL_BYTES:] == _seal(key, payload) else None
+
+
+def pack(kind: Kind, key: str, payload: bytes) -> tuple[str, bytes]:
+    """The name and the content under which an entry travels."""
+    return f"{FORMAT}/{kind.value}/{key}", payload + _seal(key, payload)
+
+
+def unpack(name: str, content: bytes) -> tuple[Kind, str, bytes]:
+    """The inverse of `pack`. An entry's place comes from its kind and key alone, so no name leads outside the cache."""
+    version, _, rest = name.partition("/")
+    kind, _, key = rest.partition("/")
+    if version != FORMAT or kind not in {known.value for known in Kind} or not KEY.fullmatch(key):
+        raise ValueError(f"{name!r} is not an entry of a {FORMAT} cache")
+    if (payload := unseal(key, content)) is None:
+        raise ValueError(f"{name} is damaged")
+    return Kind(kind), key, payload
 
 
 class Cache:
@@ -66,6 +83,10 @@ class Cache:
         with contextlib.suppress(OSError):  # a read-only cache keeps no record of use
             os.utime(path)
         return payload
+
+    def has(self, kind: Kind, key: str) -> bool:
+        """Unlike `read`, this does not check that the entry is whole."""
+        return bool(KEY.fullmatch(key)) and os.path.exists(self.path(kind, key))
 
     def keys(self, kind: Kind) -> list[str]:
         """Empty if the folder cannot be read. `check_readable` says why."""
@@ -121,23 +142,6 @@ class Cache:
             yield
         finally:
             lock.release()
-
-    def epoch(self) -> str:
-        """A token that is part of the key of every graph that Inductor caches with our pass in it."""
-        path = self.root / "epoch"
-        try:
-            if not path.exists():
-                with self.lock("epoch"):
-                    if not path.exists():
-                        self.write_file(path, uuid.uuid4().hex.encode())
-            return path.read_text(errors="replace")
-        except (OSError, CacheError):
-            return "unwritable"
-
-    def end_epoch(self) -> None:
-        """Makes Inductor run our pass again on graphs that it has cached. Binaries and decisions stay."""
-        with self.writing():
-            (self.root / "epoch").unlink(missing_ok=True)
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cutlass_backend.errors import CacheError
-from cutlass_backend.jit.cache import FORMAT, KEY, Cache, Kind, unseal
+from cutlass_backend.jit.cache import FORMAT, KEY, Cache, Kind, unpack, unseal
 
 MAX_ENTRY_BYTES = 256 * 2**20  # in an archive; a real entry is a few megabytes at most
 _RECENT_SECONDS = 3600
@@ -74,7 +74,6 @@ def clear(cache: Cache) -> None:
     with cache.writing():
         for item in items(cache):
             item.path.unlink(missing_ok=True)
-    cache.end_epoch()
 
 
 def _may_replace(path: Path) -> bool:
@@ -124,16 +123,9 @@ def export(cache: Cache, archive: Path) -> int:
 
 
 def _read_member(file: zipfile.ZipFile, member: zipfile.ZipInfo) -> tuple[Kind, str, bytes]:
-    """A member's place comes from its kind and key alone, so no name in an archive can lead outside the cache."""
-    version, _, rest = member.filename.partition("/")
-    kind, _, key = rest.partition("/")
-    if version != FORMAT or kind not in {known.value for known in Kind} or not KEY.fullmatch(key):
-        raise ValueError(f"{member.filename!r} is not an entry of a {FORMAT} cache")
     if member.file_size > MAX_ENTRY_BYTES:
         raise ValueError(f"{member.filename} is larger than the limit of {MAX_ENTRY_BYTES} bytes")
-    if (payload := unseal(key, file.read(member))) is None:
-        raise ValueError(f"{member.filename} is damaged")
-    return Kind(kind), key, payload
+    return unpack(member.filename, file.read(member))
 
 
 def import_(cache: Cache, archive: Path) -> int:
@@ -149,5 +141,4 @@ def import_(cache: Cache, archive: Path) -> int:
                 cache.write(*_read_member(file, member))
     except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise CacheError(f"cannot import {archive}: {getattr(error, 'strerror', None) or error}") from error
-    cache.end_epoch()
     return len(members)

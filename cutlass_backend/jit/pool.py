@@ -10,12 +10,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from tqdm import tqdm
-
 from cutlass_backend.errors import ChildError, CutlassBackendError, log
 from cutlass_backend.jit import diagnosis, server, toolchain
 from cutlass_backend.jit.cache import Cache, Kind
 from cutlass_backend.jit.job import Job
+from cutlass_backend.jit.progress import Progress
 from cutlass_backend.kernels.spec import Binary, KernelSpec
 from cutlass_backend.options import Options
 from cutlass_backend.process import Child, Keeper
@@ -78,8 +77,7 @@ class Pool:
         self._busy: dict[Child, int] = {}  # with the memory that each may use
         self._changed = threading.Condition()
         self._closed = False
-        # disable=None shows it on a terminal only.
-        self._bar = tqdm(total=0, desc="cutlass_backend: building", unit="kernel", disable=None, leave=False)
+        self.progress = Progress(options.progress)
 
     def __enter__(self) -> "Pool":
         return self
@@ -91,15 +89,14 @@ class Pool:
                 child.interrupt()
             self._changed.notify_all()
         self._executor.shutdown(wait=False, cancel_futures=True)
-        self._bar.close()
+        self.progress.close()
 
     def submit(self, job: Job) -> Future[Build]:
         with self._changed:
             if job not in self._futures:
-                self._bar.total = len(self._futures) + 1
-                self._bar.refresh()
+                self.progress.count(kernels=1)
                 self._futures[job] = self._executor.submit(self._build, job)
-                self._futures[job].add_done_callback(lambda _: self._bar.update())
+                self._futures[job].add_done_callback(lambda _: self.progress.count(built=1))
             return self._futures[job]
 
     def start(self, spec: KernelSpec) -> Future[Build]:
@@ -121,6 +118,7 @@ class Pool:
         key = job.key(self.toolchain, self.options)
         if build := self._find(key, job):
             return build
+        self.progress.start_lines()
         with self.cache.lock(key):
             if build := self._find(key, job):
                 return build

@@ -4,18 +4,21 @@ import base64
 import functools
 import math
 import zlib
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass, field, replace
 
 from cutlass_backend import serial
 from cutlass_backend.errors import FormatError
 from cutlass_backend.ir.fusion import Fusion
 from cutlass_backend.ir.problem import Problem, Sizes, covers
+from cutlass_backend.jit import folders
+from cutlass_backend.jit.cache import Kind
 from cutlass_backend.kernels import FAMILIES
 from cutlass_backend.kernels.spec import Binary, Device, TileOrder
 from cutlass_backend.options import Options
 from cutlass_backend.runtime import cublaslt
 
-_FORMAT = "v3."
+_FORMAT = "v4."
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,24 @@ class Choice:
         return self if self.order.splits in offered else replace(self, order=replace(self.order, splits=1))
 
 
+def binary_keys(choices: Sequence[Choice], pointwise: Binary | None) -> list[str]:
+    """Of the kernels, and of the libraries that launch them."""
+    binaries = filter(None, [*(choice.binary for choice in choices), pointwise])
+    return [key for binary in binaries for key in (binary.key, binary.library)]
+
+
+@dataclass(frozen=True)
+class _Text:
+    """What a program's text holds. Its other options, such as folders, come from the process that loads it."""
+
+    fusion: Fusion
+    choices: tuple[Choice, ...]
+    pointwise: Binary | None
+    optimization_level: int
+    line_info: bool
+    check_arguments: bool
+
+
 @dataclass(frozen=True)
 class Program:
     fusion: Fusion
@@ -75,12 +96,27 @@ class Program:
         return nearest.at(sizes, device) if nearest and nearest.winner and nearest.holds_at(sizes, device) else None
 
     def encode(self) -> str:
-        """Text that needs no escaping in Python or C++."""
-        return _FORMAT + base64.urlsafe_b64encode(zlib.compress(serial.dumps(self))).decode()
+        """Text that needs no escaping in Python or C++, and that is the same on every machine."""
+        options = self.options
+        folders.remember(options)  # for `decode`
+        kept = (options.optimization_level, options.line_info, options.check_arguments)
+        content = serial.dumps(_Text(self.fusion, self.choices, self.pointwise, *kept))
+        return _FORMAT + base64.urlsafe_b64encode(zlib.compress(content)).decode()
 
 
 @functools.cache
-def decode(text: str) -> Program:
+def _parse(text: str) -> _Text:
     if not text.startswith(_FORMAT):
         raise FormatError("this graph was compiled by another version of cutlass_backend; compile it again")
-    return serial.loads(Program, zlib.decompress(base64.urlsafe_b64decode(text.removeprefix(_FORMAT))))
+    return serial.loads(_Text, zlib.decompress(base64.urlsafe_b64decode(text.removeprefix(_FORMAT))))
+
+
+def decode(text: str) -> Program:
+    held = _parse(text)
+    options = replace(
+        folders.holding(Kind.BINARY, binary_keys(held.choices, held.pointwise)),
+        optimization_level=held.optimization_level,
+        line_info=held.line_info,
+        check_arguments=held.check_arguments,
+    )
+    return Program(held.fusion, held.choices, held.pointwise, options)

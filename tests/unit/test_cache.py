@@ -53,7 +53,7 @@ def test_a_record_of_the_wrong_form_is_a_miss(cache, payload):
 
 def test_a_key_cannot_name_another_file(cache):
     with pytest.raises(FormatError):
-        cache.read(Kind.BINARY, "../epoch")
+        cache.read(Kind.BINARY, "../locks")
 
 
 def test_a_full_disk_keeps_the_old_entry(cache, monkeypatch):
@@ -76,13 +76,10 @@ def test_pruning_takes_old_binaries_first(cache):
     assert [item.path.name for item in housekeeping.prune(cache, 1065)] == [A]
 
 
-def test_clearing_leaves_other_files_and_starts_an_epoch(cache):
+def test_clearing_leaves_other_files(cache):
     (cache.directory / "notes.txt").write_text("mine")
-    before = cache.epoch()
-    assert cache.epoch() == before
     housekeeping.clear(cache)
     assert (housekeeping.items(cache), (cache.directory / "notes.txt").read_text()) == ([], "mine")
-    assert cache.epoch() != before
 
 
 def test_export_and_import(cache, tmp_path):

@@ -190,16 +190,13 @@ def test_the_report_survives_a_hit_in_inductors_cache(monkeypatch):
     assert cutlass_backend.report() == cold
 
 
-def test_inductors_cache_key_follows_options_failures_the_compiler_and_our_source(tmp_path, monkeypatch):
+def test_inductors_cache_key_follows_options_and_our_source(monkeypatch):
     def key(**options):
-        return FusionPass(config.current(cache_dir=tmp_path, **options)).uuid()
+        return FusionPass(config.current(**options)).uuid()
 
-    keys = [key(), key(epilogue_fusion=False), key(cuda_home=tmp_path)]
-    assert key() == keys[0]
-    Cache(tmp_path).end_epoch()
-    keys.append(key())
+    keys = [key(), key(epilogue_fusion=False)]
     monkeypatch.setattr("cutlass_backend.inductor.graph_pass.fingerprint", lambda: "edited")
-    assert len({*keys, key()}) == 5
+    assert len({*keys, key()}) == 3
     assert FusionPass(config.current(), (lambda graph: None,)).uuid() is None
 
 
@@ -211,13 +208,12 @@ def test_inductors_cache_key_follows_the_users_passes():
     assert len({FusionPass(config.current(), (Named(name),)).uuid() for name in "aba"}) == 2
 
 
-@pytest.mark.parametrize("frozen", [False, True])
-def test_inductors_cache_key_follows_the_stored_decisions_only_if_none_can_be_added(tmp_path, frozen):
-    fusion_pass, cache = FusionPass(config.current(cache_dir=tmp_path, frozen=frozen)), Cache(tmp_path)
-    cache.store(Kind.DECISION, "1" * 32, Decision())
-    before = fusion_pass.uuid()
-    cache.store(Kind.DECISION, "2" * 32, Decision())
-    assert (fusion_pass.uuid() != before) == frozen
+def test_inductors_cache_key_is_the_same_on_every_machine(tmp_path):
+    paths = dict.fromkeys(["cache_dir", "cuda_home", "cutlass_dir", "autotune_log"], tmp_path)
+    numbers = dict.fromkeys(["compile_threads", "compile_timeout", "autotune_timeout", "cache_size_limit"], 7)
+    elsewhere = config.current(**paths, **numbers, compiler_launcher="sccache", frozen="strict", progress=False)
+    Cache(tmp_path).store(Kind.DECISION, "1" * 32, Decision())
+    assert FusionPass(elsewhere).uuid() == FusionPass(config.current()).uuid()
 
 
 def test_an_unsupported_card_gets_one_warning(monkeypatch, caplog):
