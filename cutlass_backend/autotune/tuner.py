@@ -57,8 +57,10 @@ def decide(tasks: Mapping[Task, Baseline | None], options: Options, gpu: Gpu) ->
         elif open_tasks:
             with Pool(options) as pool, contextlib.ExitStack() as locks:
                 pool.progress.announce_tuning(len(open_tasks), gpu.device.name)
+                pool.progress.is_waiting = True
                 for key in sorted(keys[task] for task in open_tasks):  # one order, so that ranks cannot deadlock
                     locks.enter_context(cache.lock(key))
+                pool.progress.is_waiting = False
                 for task, decision in _tune({task: tasks[task] for task in recall()}, pool, gpu).items():
                     if decision.cacheable:
                         decision = replace(decision, key=keys[task], facts=misses.facts(task, options, gpu.device))

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from cutlass_backend import config
+from cutlass_backend.jit import artifacts
 from cutlass_backend.jit.cache import Cache, Kind
 from cutlass_backend.options import Options
 
@@ -27,4 +28,8 @@ def holding(kind: Kind, keys: Sequence[str]) -> Options:
     A graph is usually loaded just after its options were given. A backward graph may be loaded after other models.
     """
     able = (options for options in _known() if all(Cache(options.cache_dir).has(kind, key) for key in keys))
-    return next(able, None) or next(_known())
+    if found := next(able, None):
+        return found
+    latest = next(_known())
+    artifacts.receive(Cache(latest.cache_dir))  # a graph that was saved whole is loaded without asking the pass
+    return latest

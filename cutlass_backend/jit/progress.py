@@ -33,6 +33,7 @@ class Progress:
         self._shown, self._start = shown, time.monotonic()
         self._kernels = self._built = self._gemms = self._timed = 0
         self._lock, self._closed = threading.Lock(), threading.Event()
+        self.is_waiting = False  # for another process's lock on the same GEMMs
         self._writer: threading.Thread | None = None
         # disable=None shows it on a terminal only.
         self._bar = tqdm(
@@ -64,7 +65,7 @@ class Progress:
             if self._closed.wait(pause):
                 return
             state = f"{self._built} of {self._kernels} kernels built"
-            if self._gemms and not self._kernels:
+            if self.is_waiting:
                 state = "waiting for another process that tunes the same GEMMs"
             elif self._gemms:
                 state += f", {self._timed} of {_gemms(self._gemms)} timed"

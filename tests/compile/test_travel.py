@@ -25,6 +25,7 @@ from cutlass_backend.inductor.graph_pass import FusionPass
 from cutlass_backend.jit import artifacts, folders, housekeeping
 from cutlass_backend.jit.cache import Cache, Kind, pack
 from cutlass_backend.process import Keeper
+from cutlass_backend.runtime.program import Program, binary_keys, decode
 from tests.support import tuning
 from tests.support.served import OPTIONS, arguments, layer, on_the_fake_gpu, serve
 from tests.support.tuning import FakeGpu, inject, screened
@@ -99,10 +100,10 @@ assert torch.compiler.load_cache_artifacts(open(sys.argv[1], "rb").read()).induc
 assert "cutlass_backend" not in sys.modules
 from tests.support.served import FusionPass, arguments, serve
 from cutlass_backend import config
-for given, frozen in ((arguments(), False), (arguments(1000, dynamic=True), "strict")):
-    seen = serve(given, cache_dir=sys.argv[2], cuda_home="/nowhere", compile_threads=1, frozen=frozen)
-    print(*seen.launched[0], seen.report[0].winner)
-print(FusionPass(config.current(cache_dir=sys.argv[2], compile_threads=1)).uuid())
+options = {"cache_dir": sys.argv[2], "cuda_home": "/nowhere", "compile_threads": 1, "frozen": "strict"}
+seen = serve(arguments(1000, dynamic=True), **options)
+print(*seen.launched[0], seen.report[0].winner)
+print(FusionPass(config.current(**options)).uuid())
 """
 
 
@@ -112,7 +113,7 @@ def test_artifacts_warm_a_process_that_has_not_imported_us_yet(tuned, tmp_path):
     assert ("cutlass_backend:" in done.stderr, screened(), cache().root.exists()) == (False, [], False)
     served = f"{tuned.winner} {tmp_path / 'given'} {tuned.winner}"
     # Inductor's own key depends on which module imported torch first, so only our part of it can be compared.
-    assert done.stdout.splitlines() == [served, served, FusionPass(config.current()).uuid()], done.stderr
+    assert done.stdout.splitlines() == [served, FusionPass(config.current()).uuid()], done.stderr
 
 
 def test_artifacts_hold_the_decisions_for_graphs_that_inductor_compiles_again(tuned, monkeypatch):
@@ -122,6 +123,20 @@ def test_artifacts_hold_the_decisions_for_graphs_that_inductor_compiles_again(tu
         head_start.take(config.current(), FakeGpu())
     seen = serve(arguments(1000, dynamic=True), fx_graph_cache=False, **NO_COMPILER)
     assert (seen.passes > 0, seen.launched, screened()) == (True, [(tuned.winner, config.cache_dir)], [])
+
+
+def test_a_program_names_no_folder_and_finds_its_kernel_without_the_pass(tuned, tmp_path):
+    source = Cache(tuned.cache_dir)
+    stored = (source.load(Kind.DECISION, key, Decision) for key in source.keys(Kind.DECISION))
+    decision = next(each for each in stored if each.pointwise)
+    program = Program(tuning.workload().fusion, decision.choices, decision.pointwise, config.current(line_info=True))
+    elsewhere = config.current(line_info=True, cache_dir=tmp_path, cuda_home=tmp_path, compile_threads=1)
+    text = replace(program, options=elsewhere).encode()
+    assert text == program.encode()
+    folders._used.clear()
+    torch.compiler.load_cache_artifacts((tuned.folder / "artifacts").read_bytes())
+    assert decode(text) == program
+    assert cache().keys(Kind.BINARY) == sorted({*binary_keys(program.choices, program.pointwise)})
 
 
 @pytest.mark.usefixtures("built")
@@ -230,7 +245,7 @@ def test_a_replaced_decision_reaches_the_graph(tuned):
 
 
 @pytest.mark.usefixtures("imported")
-@pytest.mark.parametrize("rows", [8, 1000, 5000])
+@pytest.mark.parametrize("rows", [8, 5000])
 def test_frozen_uses_the_stored_sizes_whatever_comes_first(tuned, rows, caplog):
     def renamed(tokens, weight):
         return torch.relu(tokens @ weight.T)

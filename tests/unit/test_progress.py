@@ -22,7 +22,9 @@ def test_a_log_hears_of_waiting_building_and_timing(monkeypatch):
         state = Progress(shown=True)
         state.announce_tuning(2, "H100")
         wait_for("tuning 2 GEMMs on H100")
+        state.is_waiting = True
         wait_for("waiting for another process")
+        state.is_waiting = False
         state.count(kernels=3, built=1)
         wait_for("1 of 3 kernels built, 0 of 2 GEMMs timed")
         state.count(built=2, timed=1)
