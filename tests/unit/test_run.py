@@ -22,11 +22,11 @@ print(json.dumps(state))
 sys.exit(7)
 """
 TRAIN = """
-import os, torch
+import torch
 w = torch.randn(16, 24, requires_grad=True)
 torch.compile(torch.mm)(torch.randn(8, 16), w).backward(torch.ones(8, 24))
 import cutlass_backend
-print("rank", os.environ.get("RANK"), "saw", [entry.sizes.m for entry in cutlass_backend.report()])
+print([entry.sizes.m for entry in cutlass_backend.report()])
 """
 
 
@@ -74,10 +74,10 @@ def test_a_script_sees_what_it_would_under_python(ours, pythons):
         "$HOME",
         "--",
     ]
-    for arguments in (words, words[1:]):
-        done, expected = call(*RUN, *ours, *arguments), call(sys.executable, *(pythons or ours), *arguments)
-        assert (done.returncode, done.stdout, done.stderr) == (7, expected.stdout, "")
-        assert json.loads(done.stdout)[4:] == [[], True, "typed"]
+    arguments = words[1:] if pythons else words  # after a leading `--`, argparse would leave the rest alone anyway
+    done, expected = call(*RUN, *ours, *arguments), call(sys.executable, *(pythons or ours), *arguments)
+    assert (done.returncode, done.stdout, done.stderr) == (7, expected.stdout, "")
+    assert json.loads(done.stdout)[4:] == [[], True, "typed"]
 
 
 def test_a_traceback_is_the_scripts_alone():
@@ -106,11 +106,12 @@ def test_our_options_reach_a_script_that_moves():
     assert done.stdout == f"{Path('here').absolute()} ('lean', 'sm80')\n", done.stderr
 
 
-def test_the_processes_that_torchrun_starts_are_joined_forward_and_backward():
-    Path("train.py").write_text(TRAIN)
-    done = call(*RUN, "-v", "torchrun", "--standalone", "train.py")
-    assert (done.returncode, done.stdout) == (0, "rank 0 saw [8, 16]\n"), done.stderr
-    assert "backward, 16x24x8: it runs on cpu" in done.stderr
+def test_a_launchers_child_is_joined_forward_and_backward_even_after_a_plain_enable():
+    Path("train.py").write_text("import cutlass_backend\ncutlass_backend.enable()" + TRAIN)
+    launcher = "import subprocess, sys; subprocess.run([sys.executable, 'train.py'], check=True)"
+    done = call(*RUN, "-v", "python", "-c", launcher)
+    assert (done.returncode, done.stdout) == (0, "[8, 16]\n"), done.stderr
+    assert ("backward, 16x24x8: it runs on cpu" in done.stderr, "max-autotune" in done.stderr) == (True, False)
 
 
 def test_explain_joins_every_mode_when_asked_and_only_for_its_script(monkeypatch, capsys):

@@ -1,0 +1,60 @@
+"""The examples at full size, each copied out of the checkout and run in a process of its own."""
+
+import importlib.util
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+COMMAND = [sys.executable, "-m", "cutlass_backend"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("peft"), reason="needs the `examples` extra")
+
+
+@pytest.fixture(autouse=True)
+def our_kernels_win(tmp_path, monkeypatch):
+    """Inductor does not compete, so no result depends on a timing."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(EXAMPLES.parent), prepend=":")
+    monkeypatch.setenv("CUTLASS_BACKEND_CONTENDERS", "lean")
+    monkeypatch.setenv("CUTLASS_BACKEND_MAX_CANDIDATES", "1")
+
+
+def call(*command):
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+@pytest.mark.parametrize("name", ["finetune", "generate", "mixture_of_experts", "quantised", "standalone_kernel"])
+def test_an_example_runs_on_our_kernels(name):
+    Path("example.py").write_text((EXAMPLES / f"{name}.py").read_text())
+    done = call(*COMMAND, "explain", "--json", "example.py")
+    assert any(entry["winner"] != "inductor" for entry in json.loads(done.stdout)["entries"])
+    verdict = re.search(r"differs? from eager.* ([\d.]+)%|loss went from ([\d.]+) to ([\d.]+)\.", done.stderr)
+    if name != "generate":
+        assert float(verdict[1]) < 3 if verdict[1] else float(verdict[3]) < float(verdict[2])
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [[*COMMAND, "run"], [*COMMAND, "run", *TORCHRUN], [*TORCHRUN, "-m", "cutlass_backend", "run"]],
+    ids=["alone", "around torchrun", "under torchrun"],
+)
+def test_an_unedited_trainer_script_trains_on_our_kernels_forward_and_backward(launcher):
+    lines = (EXAMPLES / "finetune.py").read_text().splitlines(keepends=True)
+    profiled = """with torch.profiler.profile() as profile:
+        trainer.train()
+    launches = [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    assert any(name.startswith("cutlass_backend_lean") for name in launches)"""
+    script = "".join(line for line in lines if "cutlass_backend" not in line).replace("trainer.train()", profiled)
+    Path("train.py").write_text(script)
+    cache = ["--cache-dir", "cache"]
+    call(*launcher, *cache, "train.py")
+    entries = json.loads(call(*COMMAND, "explain", "--json", *cache).stdout)["entries"]
+    assert {"backward" in entry["place"] for entry in entries if entry["winner"] != "inductor"} == {False, True}
