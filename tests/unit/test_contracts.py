@@ -240,6 +240,17 @@ def test_ordered_effects_keep_their_order(reorder):
     assert bool(fusion_pass.fusions) != reorder
 
 
+def test_a_result_that_is_only_looked_at_for_its_shape_is_still_allocated():
+    def function(x, w, other):
+        y = x @ w
+        mask = y.isnan()
+        return y.copy_(other), mask
+
+    compiled, fusion_pass = cpu.compiled(function, inductor={"cpp.vec_isa_ok": False})
+    assert_right(function, compiled, (r(16, 32), r(32, 8), r(8)))
+    assert [len(fusion.outputs) for fusion in fusion_pass.fusions] == [2]
+
+
 def test_a_random_input_of_an_epilogue_is_not_hoisted():
     def function(x, w, z):
         y = x @ w

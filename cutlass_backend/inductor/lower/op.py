@@ -78,6 +78,10 @@ class _Launch(ir.ExternKernelOut):
         self.mutation_outputs = [ir.MutationOutput(ir.NoneLayout(device=layout.device), out, self) for out in extra]
 
     def codegen(self, wrapper: Any) -> None:
+        # Inductor allocates no buffer that nothing reads, but a kernel writes all of its outputs.
+        if self.get_name() in V.graph.removed_buffers:
+            V.graph.removed_buffers.remove(self.get_name())
+            wrapper.codegen_allocation(self)
         layouts = [(x.get_device(), *x.get_size(), *x.get_stride()) for x in [*self.inputs, self]]  # type: ignore[union-attr]
         fixed = not any(getattr(size, "free_symbols", None) for layout in layouts for size in layout)
         name = "cutlass_backend_" + serial.digest(self._program, str(layouts))[:12]
