@@ -25,7 +25,7 @@ def source(sample: Sample) -> str:
         code=job.code,
         problem=sample.spec.problem,
         product=sample.spec.problem.product,
-        sizes=geometry.sizes,
+        sizes=geometry.whole or geometry.sizes,
         extents=geometry.extents,
         order=sample.order,
     )

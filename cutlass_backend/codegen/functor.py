@@ -2,6 +2,7 @@
 
 import math
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 from cutlass_backend.ir.epilogue import Node
@@ -9,14 +10,17 @@ from cutlass_backend.ir.ops import OPS
 from cutlass_backend.ir.problem import Access, Problem
 
 
-def _access(access: Access) -> str:
+def _access(access: Access, inputs: Sequence[Access]) -> str:
     if access.by_value:
         return f"ByValue<{access.dtype.value}>"
     if reduction := access.reduction:
         over = "Rows" if reduction.over_rows else "Columns"
         return f"Partials<Combine::k{reduction.combine.name.title()}, Over::k{over}>"
     steps = ", ".join(f"Step::{step.value}" for step in (access.batch, access.row, access.column))
-    return f"InMemory<{access.dtype.value}, {steps}, Align::{access.align.value}>"
+    plain = f"InMemory<{access.dtype.value}, {steps}, Align::{access.align.value}>"
+    if access.row_index is None:
+        return plain
+    return f"Indexed<{plain}, {access.row_index}, {inputs[access.row_index].dtype.value}>"
 
 
 def _literal(node: Node) -> str:
@@ -52,8 +56,8 @@ def functor(problem: Problem, approximate: bool) -> dict[str, Any]:
         statements.append(f"const {node.dtype.wide.value} {names[-1]} = {value}")
     return {
         "summary": str(problem.epilogue),
-        "inputs": [_access(access) for access in problem.inputs],
-        "outputs": [_access(access) for access in problem.outputs],
+        "inputs": [_access(access, problem.inputs) for access in problem.inputs],
+        "outputs": [_access(access, problem.inputs) for access in problem.outputs],
         "parameters": [
             *(f"{product.accumulator.value} {name}" for name in ("acc", "acc1")[: product.accumulators]),
             *(f"{access.dtype.wide.value} in{i}" for i, access in enumerate(problem.inputs)),

@@ -8,6 +8,7 @@ from typing import Any
 
 import jinja2
 
+from cutlass_backend.codegen import slots
 from cutlass_backend.codegen.functor import functor
 from cutlass_backend.kernels import FAMILIES
 from cutlass_backend.kernels.spec import KernelSpec
@@ -28,7 +29,7 @@ def _environment() -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
         autoescape=jinja2.select_autoescape(["html.j2"], default_for_string=False),
     )
-    environment.filters["bits"] = _bits
+    environment.filters |= {"bits": _bits, "routing": slots.routing}
     return environment
 
 

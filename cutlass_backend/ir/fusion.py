@@ -23,14 +23,22 @@ Levels = tuple[tuple[int, ...], ...]
 
 @dataclass(frozen=True)
 class Input:
+    """In a grouped product, the batch axis runs over the groups. So a bias for each expert has a batch axis."""
+
     dtype: DType
     axes: tuple[Levels, ...] = ((), (), ())  # batch, rows, columns
     by_value: bool = False  # a number or a 0-d CPU tensor
+    row_index: int | None = None  # for a gathered matrix: the input that says which of its rows each row reads
 
     @property
     def is_full(self) -> bool:
         """Whether it has an element for every row and column."""
         return all(levels and all(levels) for levels in self.axes[1:])
+
+
+# The axes of a vector with one element for each row, and of a matrix.
+ROWS: tuple[Levels, ...] = ((), ((0,),), ())
+MATRIX: tuple[Levels, ...] = ((), ((0,),), ((1,),))
 
 
 class Half(enum.Enum):
@@ -47,11 +55,13 @@ class Output:
     padded: bool = False  # its pitch is rounded up, so that every line is aligned
     reduction: Reduction | None = None
     half: Half | None = None
+    row_index: int | None = None  # for a scattered matrix: the input, a permutation, that says where each row goes
 
 
 @dataclass(frozen=True)
 class Fusion:
     """Each `a` is (M, K) and each `b` is (K, N), or all have a batch dimension first. So then have the outputs.
+    `Ragged` gives the shapes of a grouped product.
 
     A call's arguments are one flat list, which `arguments` takes apart by name. Where parts have separate outputs,
     `inputs` and `outputs` list those of each part in turn, and the epilogue is that of one part.
@@ -66,11 +76,23 @@ class Fusion:
     @property
     def transposed(self) -> bool:
         """Whether kernels compute the transposed GEMM. They write rows fastest, and cast only their first operand."""
-        if self.product.form.shares_a or any(output.reduction for output in self.outputs):
+        if self.product.form.shares_a or self.product.groups or self.indexes_rows:
+            return False
+        if any(output.reduction for output in self.outputs):
             return False
         if self.product.is_mixed:
             return self.product.b.bits < self.product.a.bits
         return self.outputs[0].column_major != self.swapped
+
+    @property
+    def indexes_rows(self) -> bool:
+        """Whether an input is gathered, or an output scattered."""
+        return any(each.row_index is not None for group in (self.inputs, self.outputs) for each in group)
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether it has no groups, indices or block scales, so that a library could compute its product."""
+        return self.product.has_only_data and not self.indexes_rows
 
     @property
     def copies(self) -> int:
@@ -146,11 +168,17 @@ def is_aligned(elements: int, dtype: DType) -> bool:
 
 
 def multiplied_shapes(part: Part[Sequence[Any]]) -> tuple[Sequence[Any], Sequence[Any]]:
-    """The shapes of `a` and `b` once their row indices have selected rows, given the shape of each tensor."""
+    """The shapes of `a` and `b` once their indices have selected, given the shape of each tensor.
+
+    With ragged K, both get a batch dimension for the groups, because the result has one.
+    """
     a, b = part.a, part.b
+    (*a_batch, m, a_k), (*b_batch, b_k, n) = a.data, b.data
+    if a.offsets is not None and not b_batch:
+        a_batch = b_batch = [*a.offsets]
     return (
-        a.data if a.row_index is None else (*a.data[:-2], *a.row_index, a.data[-1]),
-        b.data if b.row_index is None else (*b.data[:-1], *b.row_index),
+        (*a_batch, *(a.row_index or [m]), *(a.k_index or [a_k])),
+        (*b_batch, *(b.k_index or [b_k]), *(b.row_index or [n])),
     )
 
 

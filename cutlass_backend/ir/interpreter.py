@@ -1,18 +1,19 @@
 """What a fusion means, in eager PyTorch. It is the oracle for kernels and for the matcher."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from cutlass_backend.ir import indexing
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.fusion import Fusion, Input
-from cutlass_backend.ir.operands import Operand, Part
+from cutlass_backend.ir.operands import Arguments, Operand, Part
 from cutlass_backend.ir.ops import OPS, Typing
 from cutlass_backend.ir.problem import level_extents
-from cutlass_backend.ir.product import Product, Scales
+from cutlass_backend.ir.product import Product, Ragged, Scales
 
 
 def spread(read: Input, value: Any, shape: Sequence[int], device: torch.device) -> Tensor:
@@ -32,6 +33,22 @@ def spread(read: Input, value: Any, shape: Sequence[int], device: torch.device) 
     return ordered.reshape(own).expand(full).reshape(axes)
 
 
+def spread_inputs(fusion: Fusion, named: Arguments[Any], shape: Sequence[int], device: torch.device) -> list[Tensor]:
+    """As `spread`, for all inputs. Those that depend on an index or on a row's group get their own rows."""
+    spread_out = []
+    for read, value in zip(fusion.inputs, named.inputs, strict=True):
+        if read.row_index is not None:
+            value = indexing.gather(value, 0, named.inputs[read.row_index])
+        if fusion.product.ragged is Ragged.ROWS and read.axes[0]:
+            offsets, (_, m, n) = named.parts[0].a.offsets, shape
+            assert offsets is not None
+            by_group = spread(read, value, (len(offsets), m, n), device).expand(-1, m, -1)
+            spread_out.append(by_group[None, indexing.group_of_each(offsets, m), torch.arange(m, device=device)])
+        else:
+            spread_out.append(spread(read, value, shape, device))
+    return spread_out
+
+
 def _saturated(values: Tensor, dtype: DType) -> Tensor:
     """Conversions to FP8 saturate, as Inductor's do."""
     if not dtype.is_fp8:
@@ -42,24 +59,50 @@ def _saturated(values: Tensor, dtype: DType) -> Tensor:
 
 def _matrix(operand: Operand[Tensor], scales: Scales | None, dtype: torch.dtype, rows: int, k: int) -> Tensor:
     """The values that an operand stands for. `rows` and `k` say which dimension is which."""
-    values = operand.data.to(dtype)
+    values = operand.data
     if scales:
         assert operand.scales is not None
         factors = operand.scales.to(dtype)
         for dim, block in ((rows, scales.block_rows), (k, scales.block_k)):
             factors = factors.index_select(dim, torch.arange(values.shape[dim], device=values.device) // block)
-        values = values * factors
-    return values if operand.row_index is None else values.index_select(rows, operand.row_index)
+        values = values.to(dtype) * factors
+    for dim, index in ((rows, operand.row_index), (k, operand.k_index)):
+        values = values if index is None else indexing.gather(values, dim, index)
+    return values
 
 
-def accumulate(product: Product, parts: Sequence[Part[Tensor]], dtype: torch.dtype) -> list[Tensor]:
+def matrices(product: Product, part: Part[Tensor], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """A part's `a` and `b`, scaled and gathered. Only one that has scales is converted to `dtype`."""
+    a = _matrix(part.a, product.a_scales, dtype, rows=-2, k=-1)
+    return a, _matrix(part.b, product.b_scales, dtype, rows=-1, k=-2)
+
+
+def _multiply(a: Tensor, b: Tensor) -> Tensor:
+    """A sum starts from +0, so it is never -0. For a single term, torch's CPU kernel skips that addition."""
+    return a @ b + 0 if a.shape[-1] == 1 else a @ b
+
+
+def multiply_groups(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    """It waits for the device, to read the offsets."""
+    if b.dim() == 2:
+        return torch.stack([_multiply(a[:, span], b[span]) for span in indexing.spans(offsets, len(b))])
+    result = a.new_zeros(len(a), b.shape[-1])
+    for span, matrix in zip(indexing.spans(offsets, len(a)), b, strict=True):
+        result[span] = _multiply(a[span], matrix)
+    return result
+
+
+def accumulate(
+    product: Product,
+    parts: Sequence[Part[Tensor]],
+    dtype: torch.dtype,
+    grouped: Callable[[Tensor, Tensor, Tensor], Tensor] = multiply_groups,
+) -> list[Tensor]:
     """What the epilogue reads as its accumulators, computed in `dtype`."""
     products = []
     for part in parts:
-        a = _matrix(part.a, product.a_scales, dtype, rows=-2, k=-1)
-        b = _matrix(part.b, product.b_scales, dtype, rows=-1, k=-2)
-        # A sum starts from +0, so it is never -0. For a single term, torch's CPU kernel skips that addition.
-        products.append(a @ b + 0 if a.shape[-1] == 1 else a @ b)
+        a, b = (matrix.to(dtype) for matrix in matrices(product, part, dtype))
+        products.append(_multiply(a, b) if part.a.offsets is None else grouped(a, b, part.a.offsets))
     return [functools.reduce(torch.add, products)] if product.form.sums_products else products
 
 
@@ -99,13 +142,15 @@ def evaluate(fusion: Fusion, accumulators: Sequence[Tensor], inputs: Sequence[Te
     ]
 
 
-def finish(fusion: Fusion, accumulators: Sequence[Tensor], inputs: Sequence[Any]) -> list[Tensor]:
+def finish(fusion: Fusion, accumulators: Sequence[Tensor], named: Arguments[Any]) -> list[Tensor]:
     """As `evaluate`, but with the tensors as a call has them. Siblings must have been taken apart."""
     batched = accumulators[0].dim() == 3
     cubes = [acc if batched else acc[None] for acc in accumulators]
-    shape, device = cubes[0].shape, cubes[0].device
-    spread_out = [spread(read, value, shape, device) for read, value in zip(fusion.inputs, inputs, strict=True)]
-    return [result if batched else result[0] for result in evaluate(fusion, cubes, spread_out)]
+    results = evaluate(fusion, cubes, spread_inputs(fusion, named, cubes[0].shape, cubes[0].device))
+    return [
+        result if output.row_index is None else indexing.scatter(result, named.inputs[output.row_index])
+        for output, result in zip(fusion.outputs, results if batched else [each[0] for each in results], strict=True)
+    ]
 
 
 def run(fusion: Fusion, arguments: Sequence[Any], dtype: torch.dtype) -> list[Tensor]:
@@ -113,5 +158,5 @@ def run(fusion: Fusion, arguments: Sequence[Any], dtype: torch.dtype) -> list[Te
     results = []
     for each, flat in fusion.apart(arguments):
         named = each.arguments(flat)
-        results += finish(each, accumulate(each.product, named.parts, dtype), named.inputs)
+        results += finish(each, accumulate(each.product, named.parts, dtype), named)
     return results

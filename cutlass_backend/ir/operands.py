@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Generic, Literal, NamedTuple, TypeVar
 
-T = TypeVar("T")
+T = TypeVar("T", covariant=True)
 U = TypeVar("U")
 
 
@@ -18,6 +18,8 @@ class Role(enum.Enum):
     DATA = "data"
     SCALES = "scales"
     ROW_INDEX = "row_index"
+    K_INDEX = "k_index"
+    OFFSETS = "offsets"
 
 
 class Slot(NamedTuple):
@@ -26,7 +28,7 @@ class Slot(NamedTuple):
 
 
 # The order of one part's tensors in a call. A slot that a product does not use takes no place.
-# codegen/slots.py writes the C++ header from it.
+# codegen/slots.py tells C++ about it.
 SLOTS = (
     Slot("a", Role.DATA),
     Slot("b", Role.DATA),
@@ -34,16 +36,24 @@ SLOTS = (
     Slot("b", Role.SCALES),
     Slot("a", Role.ROW_INDEX),
     Slot("b", Role.ROW_INDEX),
+    Slot("a", Role.K_INDEX),
+    Slot("b", Role.K_INDEX),
+    Slot("a", Role.OFFSETS),
 )
 
 
 @dataclass(frozen=True)
 class Operand(Generic[T]):
-    """One side of a multiplication: its data, times its scales, at the rows that its index selects."""
+    """One side of a multiplication: its data, times its scales, at the places that its indices select.
+
+    In a grouped product, `a` also has the offsets at which the groups end.
+    """
 
     data: T
     scales: T | None = None
     row_index: T | None = None
+    k_index: T | None = None
+    offsets: T | None = None
 
     def by_role(self) -> dict[Role, T]:
         """The roles that it has. It always has data."""
@@ -87,7 +97,7 @@ class Part(Generic[T]):
         return Part(self.b, self.a)
 
 
-def flatten(parts: Iterable[Part[T]]) -> list[T]:
+def flatten(parts: Iterable[Part[U]]) -> list[U]:
     """The parts' tensors in a call's order. `Product.group` is the inverse."""
     return [value for part in parts for value in part.by_slot().values()]
 

@@ -59,9 +59,14 @@ class Access:
     align: Align = Align.ELEMENT
     by_value: bool = False
     reduction: Reduction | None = None
+    row_index: int | None = None
 
     @property
     def suits_tma(self) -> bool:
+        return self.has_aligned_rows and self.row_index is None
+
+    @property
+    def has_aligned_rows(self) -> bool:
         matrix = (self.batch, self.row, self.column) == (Step.STRIDED, Step.STRIDED, Step.UNIT)
         return matrix and self.align is not Align.ELEMENT
 
@@ -97,7 +102,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class Sizes:
-    """With several parts, N (or for a sum, K) is their total."""
+    """With several parts, N (or for a sum, K) is their total. A grouped product counts as a batch of equal groups."""
 
     batch: int
     m: int
@@ -139,11 +144,12 @@ class Geometry:
     views: tuple[View, ...]  # in the order of the kernel's arguments
     transposed: bool
     extents: tuple[int, ...]  # each part's N, or for a sum its K
+    whole: Sizes | None = None  # of a grouped product: the number of groups, and the full length of the ragged axis
 
 
 def sizes_of(a: Sequence[int], b: Sequence[int]) -> Sizes:
     """The sizes of `a @ b`, given their shapes."""
-    return Sizes(a[0] if len(a) == 3 else 1, a[-2], b[-1], a[-1])
+    return Sizes(b[0] if len(b) == 3 else 1, a[-2], b[-1], a[-1])
 
 
 def joined(parts: Sequence[Sizes], form: Form) -> tuple[Sizes, tuple[int, ...]]:
@@ -154,7 +160,12 @@ def joined(parts: Sequence[Sizes], form: Form) -> tuple[Sizes, tuple[int, ...]]:
 
 
 def part_sizes(shapes: Part[Sequence[int]]) -> Sizes:
-    return sizes_of(*multiplied_shapes(shapes))
+    whole = sizes_of(*multiplied_shapes(shapes))
+    if shapes.a.offsets is None or not whole.volume:
+        return whole
+    if len(shapes.b.data) == 2:
+        return replace(whole, k=math.ceil(whole.k / whole.batch))
+    return replace(whole, batch=min(whole.batch, whole.m), m=math.ceil(whole.m / whole.batch))
 
 
 def level_extents(levels: Levels, shape: Sequence[int], extent: int) -> list[int]:
@@ -200,7 +211,7 @@ def _check_limits(sizes: Sizes) -> None:
 
 
 def _operand_views(part: Part[Layout]) -> Part[View]:
-    """Kernels index both operands by (row, k), so `b` is transposed. A row index is a matrix of one column."""
+    """Kernels index both operands by (row, k), so `b` is transposed. A vector is a matrix of one column."""
 
     def view(layout: Layout, is_b: bool) -> View:
         if len(layout.shape) == 1:
@@ -210,27 +221,36 @@ def _operand_views(part: Part[Layout]) -> Part[View]:
     return Part(part.a.map(lambda layout: view(layout, False)), part.b.map(lambda layout: view(layout, True)))
 
 
+def _input_view(read: Input, layout: Layout, sizes: Sizes) -> View:
+    rows = sizes.m if read.row_index is None else layout.shape[0]
+    sides = zip(read.axes, (sizes.batch, rows, sizes.n), strict=True)
+    batch, row, column = (_axis(levels, layout, size) for levels, size in sides)
+    return View(batch, row, column, layout.aligned, rows, sizes.n)
+
+
 def measure(fusion: Fusion, layouts: Sequence[Layout]) -> Geometry:
     """The geometry of a call whose arguments have these layouts."""
-    named = fusion.arguments(layouts)
-    each = [part_sizes(part.map(lambda layout: layout.shape)) for part in named.parts]
+    named, form = fusion.arguments(layouts), fusion.product.form
+    shapes = [part.map(lambda layout: layout.shape) for part in named.parts]
+    each, wholes = [*map(part_sizes, shapes)], [sizes_of(*multiplied_shapes(part)) for part in shapes]
     for sizes in each:
         _check_limits(sizes)
-    inputs = []
-    for index, (read, layout) in enumerate(zip(fusion.inputs, named.inputs, strict=True)):
-        sizes = each[index * fusion.copies // len(named.inputs)]
-        sides = zip(read.axes, (sizes.batch, sizes.m, sizes.n), strict=True)
-        batch, row, column = (_axis(levels, layout, size) for levels, size in sides)
-        inputs.append(View(batch, row, column, layout.aligned, sizes.m, sizes.n))
+    if max((size for layout in layouts for size in layout.shape), default=0) > MAX_SIZE:
+        raise UnsupportedError("a tensor is past the limit of 2^31 for a size")
+    inputs = [
+        _input_view(read, layout, wholes[index * fusion.copies // len(named.inputs)])
+        for index, (read, layout) in enumerate(zip(fusion.inputs, named.inputs, strict=True))
+    ]
     parts, outputs = [*map(_operand_views, named.parts)], [*map(matrix_view, named.outputs)]
     if fusion.transposed:
         each = [replace(sizes, m=sizes.n, n=sizes.m) for sizes in each]
         parts = [part.exchanged for part in parts]
         inputs, outputs = [view.transposed for view in inputs], [view.transposed for view in outputs]
-    sizes, extents = joined(each, fusion.product.form)
+    sizes, extents = joined(each, form)
     _check_limits(sizes)
     views = Arguments(tuple(parts), tuple(inputs), tuple(outputs)).flat()
-    return Geometry(sizes, tuple(views), fusion.transposed, extents)
+    whole = joined(wholes, form)[0] if fusion.product.groups else None
+    return Geometry(sizes, tuple(views), fusion.transposed, extents, whole)
 
 
 def named_views(fusion: Fusion, geometry: Geometry) -> Arguments[View]:
@@ -259,7 +279,7 @@ def _input(read: Input, view: View) -> Access:
     batch, row = _step(view.batch), _step(view.row)
     if batch is Step.UNIT or (batch is Step.NONE and row is Step.STRIDED):  # one kernel for mm and bmm
         batch = Step.STRIDED
-    return Access(read.dtype, batch, row, _step(view.column), _alignment(view, read.dtype))
+    return Access(read.dtype, batch, row, _step(view.column), _alignment(view, read.dtype), row_index=read.row_index)
 
 
 def _output(output: Output, view: View) -> Access:
@@ -267,7 +287,7 @@ def _output(output: Output, view: View) -> Access:
         return Access(output.dtype, Step.STRIDED, Step.STRIDED, Step.STRIDED, reduction=output.reduction)
     align = Align.ELEMENT if _alignment(view, output.dtype) is Align.ELEMENT else Align.START
     column = Step.UNIT if view.column == Axis(1) else Step.STRIDED
-    return Access(output.dtype, Step.STRIDED, Step.STRIDED, column, align)
+    return Access(output.dtype, Step.STRIDED, Step.STRIDED, column, align, row_index=output.row_index)
 
 
 def _operand_layout(operands: Sequence[Operand[View]], dtype: DType, name: str) -> OperandLayout:

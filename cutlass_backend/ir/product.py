@@ -11,7 +11,8 @@ from cutlass_backend.ir.operands import Operand, Part, Role, Slot
 
 T = TypeVar("T")
 
-MAX_PARTS = 3  # as kMaxParts in abi.h has it
+MAX_PARTS = 3
+MAX_PART_TENSORS = 8  # of all parts together. With the epilogue's, they fill the 4 KB of a kernel's parameters.
 
 
 class Form(enum.Enum):
@@ -71,10 +72,31 @@ class Scales:
 
 
 @dataclass(frozen=True)
-class RowIndex:
-    """A vector that selects an operand's rows, alike in every batch. Its length is M for `a`, and N for `b`."""
+class Index:
+    """A vector that selects from an operand, alike in every batch: along M for `a` and N for `b`, or along K.
+
+    A negative element counts from the end. One that is out of range even so selects zeros.
+    """
 
     dtype: DType
+
+
+class Ragged(enum.Enum):
+    """The axis that a grouped product's offsets cut into groups."""
+
+    ROWS = "kRows"  # (M, K) times (groups, K, N) gives (M, N): each group of rows has a `b` of its own
+    K = "kK"  # (M, K) times (K, N) gives (groups, M, N): each group of terms has a sum of its own
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Group i ends at offset i, an int32. Offsets are clamped so that they never fall, and never pass the axis's end.
+
+    Rows past the last offset have a product of zero, whatever they hold. So has an empty group of terms.
+    """
+
+    ragged: Ragged
+    count: int
 
 
 @dataclass(frozen=True)
@@ -88,8 +110,11 @@ class Product:
     fast_accumulation: bool = False  # FP8 only: sums stay in the tensor cores' 22 bits
     a_scales: Scales | None = None
     b_scales: Scales | None = None
-    a_row_index: RowIndex | None = None
-    b_row_index: RowIndex | None = None
+    a_row_index: Index | None = None
+    b_row_index: Index | None = None
+    a_k_index: Index | None = None
+    b_k_index: Index | None = None
+    groups: Groups | None = None
 
     def __str__(self) -> str:
         return self.a.value if self.a is self.b else f"{self.a.value}x{self.b.value}"
@@ -98,10 +123,12 @@ class Product:
     def dtypes(self) -> Part[DType]:
         """The type of each tensor of a part."""
 
-        def operand(data: DType, *others: Scales | RowIndex | None) -> Operand[DType]:
+        def operand(data: DType, *others: Scales | Index | None) -> Operand[DType]:
             return Operand(data, *(other.dtype if other else None for other in others))
 
-        return Part(operand(self.a, self.a_scales, self.a_row_index), operand(self.b, self.b_scales, self.b_row_index))
+        a = operand(self.a, self.a_scales, self.a_row_index, self.a_k_index)
+        b = operand(self.b, self.b_scales, self.b_row_index, self.b_k_index)
+        return Part(replace(a, offsets=DType.I32 if self.groups else None), b)
 
     @functools.cached_property
     def slots(self) -> tuple[Slot, ...]:
@@ -111,6 +138,14 @@ class Product:
     @property
     def roles(self) -> frozenset[Role]:
         return frozenset(slot.role for slot in self.slots)
+
+    @property
+    def index_slots(self) -> tuple[Slot, ...]:
+        return tuple(slot for slot in self.slots if slot.role in (Role.ROW_INDEX, Role.K_INDEX))
+
+    @property
+    def ragged(self) -> Ragged | None:
+        return self.groups.ragged if self.groups else None
 
     @property
     def has_only_data(self) -> bool:
@@ -132,7 +167,8 @@ class Product:
     def exchanged(self) -> "Product":
         """With `b` first, as the transposed GEMM has it."""
         scaled = replace(self, a=self.b, b=self.a, a_scales=self.b_scales, b_scales=self.a_scales)
-        return replace(scaled, a_row_index=self.b_row_index, b_row_index=self.a_row_index)
+        indexed = replace(scaled, a_row_index=self.b_row_index, b_row_index=self.a_row_index)
+        return replace(indexed, a_k_index=self.b_k_index, b_k_index=self.a_k_index)
 
     @property
     def is_mixed(self) -> bool:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.ir.operands import Role
 from cutlass_backend.ir.problem import Problem, Sizes
-from cutlass_backend.ir.product import Form
+from cutlass_backend.ir.product import MAX_PART_TENSORS, Form
 from cutlass_backend.kernels.spec import Device, TileOrder, Tiling
 
 
@@ -34,6 +34,7 @@ class Family(abc.ABC):
     forms: frozenset[Form] = frozenset({Form.SINGLE})
     roles: frozenset[Role] = frozenset({Role.DATA})  # the tensors that an operand may have
     reduces: bool = False  # whether an output may be a reduction
+    indexes_rows: bool = False  # whether an input may be gathered, and an output scattered
     operand_alignment: int = 1  # bytes, of which each operand's address and pitch must be a multiple
 
     # How it is built.
@@ -64,6 +65,10 @@ class Family(abc.ABC):
             raise UnsupportedError(f"it cannot read an operand's {' or '.join(undeclared)}")
         if not self.reduces and any(output.reduction for output in problem.outputs):
             raise UnsupportedError("it has no reductions")
+        if not self.indexes_rows and any(each.row_index is not None for each in problem.inputs + problem.outputs):
+            raise UnsupportedError("it cannot gather an input or scatter an output")
+        if product.tensor_count > MAX_PART_TENSORS:
+            raise UnsupportedError(f"its operands are more than {MAX_PART_TENSORS} tensors")
         if min(problem.a.start, problem.b.start) < self.operand_alignment:
             raise UnsupportedError(
                 f"the address or the pitch of an operand is not a multiple of {self.operand_alignment} bytes"

@@ -7,6 +7,7 @@ import math
 from dataclasses import replace
 
 from cutlass_backend.ir.problem import Problem, Sizes
+from cutlass_backend.ir.product import Ragged
 from cutlass_backend.kernels import hopper, hopper_energy
 from cutlass_backend.kernels.spec import STREAM_K, Device, TileOrder, Tiling
 
@@ -67,16 +68,24 @@ def _step(problem: Problem, sizes: Sizes, tiling: Tiling) -> float:
 def _epilogue(problem: Problem, tiling: Tiling) -> float:
     width = tiling.tile_n // problem.product.accumulators
     work = _PER_INSTRUCTION * (len(problem.epilogue.ops) + len(problem.inputs) + len(problem.outputs))
-    work += _PER_DIRECT_VALUE * sum(not output.suits_tma and not output.reduction for output in problem.outputs)
+    work += _PER_DIRECT_VALUE * sum(not (output.has_aligned_rows or output.reduction) for output in problem.outputs)
     waits = _PER_CHUNK + _PER_TMA_CHUNK * any(access.suits_tma for access in problem.inputs)
     alone = tiling.tile_m / 64 * width * (work / 2 + waits / math.gcd(width, 64))
     return alone if tiling.ping_pong or tiling.tile_m == 64 else alone * _COOPERATIVE_SHARE
 
 
+def _tiles(problem: Problem, sizes: Sizes, tiling: Tiling) -> int:
+    """Of all clusters. A group of rows may end anywhere, so on average half of its last tile is empty."""
+    rows, columns = tiling.grid(sizes)
+    if problem.product.ragged is not Ragged.ROWS:
+        return sizes.batch * rows * columns
+    return round(sizes.batch * max(sizes.m / (tiling.tile_m * tiling.cluster_m) + 0.5, 1)) * columns
+
+
 def _times(problem: Problem, sizes: Sizes, tiling: Tiling, device: Device) -> dict[int, float]:
     """The kernel's time for each way to divide K that it can take."""
     product, cluster = problem.product, tiling.cluster_m * tiling.cluster_n
-    clusters, tiles = max(device.sm_count // cluster, 1), sizes.batch * math.prod(tiling.grid(sizes))
+    clusters, tiles = max(device.sm_count // cluster, 1), _tiles(problem, sizes, tiling)
     steps, epilogue = math.ceil(sizes.k / hopper.tile_k(problem)), _epilogue(problem, tiling)
     main_loop = steps * _step(problem, sizes, tiling)
     # Under ping-pong an epilogue hides behind the other warpgroup's main loop, but for the last.

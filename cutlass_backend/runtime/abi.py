@@ -10,7 +10,7 @@ from cutlass_backend.kernels.spec import TileOrder
 
 
 def pack_call(geometry: Geometry, order: TileOrder, sm_count: int) -> bytes:
-    sizes, views = geometry.sizes, geometry.views
+    sizes, views = geometry.whole or geometry.sizes, geometry.views
     extents = (*geometry.extents, *[0] * (MAX_PARTS - len(geometry.extents)))
     work = (sizes.batch, sizes.m, sizes.n, sizes.k, order.swizzle, order.along_n, order.splits, *extents)
     packed = (struct.pack("9q2i", *view.batch, *view.row, *view.column, view.rows, view.columns) for view in views)

@@ -12,9 +12,9 @@ from torch import Tensor
 from cutlass_backend.compat import sm_carveout
 from cutlass_backend.errors import CutlassBackendError, LaunchError, ToolchainError, UnsupportedError, log, warn_once
 from cutlass_backend.ir.fusion import ALIGNMENT, Fusion, Half, Layout, multiplied_shapes, product_shape
-from cutlass_backend.ir.operands import Arguments, Part
+from cutlass_backend.ir.operands import Arguments, Part, Role
 from cutlass_backend.ir.problem import classify, measure
-from cutlass_backend.ir.product import Product
+from cutlass_backend.ir.product import Product, Ragged
 from cutlass_backend.kernels.spec import Binary, Device
 from cutlass_backend.runtime import cublaslt, fallback, kernel
 from cutlass_backend.runtime.fallback import Runner
@@ -56,19 +56,28 @@ def as_outputs(fusion: Fusion, allocated: Sequence[Tensor]) -> list[Tensor]:
 
 def _checked_shape(product: Product, part: Part[Tensor]) -> tuple[int, ...]:
     """The shape of a part's product. Raises LaunchError if its tensors do not fit together."""
-    a, b = part.a.data, part.b.data
-    if a.dim() not in (2, 3) or b.shape[:-1] != (*a.shape[:-2], a.shape[-1]):
-        raise LaunchError(f"cannot multiply shapes {tuple(a.shape)} and {tuple(b.shape)}")
+    for slot, tensor in part.by_slot().items():
+        if slot.role not in (Role.DATA, Role.SCALES) and tensor.dim() != 1:
+            name = f"{slot.side}'s {slot.role.value.replace('_', ' ')}"
+            raise LaunchError(f"{name} has shape {tuple(tensor.shape)}; expected a vector")
+    ranks = {None: [(2, 2), (3, 3)], Ragged.ROWS: [(2, 3)], Ragged.K: [(2, 2)]}[product.ragged]
+    if (part.a.data.dim(), part.b.data.dim()) not in ranks:
+        raise LaunchError(f"cannot multiply shapes {tuple(part.a.data.shape)} and {tuple(part.b.data.shape)}")
+    a, b = multiplied_shapes(part.map(_shape))
+    if a[-1] != b[-2] or (len(a) == 3 and a[0] != b[0]):
+        raise LaunchError(f"cannot multiply shapes {a} and {b}")
+    if product.groups and part.a.offsets is not None and {len(part.a.offsets), b[0]} != {product.groups.count}:
+        raise LaunchError(
+            f"expected {product.groups.count} groups; got {len(part.a.offsets)} offsets, and b has {b[0]}"
+        )
     for name, operand, scales in (("a", part.a, product.a_scales), ("b", part.b, product.b_scales)):
-        if operand.row_index is not None and operand.row_index.dim() != 1:
-            raise LaunchError(f"the row index of {name} has shape {tuple(operand.row_index.shape)}; expected a vector")
         if scales and operand.scales is not None:
             blocks = (scales.block_rows, scales.block_k) if name == "a" else (scales.block_k, scales.block_rows)
             *batch, height, width = operand.data.shape
             expected = (*batch, math.ceil(height / blocks[0]), math.ceil(width / blocks[1]))
             if operand.scales.shape != expected:
                 raise LaunchError(f"the scales of {name} have shape {tuple(operand.scales.shape)}; expected {expected}")
-    return product_shape(*multiplied_shapes(part.map(_shape)))
+    return product_shape(a, b)
 
 
 def check_arguments(fusion: Fusion, arguments: Sequence[Any]) -> None:

@@ -12,10 +12,19 @@ from torch import Tensor
 
 from cutlass_backend.compat import int_mm, scaled_mm
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.ir import interpreter
+from cutlass_backend.ir import indexing, interpreter
 from cutlass_backend.ir.dtypes import DType
-from cutlass_backend.ir.fusion import Fusion, Input, Layout, Workload, matrix_strides, product_shape
-from cutlass_backend.ir.operands import Part, flatten
+from cutlass_backend.ir.fusion import (
+    ALIGNMENT,
+    Fusion,
+    Input,
+    Layout,
+    Workload,
+    is_aligned,
+    matrix_strides,
+    product_shape,
+)
+from cutlass_backend.ir.operands import Part, Role, flatten
 from cutlass_backend.ir.problem import Geometry, Problem, classify, covers, matrix_view, measure, named_views
 from cutlass_backend.ir.product import Product
 from cutlass_backend.kernels.spec import TileOrder
@@ -61,9 +70,7 @@ def _after_product(fusion: Fusion) -> Fusion:
 def pointwise_problem(workload: Workload) -> Problem | None:
     """What to build the pointwise kernel for, if it can do this epilogue. Siblings run it one after the other."""
     fusion, layouts = workload.fusion.apart((*workload.layouts, *workload.output_layouts))[0]
-    if not (fusion.product.a.in_kernels and fusion.product.has_only_data) or any(
-        output.reduction for output in fusion.outputs
-    ):
+    if not (fusion.product.a.in_kernels and fusion.is_direct) or any(output.reduction for output in fusion.outputs):
         return None
     fusion = _after_product(fusion)
     return classify(fusion, measure(fusion, layouts), check_operands=False)
@@ -100,28 +107,51 @@ def _accumulators(fusion: Fusion, layouts: Sequence[Layout]) -> Callable[[Sequen
     return compute
 
 
+def _multiply_groups(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    """With torch's kernel, which trusts its offsets and leaves the rows past the last one unwritten."""
+    ends = indexing.group_ends(offsets, len(a) if b.dim() == 3 else len(b))
+    product = torch.nn.functional.grouped_mm(_aligned(a), _aligned(b), offs=ends)
+    if b.dim() == 2:
+        return product
+    return product.masked_fill_(torch.arange(len(a), device=a.device)[:, None] >= ends[-1], 0)
+
+
+def _aligned(matrix: Tensor) -> Tensor:
+    """The matrix, or a copy in the same order whose lines all start on a multiple of 16 bytes."""
+    dtype = DType.of(matrix.dtype)
+    pitches = [stride for stride in matrix.stride() if stride != 1]
+    if (
+        matrix.data_ptr() % ALIGNMENT == 0
+        and len(pitches) < matrix.dim()
+        and all(is_aligned(x, dtype) for x in pitches)
+    ):
+        return matrix
+    strides = matrix_strides(matrix.shape, dtype, column_major=matrix.stride(-1) != 1, padded=True)
+    return matrix.new_empty_strided(matrix.shape, strides).copy_(matrix)
+
+
+def _indirect_accumulators(fusion: Fusion) -> Callable[[Sequence[Any]], list[Tensor]]:
+    """For operands with scales, indices or groups, which cuBLAS cannot read as they are."""
+    product = fusion.product
+    if product.accumulator is DType.I32:
+        dtype = torch.float64  # it holds integer sums exactly
+    elif Role.SCALES in product.roles:
+        dtype = product.accumulator.native
+    else:
+        dtype = torch.bfloat16 if product.multiplied.is_fp8 else product.multiplied.native
+    return lambda arguments: interpreter.accumulate(product, product.group(arguments), dtype, _multiply_groups)
+
+
 def _with_eager_epilogue(fusion: Fusion, layouts: Sequence[Layout]) -> Runner:
-    accumulators, dtype, positions = _accumulators(fusion, layouts), fusion.product.accumulator.native, fusion.positions
+    accumulators = _accumulators(fusion, layouts) if fusion.is_direct else _indirect_accumulators(fusion)
+    dtype = fusion.product.accumulator.native
 
     def run(arguments: Sequence[Any], _: Sequence[Any]) -> None:
-        inputs, outputs = [arguments[i] for i in positions.inputs], [arguments[i] for i in positions.outputs]
-        if outputs[0].numel():
-            results = interpreter.finish(fusion, [acc.to(dtype, copy=True) for acc in accumulators(arguments)], inputs)
-            for output, result in zip(outputs, results, strict=True):
+        named = fusion.arguments(arguments)
+        if named.outputs[0].numel():
+            results = interpreter.finish(fusion, [acc.to(dtype, copy=True) for acc in accumulators(arguments)], named)
+            for output, result in zip(named.outputs, results, strict=True):
                 output.copy_(result)
-
-    return run
-
-
-def _interpreted(fusion: Fusion) -> Runner:
-    """For operands with scales or a row index, which cuBLAS cannot read. fp64 holds integer sums exactly."""
-    accumulator = fusion.product.accumulator
-    dtype = torch.float64 if accumulator is DType.I32 else accumulator.native
-
-    def run(arguments: Sequence[Any], _: Sequence[Any]) -> None:
-        outputs = fusion.arguments(arguments).outputs
-        for output, result in zip(outputs, interpreter.run(fusion, arguments, dtype), strict=True):
-            output.copy_(result)
 
     return run
 
@@ -162,8 +192,8 @@ def _in_turn(fusion: Fusion, layouts: Sequence[Layout], pointwise: Kernel | None
 def runner(fusion: Fusion, layouts: Sequence[Layout], pointwise: Kernel | None) -> Runner:
     if fusion.copies > 1:
         return _in_turn(fusion, layouts, pointwise)
-    if not fusion.product.has_only_data:
-        return _interpreted(fusion)
+    if not fusion.is_direct:
+        return _with_eager_epilogue(fusion, layouts)
     positions = fusion.positions
     a, b, out = positions.parts[0].a.data, positions.parts[0].b.data, positions.outputs[0]
     if _is_bare(fusion):

@@ -52,7 +52,7 @@ def test_every_kind_of_kernel_has_a_program(family, workload, splits):
 
 def test_a_mismatch_is_a_nonzero_exit(monkeypatch):
     honest = standalone.source
-    monkeypatch.setattr(standalone, "source", lambda s: honest(s).replace("int term = 0", "int term = 1"))
+    monkeypatch.setattr(standalone, "source", lambda s: honest(s).replace("term = terms.start", "term = 1"))
     done = run(program(sample_of(*STANDALONE[0])))
     assert (done.returncode, "MISMATCH" in done.stdout) == (1, True)
 

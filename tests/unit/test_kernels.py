@@ -14,6 +14,7 @@ from cutlass_backend.errors import FormatError, LaunchError, UnsupportedError
 from cutlass_backend.ir import interpreter
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.fusion import Layout
+from cutlass_backend.ir.operands import Arguments
 from cutlass_backend.ir.problem import Sizes, classify, covers, geometry_of, named_views
 from cutlass_backend.kernels import lean
 from cutlass_backend.kernels.spec import STREAM_K, Binary, Device, KernelSpec, Schedule, TileOrder, Tiling
@@ -37,7 +38,7 @@ def shortlist(each, family="lean", device=H100, **options):
 def test_the_interpreter_gives_each_row_eagers_meaning(name, dtype):
     operands = table.operands(name, dtype, "cpu")
     fusion = table.fusion(name, dtype, operands)
-    (got,) = interpreter.finish(fusion, [torch.zeros(operands[0].shape)], operands)
+    (got,) = interpreter.finish(fusion, [torch.zeros(operands[0].shape)], Arguments((), tuple(operands)))
     wide = [x.float() if x.is_floating_point() and name not in ("nextafter", "div_trunc") else x for x in operands]
     expected = table.eager(name, wide).to(fusion.outputs[0].dtype.native)
     torch.testing.assert_close(got.to(expected.dtype), expected, equal_nan=True)

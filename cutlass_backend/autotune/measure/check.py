@@ -2,15 +2,16 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from cutlass_backend.ir import interpreter
-from cutlass_backend.ir.fusion import Fusion, product_shape
+from cutlass_backend.ir import indexing, interpreter
+from cutlass_backend.ir.fusion import Fusion, multiplied_shapes, product_shape
 from cutlass_backend.ir.operands import Part
 from cutlass_backend.ir.ops import OPS
+from cutlass_backend.ir.product import Product, Ragged
 from cutlass_backend.ir.reduction import GROUP_ROWS
 
 _BLOCK_ELEMENTS = 2**24  # bounds the reference's memory
@@ -32,12 +33,41 @@ def poison(outputs: Sequence[Tensor]) -> None:
         bits(output).fill_(-1)
 
 
-def _blocks(batch: int, m: int, n: int, k: int) -> Iterator[tuple[slice, slice]]:
-    """Slices of the batch and of the rows, each small enough to compute the reference for."""
-    rows = max(_BLOCK_ELEMENTS // max(n, k) // GROUP_ROWS, 1) * GROUP_ROWS
-    batches = max(min(rows // m, _BLOCK_ELEMENTS // (n * k)), 1)
-    for first_batch, first_row in itertools.product(range(0, batch, batches), range(0, m, rows)):
-        yield slice(first_batch, first_batch + batches), slice(first_row, first_row + rows)
+class _Block(NamedTuple):
+    """Some of the product's batches and rows, with the matrices whose ordinary product they are."""
+
+    batches: slice
+    rows: slice
+    parts: list[Part[Tensor]]
+
+
+def _cut(span: slice, length: int) -> list[slice]:
+    return [slice(start, min(start + length, span.stop)) for start in range(span.start, span.stop, length)]
+
+
+def _blocks(product: Product, parts: Sequence[Part[Tensor]], shape: Sequence[int]) -> Iterator[_Block]:
+    """Each is small enough to compute the reference for."""
+    pairs = [[*map(_batched, interpreter.matrices(product, part, torch.float32))] for part in parts]
+    (batch, m, n), k, offsets = shape, max(a.shape[2] for a, _ in pairs), parts[0].a.offsets
+    height = max(_BLOCK_ELEMENTS // max(n, k) // GROUP_ROWS, 1) * GROUP_ROWS
+    if offsets is None:
+        together = max(min(height // m, _BLOCK_ELEMENTS // (n * k)), 1)
+        for batches, rows in itertools.product(_cut(slice(0, batch), together), _cut(slice(0, m), height)):
+            yield _Block(batches, rows, [Part.of(a[batches, rows], b[batches]) for a, b in pairs])
+    elif product.ragged is Ragged.K:
+        for (group, terms), rows in itertools.product(enumerate(indexing.spans(offsets, k)), _cut(slice(0, m), height)):
+            yield _Block(slice(group, group + 1), rows, [Part.of(a[:, rows, terms], b[:, terms]) for a, b in pairs])
+    else:
+        spans = indexing.spans(offsets, m)
+        for group, span in enumerate(spans):
+            for rows in _cut(span, height):
+                yield _Block(slice(0, 1), rows, [Part.of(a[:, rows], b[group]) for a, b in pairs])
+        for rows in _cut(slice(spans[-1].stop, m), height):  # a sum of no terms
+            yield _Block(slice(0, 1), rows, [Part.of(a[:, rows, :0], b[0, :0]) for a, b in pairs])
+
+
+def _batched(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dim() == 3 else tensor[None]
 
 
 def _count_wrong(got: Tensor, expected: Tensor) -> Tensor:
@@ -65,20 +95,17 @@ def _jumps_after_error(fusion: Fusion) -> bool:
 
 
 def _mismatch(fusion: Fusion, arguments: Sequence[Any]) -> str | None:
-    def batched(tensor: Tensor) -> Tensor:
-        return tensor if tensor.dim() == 3 else tensor[None]
-
-    named = fusion.arguments(arguments)
-    parts, outputs = [part.map(batched) for part in named.parts], [*map(batched, named.outputs)]
-    shape, device = product_shape(parts[0].a.data.shape, parts[0].b.data.shape), outputs[0].device
-    inputs = [
-        interpreter.spread(read, value, shape, device).expand(shape)
-        for read, value in zip(fusion.inputs, named.inputs, strict=True)
+    named, product = fusion.arguments(arguments), fusion.product
+    outputs = [
+        _batched(tensor if output.row_index is None else tensor[named.inputs[output.row_index]])
+        for output, tensor in zip(fusion.outputs, named.outputs, strict=True)
     ]
-    wrong = torch.zeros(len(outputs), dtype=torch.int64, device=device)
-    for batches, rows in _blocks(shape[0], shape[1], shape[2], max(part.a.data.shape[2] for part in parts)):
-        pieces = [Part.of(part.a.data[batches, rows], part.b.data[batches]) for part in parts]
-        accumulators = interpreter.accumulate(fusion.product, pieces, torch.float32)
+    shape = (1, *product_shape(*multiplied_shapes(named.parts[0].map(lambda tensor: tensor.shape))))[-3:]
+    inputs = [value.expand(shape) for value in interpreter.spread_inputs(fusion, named, shape, outputs[0].device)]
+    wrong = torch.zeros(len(outputs), dtype=torch.int64, device=outputs[0].device)
+    ordinary = Product(product.a, product.b, product.form, product.parts)
+    for batches, rows, parts in _blocks(product, named.parts, shape):
+        accumulators = interpreter.accumulate(ordinary, parts, torch.float32)
         results = interpreter.evaluate(fusion, accumulators, [value[batches, rows] for value in inputs])
         for index, (output, result) in enumerate(zip(fusion.outputs, results, strict=True)):
             first = rows.start // GROUP_ROWS if output.reduction and output.reduction.over_rows else rows.start

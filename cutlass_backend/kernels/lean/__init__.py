@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.fusion import ALIGNMENT
+from cutlass_backend.ir.operands import Role
 from cutlass_backend.ir.problem import Problem
 from cutlass_backend.ir.product import Form, Product
 from cutlass_backend.ir.reduction import GROUP_COLUMNS
 from cutlass_backend.kernels import hopper, hopper_energy, hopper_model
 from cutlass_backend.kernels.family import Family, Shortlist
-from cutlass_backend.kernels.lean import config
+from cutlass_backend.kernels.lean import config, routed
 from cutlass_backend.kernels.spec import Schedule, Tiling
 from cutlass_backend.version import TEMPLATES
 
@@ -54,7 +55,9 @@ def _suits(product: Product, schedule: Schedule, tile_m: int) -> bool:
 class Lean(Family):
     name = "lean"
     forms = frozenset({Form.SINGLE, Form.GATED, Form.SUMMED, Form.SIBLINGS})
+    roles = frozenset({Role.DATA, Role.ROW_INDEX, Role.K_INDEX, Role.OFFSETS})
     reduces = True
+    indexes_rows = True
     operand_alignment = ALIGNMENT
     template = TEMPLATES / "lean.cu.j2"
     header = "cutlass_backend/lean/kernel.cuh"
@@ -76,7 +79,7 @@ class Lean(Family):
         for operand, dtype in ((problem.a, product.a), (problem.b, product.b)):
             if not (operand.k_major or dtype.is_half):
                 raise UnsupportedError(f"an operand of {dtype.native} must be contiguous along K")
-        return hopper.with_ragged_ends(problem)
+        return routed.accept(problem)
 
     def tilings(self, problem: Problem, arch: int) -> Iterator[Tiling]:
         product = problem.product
@@ -84,7 +87,8 @@ class Lean(Family):
         for (schedule, tile_m), widths in _WIDTHS.items():
             for tile_n, cluster, splits_k in itertools.product(widths, _CLUSTERS, (False, True)):
                 tiling = Tiling(schedule, tile_m, tile_n, *cluster, splits_k)
-                if _suits(product, schedule, tile_m) and tile_n % unit == 0 and config.has_registers(product, tiling):
+                fits = tile_n % unit == 0 and config.has_registers(product, tiling) and routed.allows(problem, tiling)
+                if fits and _suits(product, schedule, tile_m):
                     yield tiling
 
 

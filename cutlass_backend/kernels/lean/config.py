@@ -47,7 +47,9 @@ def _registers(product: Product, tiling: Tiling) -> int:
 
 
 def has_registers(product: Product, tiling: Tiling) -> bool:
-    return _registers(product, tiling) <= (128 if hopper.consumers(tiling) == 3 else 192 if tiling.splits_k else 208)
+    """Only the simplest producer makes do with so few that a consumer can have 208 for its data."""
+    is_simple = product.has_only_data and not tiling.splits_k
+    return _registers(product, tiling) <= (128 if hopper.consumers(tiling) == 3 else 208 if is_simple else 192)
 
 
 def _mma(product: Product, tiling: Tiling) -> str:
@@ -75,7 +77,7 @@ def _fit(problem: Problem, tiling: Tiling, inputs: tuple[bool, ...], outputs: tu
         if chunk_n == 64 and len(problem.outputs) > 1 and crowded:  # the results would spill
             continue
         rings = 16 * chunk_n * (input_depth * sum(read) + output_depth * sum(written)) // 8  # bytes, of one warp
-        buffers = warps * (rings + 8 * input_depth)
+        buffers = warps * (rings + 8 * input_depth) + (8 * (product.groups.count + 2) if product.groups else 0)
         stages = min((hopper.SHARED_BYTES - buffers - 8) // (stage + 16), _MAX_STAGES)  # a barrier is 8 bytes
         if stages >= _MIN_STAGES:
             fits.append(Buffers(stages, chunk_n, input_depth, output_depth, inputs, outputs))
@@ -90,10 +92,14 @@ def _fit(problem: Problem, tiling: Tiling, inputs: tuple[bool, ...], outputs: tu
 
 
 def configure(problem: Problem, tiling: Tiling, arch: int) -> LeanConfig:
-    """Moves every tensor by TMA that can be. When shared memory runs short, the last inputs are loaded directly."""
+    """Moves every tensor by TMA that can be. When shared memory runs short, the last inputs are loaded directly.
+
+    A scattered output counts as moved by TMA, because it passes through the same buffers.
+    """
     count, product = len(problem.inputs), problem.product
-    by_tma = [access.suits_tma for access in problem.inputs + problem.outputs]
-    direct_first = iter([*reversed(range(count)), *reversed(range(count, len(by_tma)))])
+    by_tma = [access.suits_tma for access in problem.inputs] + [access.has_aligned_rows for access in problem.outputs]
+    in_place = [count + index for index, access in enumerate(problem.outputs) if access.row_index is None]
+    direct_first = iter([*reversed(range(count)), *reversed(in_place)])
     while not (buffers := _fit(problem, tiling, tuple(by_tma[:count]), tuple(by_tma[count:]))):
         by_tma[next(direct_first)] = False
     return LeanConfig(

@@ -59,8 +59,8 @@ def recipe_for(fusion: Fusion) -> Recipe:
     product, (output, *others), epilogue = fusion.product, fusion.outputs, fusion.epilogue
     if product.parts > 1 or others or output.reduction:
         raise UnsupportedError("it computes one product with one output")
-    if not product.has_only_data:
-        raise UnsupportedError("it takes no operand with block scales or a row index")
+    if not fusion.is_direct:
+        raise UnsupportedError("it takes no groups, indices or block scales")
     fp8 = product.a.is_fp8 and product.b.is_fp8
     results = (DType.BF16, DType.F16, DType.F32) if fp8 else (product.unfused, product.accumulator)
     if not (fp8 or product.a is product.b) or output.dtype not in results:

@@ -19,7 +19,7 @@ struct View {
 
 constexpr int kStreamK = 0;
 
-// N, or for a sum K, is the total of the parts' extents.
+// N, or for a sum K, is the total of the parts' extents. With groups, the batch counts them, and M and K are whole.
 struct Work {
   int batch, m, n, k;
   int swizzle;  // the thickness of a band, in tiles: see tile_order.cuh

@@ -38,6 +38,18 @@ struct InMemory {
   }
 };
 
+// A matrix whose rows are not the product's. Input number `Input`, a vector of T, gives the row for each of those.
+template <class Access, int Input, class T>
+struct Indexed : Access {
+  static constexpr int kIndexInput = Input;
+  using Index = T;
+};
+
+template <class Access>
+constexpr bool kIndexed = false;
+template <class Access, int Input, class T>
+constexpr bool kIndexed<Indexed<Access, Input, T>> = true;
+
 // A scalar whose value is an argument of the launch.
 template <class T>
 struct ByValue {

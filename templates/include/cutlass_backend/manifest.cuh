@@ -12,6 +12,14 @@ constexpr bool kCanWaitForPrevious = true;
 constexpr bool kCanWaitForPrevious = false;
 #endif
 
+// TMA keeps to a tensor's edges, but knows nothing of a group's. So a matrix may be described as a *window* of as many
+// lines as its box has, with a third coordinate that slides the window along the matrix. A box that is placed partly
+// outside the window loses those lines: a load fills them with zeros, and a store leaves them out.
+//   kFrom   At slide s the window starts with line s. This cuts a box's first lines, but a store cannot start outside.
+//   kUntil  It ends just before line s. This cuts the last lines, but puts the map's address before the matrix, which
+//           is known to be harmless only for stores.
+enum class Window { kNone, kFrom, kUntil };
+
 // The piece of a tensor that one TMA instruction moves. Its contiguous side is also the swizzle's width.
 struct Box {
   int element_bytes;  // 0: the tensor is not read by TMA
@@ -19,6 +27,7 @@ struct Box {
   int column_major;
   int trims;  // whether it has no more rows than the tensor
   int tf32;   // whether fp32 elements are rounded to TF32 on the way
+  Window window;
 };
 
 struct Manifest {
@@ -27,6 +36,7 @@ struct Manifest {
   int partial_bytes;                 // of one block's accumulators; 0 if the kernel cannot split K
   Form form;
   int waits = kCanWaitForPrevious;  // whether wait_for_previous_kernel() works, on the card it was built for
+  int ragged_rows = false;          // if so, only the kernel can count the tiles
   Box boxes[kMaxTensors] = {};
 };
 

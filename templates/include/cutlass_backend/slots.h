@@ -7,9 +7,14 @@ namespace cutlass_backend {
 enum class Form { kSingle, kGated, kSummed, kSiblings };
 constexpr int kMaxParts = 3;
 
-// A call's tensors are each part's slots, then the epilogue's inputs, then its outputs.
+// The axis that a grouped product's offsets cut.
+enum class Ragged { kNone, kRows, kK };
+
+// A call's tensors are each part's slots, then the epilogue's inputs, then its outputs. A part's first slots are its
+// operands' data. routing.cuh says what follows them.
 constexpr int kA = 0, kB = 1;
-constexpr int kOperands = 2;  // the slots of one part
-constexpr int kMaxTensors = kMaxParts * kOperands + 16 + 6;
+constexpr int kOperands = 2;
+constexpr int kMaxPartTensors = 8;
+constexpr int kMaxTensors = kMaxPartTensors + 16 + 6;
 
 }  // namespace cutlass_backend

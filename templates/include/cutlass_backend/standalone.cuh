@@ -8,8 +8,8 @@
 namespace cutlass_backend::standalone {
 
 // As in ir/product.py.
-template <class OperandA, class OperandB, class Sum, Form How, int Parts>
-struct Product {
+template <class OperandA, class OperandB, class Sum, Form How, int Parts, class Route>
+struct Product : Route {
   using A = OperandA;
   using B = OperandB;
   using Accumulator = Sum;
@@ -35,37 +35,57 @@ Work parse(int argc, char** argv, Work work) {
         "the arguments are [M N K [BATCH [SWIZZLE [ALONG_N [SPLITS]]]]]: positive numbers, but ALONG_N is 0 or 1, "
         "and SPLITS is 0 for stream-K");
   }
+  if (Product::kGrouped && work.batch != Product::kGroups)
+    require("this kernel was built for another number of groups");
   int& joined = Product::kForm == Form::kSummed ? work.k : work.n;
   for (int part = 0; part < Product::kParts; ++part) work.extents[part] = joined;
   joined *= Product::kParts;
   return work;
 }
 
+// An index selects from as many lines as it is long.
+template <class Product>
+void make_part(const Work& work, int n, int k, Bound* part) {
+  const int a_batch = Product::kGrouped ? 1 : work.batch, b_batch = Product::kRaggedK ? 1 : work.batch;
+  part[kA] = Product::A::make(a_batch, work.m, k, 1), part[kB] = Product::B::make(b_batch, n, k, work.k);
+  if constexpr (Product::kGrouped)
+    part[Product::kOffsetsSlot] = make_offsets(work.batch, Product::kRaggedK ? k : work.m);
+  if constexpr (Product::kGathers) {
+    const int length = !kGathersRows<Product> ? k : Product::kGathered == kA ? work.m : n;
+    part[Product::kIndexSlot] = make_permutation<typename Product::Index>(length);
+  }
+}
+
 // Makes the tensors of one application of the epilogue. All parts have the first one's A, unless they are summed.
 template <class Product, class Functor, int... I, int... O>
 void make_tensors(const Work& work, int copy, Application<Functor>* all, Indices<I...>, Indices<O...>) {
+  using Inputs = typename Functor::Inputs;
+  using Outputs = typename Functor::Outputs;
   constexpr bool kSummed = Product::kForm == Form::kSummed;
-  const int batch = work.batch, m = work.m, n = kSummed ? work.n : work.extents[copy];
+  const int batch = Product::kRaggedRows ? 1 : work.batch, m = work.m, n = kSummed ? work.n : work.extents[copy];
   Application<Functor>& it = all[copy] = {batch, m, n, Product::kParts / Product::kCopies};
   for (int part = 0; part < it.parts; ++part) {
-    const int k = kSummed ? work.extents[part] : work.k;
-    const bool has_own_a = kSummed || copy + part == 0;
-    it.operands[part * kOperands + kA] = has_own_a ? Product::A::make(batch, m, k, 1) : all[0].operands[kA];
-    it.operands[part * kOperands + kB] = Product::B::make(batch, n, k, work.k);
+    Bound* const slots = it.operands + part * Product::kSlots;
+    make_part<Product>(work, n, kSummed ? work.extents[part] : work.k, slots);
+    if (!kSummed) slots[kA] = all[0].operands[kA];
   }
-  ((it.inputs[I] = make_input<typename Functor::Inputs::template At<I>>(batch, m, n)), ...);
-  ((it.outputs[O] = make_output<typename Functor::Outputs::template At<O>>(batch, m, n)), ...);
+  // With ragged rows, only an input that is the same for all rows of a group can differ from group to group.
+  const auto batch_of = [&](Step row) { return row == Step::kNone ? work.batch : batch; };
+  ((it.inputs[I] = make_input<typename Inputs::template At<I>>(batch_of(Inputs::template At<I>::kRow), m, n)), ...);
+  ((it.outputs[O] = make_output<typename Outputs::template At<O>>(batch, m, n)), ...);
+  (make_row_index<typename Inputs::template At<I>>(it.inputs, m), ...);
+  (make_row_index<typename Outputs::template At<O>>(it.inputs, m), ...);
 }
 
 // Lists the tensors in the order of abi.h.
-template <class Functor, int Copies>
+template <class Product, class Functor, int Copies>
 void bind(const Application<Functor> (&all)[Copies], Call& call, Data& data) {
   const auto append = [&](const Bound* tensors, int count) {
     for (int i = 0; i < count; ++i, ++call.tensors) {
       call.views[call.tensors] = tensors[i].view, data.tensors[call.tensors] = tensors[i].datum;
     }
   };
-  for (const auto& it : all) append(it.operands, it.parts * kOperands);
+  for (const auto& it : all) append(it.operands, it.parts * Product::kSlots);
   for (const auto& it : all) append(it.inputs, Functor::Inputs::kSize);
   for (const auto& it : all) append(it.outputs, Functor::Outputs::kSize);
 }
@@ -107,7 +127,7 @@ int run(int argc, char** argv, Work defaults, Open open) {
   Application<Functor> all[Product::kCopies];
   for (int copy = 0; copy < Product::kCopies; ++copy) make_tensors<Product>(work, copy, all, inputs, outputs);
   Data data{};
-  bind(all, call, data);
+  bind<Product>(all, call, data);
   const auto kernel = open();
   if constexpr (kSame<decltype(open()), Launcher>) data.workspace = poisoned(kernel.workspace_bytes(call));
 
@@ -115,7 +135,8 @@ int run(int argc, char** argv, Work defaults, Open open) {
   unsigned long long wrong = 0;
   for (const auto& it : all) wrong += count_wrong<Product>(it, outputs);
 
-  const double seconds = seconds_per_launch(kernel, call, data), flops = 2.0 * work.batch * work.m * work.n * work.k;
+  const double seconds = seconds_per_launch(kernel, call, data);
+  const double flops = 2.0 * (Product::kGrouped ? 1 : work.batch) * work.m * work.n * work.k;
   printf("M=%d N=%d K=%d batch=%d: %.1f us, %.1f TFLOP/s, ", work.m, work.n, work.k, work.batch, seconds * 1e6,
          flops / seconds / 1e12);
   wrong ? printf("MISMATCH in %llu elements\n", wrong) : printf("matches the reference\n");

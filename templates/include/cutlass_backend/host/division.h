@@ -14,7 +14,7 @@ class Divider {
     d.columns =
         manifest.form == Form::kSiblings ? of_parts(work, manifest.cluster_n) : pieces(work.n, manifest.cluster_n);
     d.steps = manifest.form == Form::kSummed ? of_parts(work, manifest.tile_k) : pieces(work.k, manifest.tile_k);
-    const unsigned tiles = d.rows * d.columns * work.batch;
+    const unsigned tiles = (manifest.ragged_rows ? most_row_tiles(work, d.rows) : d.rows * work.batch) * d.columns;
     const unsigned resident = call.sm_count * manifest.blocks_per_sm / manifest.cluster_size;
 
     d.tail = manifest.partial_bytes && work.splits != 1 && d.steps < kMostSteps ? tiles % resident : 0;
@@ -45,6 +45,10 @@ class Divider {
   static constexpr unsigned kMostSharers = 8;      // one warp adds up all of its strip's pieces, one after another
 
   static unsigned pieces(unsigned size, unsigned piece) { return (size + piece - 1) / piece; }
+  // Each group's end may cut one tile in two, but no tile is empty.
+  static unsigned most_row_tiles(const Work& work, unsigned uncut) {
+    return uncut + work.batch < unsigned(work.m) ? uncut + work.batch : work.m;
+  }
   static unsigned of_parts(const Work& work, unsigned piece) {
     unsigned total = 0;
     for (const int extent : work.extents) total += pieces(extent, piece);

@@ -51,12 +51,18 @@ struct Launcher {
     const cuuint64_t bytes = box.element_bytes;
     const View& view = tensor.view;
     const bool flip = box.column_major;
-    const cuuint64_t extents[] = {cuuint64_t(flip ? view.rows : view.columns),
-                                  cuuint64_t(flip ? view.columns : view.rows), cuuint64_t(batch)};
-    const cuuint64_t pitches[] = {(flip ? view.column : view.row).stride * bytes, view.batch.stride * bytes};
+    cuuint64_t extents[] = {cuuint64_t(flip ? view.rows : view.columns), cuuint64_t(flip ? view.columns : view.rows),
+                            cuuint64_t(batch)};
+    cuuint64_t pitches[] = {(flip ? view.column : view.row).stride * bytes, view.batch.stride * bytes};
     const int rows = box.trims && view.rows < box.rows ? view.rows : box.rows;
     const cuuint32_t sides[] = {cuuint32_t(flip ? rows : box.columns), cuuint32_t(flip ? box.columns : rows), 1};
     const cuuint32_t steps[] = {1, 1, 1};
+    cuuint64_t address = tensor.datum.integer;
+    if (box.window != Window::kNone) {
+      const bool until = box.window == Window::kUntil;
+      extents[2] = extents[1] + until, extents[1] = sides[1], pitches[1] = pitches[0];
+      if (until) address -= sides[1] * pitches[0];
+    }
     const auto type = box.tf32     ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
                       : bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                       : bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
@@ -68,8 +74,9 @@ struct Launcher {
                          : line == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
                                       : CU_TENSOR_MAP_SWIZZLE_NONE;
     return message(CB_DRIVER(cuTensorMapEncodeTiled)(
-        reinterpret_cast<CUtensorMap*>(&slot), type, 3, tensor.datum.pointer, extents, pitches, sides, steps,
-        CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
+        reinterpret_cast<CUtensorMap*>(&slot), type, 3, reinterpret_cast<void*>(address), extents, pitches, sides,
+        steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
   }
 };
 

@@ -13,13 +13,23 @@ namespace cutlass_backend::lean {
 template <class G>
 struct Strip {
   Origin origin;
-  int lane, m, n;
+  int lane;
+  int m, n;            // where the output ends, or the group does
+  const Slot* inputs;  // of the epilogue
 
   CB_DEVICE static constexpr int slab_of(int chunk) { return chunk % G::kSlabs; }
   CB_DEVICE static constexpr int column_of(int chunk) { return chunk / G::kSlabs * G::kChunkN; }
 
   CB_DEVICE Origin locate(int chunk) const {
     return {origin.part, origin.batch, origin.row + slab_of(chunk) * kSlabM, origin.column + column_of(chunk)};
+  }
+
+  // The row of an Indexed tensor that goes with a row of a slab, or kNowhere.
+  template <class Access>
+  CB_DEVICE int indexed_row(const Slot& tensor, int slab, int row_in_slab) const {
+    const int row = origin.row + slab * kSlabM + row_in_slab;
+    if (row >= m) return kNowhere;
+    return look_up<typename Access::Index>(inputs[Access::kIndexInput].bound, row, tensor.bound.view.rows);
   }
 };
 
@@ -75,11 +85,12 @@ struct Staging {
     }
   }
 
- private:
   CB_DEVICE static char* address(char* buffer, int row, int column) {
     const int twist = row * kRowBytes / 128 % (kRowBytes / 16);
     return buffer + row * kRowBytes + (column * static_cast<int>(sizeof(T)) ^ twist * 16);
   }
+
+ private:
   // The eight elements whose address this lane gives to ldmatrix or stmatrix, for a block of 16 columns.
   CB_DEVICE static cute::uint128_t& matrix_row(char* buffer, int block, int lane) {
     return *reinterpret_cast<cute::uint128_t*>(address(buffer, lane % 16, block * 16 + lane / 16 * 8));

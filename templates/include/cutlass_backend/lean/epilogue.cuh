@@ -65,6 +65,7 @@ class Epilogue<G, Functor, Indices<I...>, Indices<O...>> {
 
   CB_DEVICE void run(const Strip<G>& strip, const typename G::Accumulators& acc) {
     Tuple<Output<O>...> outputs;
+    (at<O>(outputs).begin(output_slot<O>(strip), strip), ...);
 #pragma unroll
     for (int chunk = 0; chunk < G::kChunks; ++chunk) {
       if constexpr (kRequestBytes > 0) {
@@ -81,7 +82,7 @@ class Epilogue<G, Functor, Indices<I...>, Indices<O...>> {
       cute::tma_store_fence();
       __syncwarp();
       if (cute::elect_one_sync()) {
-        (at<O>(outputs).store(output_slot<O>(strip), strip.locate(chunk), output_buffer<O>(chunk)), ...);
+        (at<O>(outputs).store(output_slot<O>(strip), strip, chunk, output_buffer<O>(chunk)), ...);
         cute::tma_store_arrive();
         request(strip, chunk + G::kInputDepth);
       }

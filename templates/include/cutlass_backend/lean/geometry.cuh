@@ -9,8 +9,7 @@
 // holds both values that it needs, and the output's tile is half as wide.
 #pragma once
 
-#include <cutlass_backend/abi.h>
-#include <cutlass_backend/element.cuh>
+#include <cutlass_backend/routing.cuh>
 
 namespace cutlass_backend::lean {
 
@@ -18,7 +17,7 @@ constexpr int kSlabM = 64;
 constexpr int kChunkM = 16;
 
 template <class Config>
-struct Geometry : Config {
+struct Geometry : Config, Config::Route {
   static constexpr int kThreads = 128 * (1 + Config::kConsumers);
   static constexpr int kConsumerWarps = 4 * Config::kConsumers;
   static constexpr int kTileWarps = Config::kPingPong ? 4 : kConsumerWarps;  // that work on one tile

@@ -19,22 +19,27 @@ class Kernel {
     EmptyBarrier counters_open;
   };
 
-  // Shared memory: the operands' stages, the epilogue's buffers, the barriers.
+  // Shared memory: the operands' stages, the epilogue's buffers, the barriers, the table of groups.
   static constexpr int kRingBytes = G::kStages * Stage<G>::kBytes;
-  static constexpr int kSharedBytes = kRingBytes + Tail::kBytes + sizeof(Barriers);
+  static constexpr int kGroupsAt = kRingBytes + Tail::kBytes + sizeof(Barriers);
+  static constexpr int kSharedBytes = kGroupsAt + G::kGrouped * sizeof(GroupTable<G>);
   static_assert(kSharedBytes <= 227 * 1024);
 
   // The warpgroups share about 512 registers a lane. At 24 the producer spills a little, once for each tile.
   static constexpr bool kMovesRegisters = G::kConsumers > 1;
   static constexpr int kProducerRegisters = G::kConsumers == 3                           ? 32
+                                            : G::kGathers                                ? 56
                                             : sizeof(typename G::Accumulators) > 192 * 4 ? 24
                                                                                          : 40;
   static constexpr int kConsumerRegisters = G::kConsumers == 3 ? 160 : (504 - kProducerRegisters) / 2;
 
-  static constexpr int kMaps = kOperands * G::kParts;
+  static constexpr int kPartSlots = G::kSlots * G::kParts;
+  CB_ANYWHERE static constexpr bool is_map(int slot) {
+    return slot % G::kSlots < kOperands && slot % G::kSlots != G::kGathered;
+  }
 
  public:
-  using Arguments = Params<kMaps + Tail::kTensors>;
+  using Arguments = Params<kPartSlots + Tail::kTensors>;
 
   CB_ANYWHERE static constexpr Manifest manifest() {
     Manifest result{G::kThreads,
@@ -46,9 +51,12 @@ class Kernel {
                     G::kTileK,
                     G::kSplitsK ? PartialSums<G>::kBytes : 0,
                     G::kForm,
-                    true};
-    for (int i = 0; i < kMaps; ++i) result.boxes[i] = i % kOperands == kB ? Stage<G>::B::box() : Stage<G>::A::box();
-    Tail::describe(result.boxes + kMaps);
+                    true,
+                    G::kRaggedRows};
+    for (int i = 0; i < kPartSlots; ++i) {
+      if (is_map(i)) result.boxes[i] = i % G::kSlots == kB ? Stage<G>::B::box() : Stage<G>::A::box();
+    }
+    Tail::describe(result.boxes + kPartSlots);
     return result;
   }
 
@@ -56,7 +64,8 @@ class Kernel {
     extern __shared__ __align__(1024) char shared[];
     Barriers& barriers = *reinterpret_cast<Barriers*>(shared + kRingBytes + Tail::kBytes);
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // the shuffle tells the compiler that it is uniform
-    const Scheduler<G> scheduler{arguments.work, arguments.division, static_cast<int>(blockIdx.x % G::kClusterSize)};
+    GroupTable<G>& groups = *reinterpret_cast<GroupTable<G>*>(shared + kGroupsAt);
+    const Scheduler<G> scheduler = make_scheduler(arguments, groups);
     const Producer<G> producer{scheduler, arguments.slots};
 
     if (cute::elect_one_sync()) {
@@ -71,14 +80,23 @@ class Kernel {
     } else {
       __syncthreads();
     }
-    if (warp == 0 && cute::elect_one_sync()) producer.prefetch();
+    if (!G::kGrouped && !G::kGathers && warp == 0 && cute::elect_one_sync()) producer.prefetch();
     __syncwarp();
     wait_for_previous_kernel();
     let_next_kernel_start();
+    if constexpr (G::kGrouped) {
+      const int length = G::kRaggedRows ? arguments.work.m : arguments.work.k;
+      if (warp == 0) groups.fill(arguments.slots[G::kOffsetsSlot].bound, length, threadIdx.x);
+      __syncthreads();
+    }
 
     if (warp < 4) {
       if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
-      if (warp == 0 && cute::elect_one_sync()) producer.run(barriers.pipeline, shared);
+      if constexpr (G::kGathers) {
+        producer.run_gathering(barriers.pipeline, shared, warp);
+      } else if (warp == 0 && cute::elect_one_sync()) {
+        producer.run(barriers.pipeline, shared);
+      }
       if (G::kSplitsK && warp == 1) open_counters(arguments.workspace, scheduler, barriers.counters_open);
     } else {
       if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
@@ -87,9 +105,20 @@ class Kernel {
   }
 
  private:
+  CB_DEVICE static Scheduler<G> make_scheduler(const Arguments& arguments, const GroupTable<G>& groups) {
+    const DenseScheduler<G> dense{arguments.work, arguments.division, static_cast<int>(blockIdx.x % G::kClusterSize)};
+    if constexpr (G::kGrouped) {
+      return {dense, groups};
+    } else {
+      return dense;
+    }
+  }
+
   CB_DEVICE static void prefetch_maps(const Slot* maps) {
 #pragma unroll
-    for (int i = 0; i < kMaps; ++i) asm volatile("prefetch.tensormap [%0];" ::"l"(maps + i));
+    for (int i = 0; i < kPartSlots; ++i) {
+      if (is_map(i)) asm volatile("prefetch.tensormap [%0];" ::"l"(maps + i));
+    }
   }
 
   // An idle warp does this for all of the block's pieces, as two trips to memory would hold a consumer up.
@@ -110,7 +139,7 @@ class Kernel {
     const int first_row = (G::kPingPong ? 0 : group * G::kGroupM) + warp % 4 * kChunkM;
     const unsigned stride = scheduler.stride();
     Mainloop<G> loop(barriers.pipeline, shared, first_row, lane);
-    Tail epilogue(arguments.slots + kMaps, shared + kRingBytes, barriers.epilogue, warp);
+    Tail epilogue(arguments.slots + kPartSlots, shared + kRingBytes, barriers.epilogue, warp);
     typename G::Accumulators acc;
 
     unsigned index = scheduler.first();
@@ -121,8 +150,10 @@ class Kernel {
       const int next_steps = scheduler.job(index + stride).steps;
       const bool is_piece = G::kSplitsK && job.pieces > 1;
       Origin origin = scheduler.locate(job.tile);
+      const int end = scheduler.rows(origin.batch).end;
       origin.row += first_row;
-      const Strip<G> strip{origin, lane, arguments.work.m, scheduler.width(origin.part)};
+      if constexpr (G::kRaggedRows) origin.batch = min(origin.batch, G::kGroups - 1);
+      const Strip<G> strip{origin, lane, end, scheduler.width(origin.part), arguments.slots + kPartSlots};
 
       epilogue.begin(strip);
       if (!is_piece) epilogue.request(strip);

@@ -12,18 +12,20 @@ using CacheHint = cute::TMA::CacheHintSm90;
 // Rows (along M or N) by TileK elements, in swizzled lines. K-major, a line is one row. Otherwise it is a panel's rows
 // at one k, and the stage is several panels of TileK lines; only 16-bit elements can lie that way.
 // When `Sharers` blocks need the same stage, each loads its share of the lines and multicasts it.
-template <class T, int Rows, int TileK, bool KMajor, int Sharers>
+template <class T, int Rows, int TileK, bool KMajor, int Sharers, bool RaggedK>
 struct Operand {
+  using Element = T;
+  static constexpr bool kKMajor = KMajor;
   static constexpr int kPanelRows = KMajor ? Rows : Rows % 64 ? 32 : 64;
   static constexpr int kLineBytes = (KMajor ? TileK : kPanelRows) * sizeof(T);
   static constexpr int kPanelBytes = kPanelRows * TileK * sizeof(T);
   static constexpr int kBytes = Rows * TileK * sizeof(T);
   static constexpr int kLinesEach = kPanelBytes / kLineBytes / Sharers;
-  static_assert((KMajor || kHalf<T>) && Rows % kPanelRows == 0 && kLinesEach % 8 == 0);
+  static_assert((KMajor || kHalf<T>) && Rows % kPanelRows == 0 && kLinesEach % 8 == 0 && !(KMajor && RaggedK));
 
   CB_ANYWHERE static constexpr Box box() {
     return KMajor ? Box{sizeof(T), kLinesEach, TileK, false, true, kSame<T, f32>}
-                  : Box{sizeof(T), kPanelRows, kLinesEach, true};
+                  : Box{sizeof(T), kPanelRows, kLinesEach, true, false, false, RaggedK ? Window::kFrom : Window::kNone};
   }
 
   // What arrives for one stage, from an operand of `rows` rows. TMA takes longer to fill a line with zeros than to load
@@ -41,14 +43,16 @@ struct Operand {
     }
   }
 
+  // With ragged K, the terms before `first_term` belong to another group, and arrive as zeros.
   CB_DEVICE static void load(const Slot& map, uint64_t* barrier, char* stage, CacheHint hint, int rank, int batch,
-                             int row, int k) {
+                             int row, int k, int first_term) {
     for_each_box(rank, row, k, [&](int offset, int inner, int outer) {
+      const int cut = min(max(first_term - outer, 0), kLinesEach);
+      const int y = RaggedK ? -cut : outer, z = RaggedK ? outer + cut : batch;
       if constexpr (Sharers > 1) {
-        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, barrier, 0b11, uint64_t(hint), stage + offset, inner, outer,
-                                               batch);
+        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, barrier, 0b11, uint64_t(hint), stage + offset, inner, y, z);
       } else {
-        cute::SM90_TMA_LOAD_3D::copy(&map, barrier, uint64_t(hint), stage + offset, inner, outer, batch);
+        cute::SM90_TMA_LOAD_3D::copy(&map, barrier, uint64_t(hint), stage + offset, inner, y, z);
       }
     });
   }
@@ -75,8 +79,8 @@ struct Operand {
 // A stage holds A, then the B of each product that the epilogue reads.
 template <class G>
 struct Stage {
-  using A = Operand<typename G::A, G::kTileM, G::kTileK, G::kAKMajor, G::kClusterN>;
-  using B = Operand<typename G::B, G::kOutputN, G::kTileK, G::kBKMajor, G::kClusterM>;
+  using A = Operand<typename G::A, G::kTileM, G::kTileK, G::kAKMajor, G::kClusterN, G::kRaggedK>;
+  using B = Operand<typename G::B, G::kOutputN, G::kTileK, G::kBKMajor, G::kClusterM, G::kRaggedK>;
   static constexpr int kBytes = A::kBytes + G::kProducts * B::kBytes;
 };
 

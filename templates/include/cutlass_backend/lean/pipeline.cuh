@@ -6,6 +6,8 @@
 //             because a multicast load writes into the other block's stage too. The producer waits on it.
 //    A waiter knows only a barrier's parity, so it keeps a Cursor: the stage, and the parity of the current lap.
 //    The producer starts one lap behind, which makes all stages look empty.
+//    If an operand is gathered, all of the producer's threads wait on `empty` and copy their share of it. Each then
+//    has its copies arrive on `full` once they have landed.
 //
 // 2. Under ping-pong the consumers take the ring's tiles alternately, each skipping the other's stages. They pass a
 //    turn through two named barriers. That keeps one on the tensor cores while the other runs its epilogue, and it
@@ -53,7 +55,7 @@ struct Pipeline {
   CB_DEVICE void init() {
     constexpr int kReaders = G::kTileWarps * G::kClusterSize;
     for (int stage = 0; stage < G::kStages; ++stage) {
-      full[stage].init(1);
+      full[stage].init(1 + 128 * G::kGathers);
       empty[stage].init(kReaders);
     }
   }
@@ -65,6 +67,14 @@ struct Pipeline {
     empty[at.stage].wait(at.parity);
     full[at.stage].arrive_and_expect_tx(bytes);
     return reinterpret_cast<uint64_t*>(&full[at.stage]);
+  }
+
+  // As acquire(), for each thread that gathers: `start_copies` runs once the stage is free.
+  template <class StartCopies>
+  CB_DEVICE void gather(Position at, StartCopies start_copies) {
+    empty[at.stage].wait(at.parity);
+    start_copies();
+    cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&full[at.stage]));
   }
 
   CB_DEVICE void drain(Position at) {

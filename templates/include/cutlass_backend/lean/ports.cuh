@@ -14,13 +14,13 @@ struct Port {
   static constexpr int kBufferBytes = 0;  // of shared memory, for one chunk
   CB_ANYWHERE static constexpr Box box() { return {}; }
 
-  // Before the main loop, by all lanes.
+  // By all lanes: for an input before the main loop, and for an output after it.
   CB_DEVICE void begin(const Slot&, const Strip<G>&) {}
   // Near the end of the main loop, by all lanes.
   CB_DEVICE void prefetch(const Slot&, const Strip<G>&) const {}
   // By one lane: start moving a chunk into, or out of, its buffer.
   CB_DEVICE void request(const Slot&, Origin, char*, uint64_t*) const {}
-  CB_DEVICE void store(const Slot&, Origin, char*) const {}
+  CB_DEVICE void store(const Slot&, const Strip<G>&, int, char*) const {}
 };
 
 // A full-size tensor that moves by TMA. An input's first chunks arrive behind the main loop. The rest are not
@@ -42,8 +42,83 @@ struct TmaPort : Port<G> {
   CB_DEVICE void write(const Slot&, const Strip<G>& strip, int, char* buffer, const Fragment<G, T>& values) const {
     Staging<G, T>::write(buffer, strip.lane, values);
   }
-  CB_DEVICE void store(const Slot& map, Origin at, char* buffer) const {
+  CB_DEVICE void store(const Slot& map, const Strip<G>& strip, int chunk, char* buffer) const {
+    const Origin at = strip.locate(chunk);
     cute::SM90_TMA_STORE_3D::copy(&map, buffer, at.column, at.row, at.batch);
+  }
+};
+
+// An output whose group may end inside a chunk. The rows after that belong to another tile: see Window.
+template <class G, class Access>
+struct RaggedPort : TmaPort<G, Access> {
+  CB_ANYWHERE static constexpr Box box() {
+    Box result = TmaPort<G, Access>::box();
+    result.window = Window::kUntil;
+    return result;
+  }
+  CB_DEVICE void store(const Slot& map, const Strip<G>& strip, int chunk, char* buffer) const {
+    const Origin at = strip.locate(chunk);
+    const int rows = min(strip.m - at.row, kChunkM);
+    if (rows > 0) cute::SM90_TMA_STORE_3D::copy(&map, buffer, at.column, kChunkM - rows, at.row + rows);
+  }
+};
+
+// An output whose rows go where an index says. A chunk passes through shared memory, so that each lane can store 16
+// bytes of one row, beside its neighbours'.
+template <class G, class Access>
+struct ScatterPort : Port<G> {
+  using T = typename Access::Element;
+  using Buffer = Staging<G, T>;
+  using Piece = cute::uint128_t;
+  static constexpr int kBufferBytes = Buffer::kBytes, kPiecesInRow = Buffer::kRowBytes / sizeof(Piece);
+  int targets[G::kSlabs];  // lane i holds row i's
+
+  CB_DEVICE void begin(const Slot& slot, const Strip<G>& strip) {
+#pragma unroll
+    for (int slab = 0; slab < G::kSlabs; ++slab) {
+      targets[slab] = strip.lane < kChunkM ? strip.template indexed_row<Access>(slot, slab, strip.lane) : kNowhere;
+    }
+  }
+  CB_DEVICE void write(const Slot& slot, const Strip<G>& strip, int chunk, char* buffer,
+                       const Fragment<G, T>& values) const {
+    Buffer::write(buffer, strip.lane, values);
+    __syncwarp();
+    const int within = strip.lane % kPiecesInRow * (sizeof(Piece) / sizeof(T));
+    const int column = strip.locate(chunk).column + within;
+#pragma unroll
+    for (int first = 0; first < kChunkM; first += 32 / kPiecesInRow) {
+      const int row = first + strip.lane / kPiecesInRow, target = __shfl_sync(~0u, targets[strip.slab_of(chunk)], row);
+      if (target != kNowhere && column < strip.n) {
+        *reinterpret_cast<Piece*>(Access::address(slot.bound, 0, target, column)) =
+            *reinterpret_cast<const Piece*>(Buffer::address(buffer, row, within));
+      }
+    }
+  }
+};
+
+// An input whose rows an index selects, such as a bias for each token's expert. Each thread loads its own elements.
+template <class G, class Access>
+struct GatherPort : Port<G> {
+  using T = typename Access::Element;
+  int sources[G::kSlabs][2];
+
+  CB_DEVICE void begin(const Slot& slot, const Strip<G>& strip) {
+#pragma unroll
+    for (int i = 0; i < 2 * G::kSlabs; ++i) {
+      sources[i / 2][i % 2] = strip.template indexed_row<Access>(slot, i / 2, pair_row(i, strip.lane));
+    }
+  }
+  CB_DEVICE Fragment<G, T> read(const Slot& slot, const Strip<G>& strip, int chunk, char*) const {
+    Fragment<G, T> values;
+#pragma unroll
+    for (int pair = 0; pair < G::kChunkValues / 2; ++pair) {
+      const int row = sources[strip.slab_of(chunk)][pair % 2];
+      const int column = min(strip.locate(chunk).column + pair_column(pair, strip.lane), strip.n - 2);
+      Vector<T, 2> both{};
+      if (row != kNowhere) both = *reinterpret_cast<const Vector<T, 2>*>(Access::address(slot.bound, 0, row, column));
+      values[2 * pair] = widen(both.elements[0]), values[2 * pair + 1] = widen(both.elements[1]);
+    }
+    return values;
   }
 };
 
@@ -162,15 +237,21 @@ struct ReductionPort : Port<G> {
 };
 
 template <class G, class Access, bool Tma>
-using InputPort =
-    Select<Tma                              ? 0
-           : kRowVector<Access>             ? 1
-           : Access::kColumn == Step::kNone ? 2
-                                            : 3,
-           TmaPort<G, Access>, RowVectorPort<G, Access>, ColumnVectorPort<G, Access>, DirectPort<G, Access>>;
+using InputPort = Select<kIndexed<Access>                 ? 0
+                         : Tma                            ? 1
+                         : kRowVector<Access>             ? 2
+                         : Access::kColumn == Step::kNone ? 3
+                                                          : 4,
+                         GatherPort<G, Access>, TmaPort<G, Access>, RowVectorPort<G, Access>,
+                         ColumnVectorPort<G, Access>, DirectPort<G, Access>>;
 
 template <class G, class Access, bool Tma>
-using OutputPort =
-    Select<kReduces<Access> ? 2 : Tma, DirectPort<G, Access>, TmaPort<G, Access>, ReductionPort<G, Access>>;
+using OutputPort = Select<kIndexed<Access>   ? 0
+                          : kReduces<Access> ? 1
+                          : !Tma             ? 2
+                          : G::kRaggedRows   ? 3
+                                             : 4,
+                          ScatterPort<G, Access>, ReductionPort<G, Access>, DirectPort<G, Access>,
+                          RaggedPort<G, Access>, TmaPort<G, Access>>;
 
 }  // namespace cutlass_backend::lean

@@ -1,7 +1,7 @@
-// Fills the ring with operands, by TMA. One thread runs it.
+// Fills the ring with operands. One thread does that by TMA, and its whole warpgroup helps with a gathered operand.
 #pragma once
 
-#include <cutlass_backend/lean/operand.cuh>
+#include <cutlass_backend/lean/gather.cuh>
 #include <cutlass_backend/lean/pipeline.cuh>
 #include <cutlass_backend/lean/scheduler.cuh>
 
@@ -31,46 +31,93 @@ struct Producer {
       if (a) A::prefetch(part[kA], scheduler.rank, tile.batch, tile.row, k);
 #pragma unroll
       for (int product = 0; product < G::kProducts; ++product) {
-        if (b) B::prefetch(part[kOperands * product + kB], scheduler.rank, tile.batch, tile.column, k);
+        if (b) B::prefetch(part[G::kSlots * product + kB], scheduler.rank, tile.batch, tile.column, k);
       }
     });
   }
 
+  // One thread calls it.
   CB_DEVICE void run(Pipeline<G>& pipeline, char* stages) const {
     auto at = Pipeline<G>::producer_start();
-    for (unsigned index = scheduler.first();; index += scheduler.stride()) {
-      const Job job = scheduler.job(index);
-      if (!job.steps) break;
-      const Origin tile = scheduler.locate(job.tile);
-      const int bytes = A::bytes(scheduler.work.m) + G::kProducts * B::bytes(scheduler.width(tile.part));
+    for_each_job([&](const Job& job, Origin tile) {
+      const int bytes = bytes_by_tma(tile);
       for_each_step(job, tile, [&](const Slot* part, int k) {
         uint64_t* barrier = pipeline.acquire(at, bytes);
-        char* stage = stages + at.stage * Stage<G>::kBytes;
-        A::load(part[kA], barrier, stage, hint(a_streams), scheduler.rank, tile.batch, tile.row, k);
-#pragma unroll
-        for (int product = 0; product < G::kProducts; ++product) {
-          B::load(part[kOperands * product + kB], barrier, stage + A::kBytes + product * B::kBytes, hint(b_streams),
-                  scheduler.rank, tile.batch, tile.column, k);
-        }
+        load_by_tma(part, barrier, stages + at.stage * Stage<G>::kBytes, tile, k);
         at.next();
       });
-    }
+    });
+    if constexpr (G::kClusterSize > 1) pipeline.drain(at);
+  }
+
+  // The whole warpgroup calls it.
+  CB_DEVICE void run_gathering(Pipeline<G>& pipeline, char* stages, int warp) const {
+    constexpr bool kSelectsRows = Gatherer<G>::kSelectsRows;
+    Gatherer<G> gatherer(maps, threadIdx.x);
+    auto at = Pipeline<G>::producer_start();
+    for_each_job([&](const Job& job, Origin tile) {
+      const int bytes = bytes_by_tma(tile), row = G::kGathered == kA ? tile.row : tile.column;
+      if constexpr (kSelectsRows) gatherer.select(row, gathered_rows(tile));
+      for_each_step(job, tile, [&](const Slot* part, int k) {
+        char* stage = stages + at.stage * Stage<G>::kBytes;
+        if (warp == 0 && cute::elect_one_sync()) load_by_tma(part, pipeline.acquire(at, bytes), stage, tile, k);
+        __syncwarp();
+        if constexpr (!kSelectsRows) gatherer.select(k, scheduler.terms(tile.batch));
+        pipeline.gather(at, [&] { gatherer.load(stage, tile.batch, kSelectsRows ? k : row); });
+        at.next();
+      });
+    });
+    cute::cp_async_wait<0>();
     if constexpr (G::kClusterSize > 1) pipeline.drain(at);
   }
 
  private:
+  CB_DEVICE int bytes_by_tma(Origin tile) const {
+    return (G::kGathered == kA ? 0 : A::bytes(scheduler.work.m)) +
+           (G::kGathered == kB ? 0 : G::kProducts * B::bytes(scheduler.width(tile.part)));
+  }
+
+  CB_DEVICE void load_by_tma(const Slot* part, uint64_t* barrier, char* stage, Origin tile, int k) const {
+    const int rank = scheduler.rank, first_term = scheduler.terms(tile.batch).start;
+    if constexpr (G::kGathered != kA) {
+      A::load(part[kA], barrier, stage, hint(a_streams), rank, tile.batch, tile.row, k, first_term);
+    }
+#pragma unroll
+    for (int product = 0; product < G::kProducts * (G::kGathered != kB); ++product) {
+      B::load(part[G::kSlots * product + kB], barrier, stage + A::kBytes + product * B::kBytes, hint(b_streams), rank,
+              tile.batch, tile.column, k, first_term);
+    }
+  }
+
+  // The rows past the last offset are not read: they may hold NaN, which B's zeros would not cancel.
+  CB_DEVICE Span gathered_rows(Origin tile) const {
+    if (G::kGathered == kB) return {0, scheduler.work.n};
+    return tile.batch < scheduler.work.batch ? scheduler.rows(tile.batch) : Span{};
+  }
+
   CB_DEVICE static CacheHint hint(bool streams) { return streams ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL; }
 
-  // Calls `visit(part, k)`, where `part` points to an A's map and its B's. A sum's steps run through its parts in turn.
+  template <class Visit>
+  CB_DEVICE void for_each_job(Visit visit) const {
+    for (unsigned index = scheduler.first();; index += scheduler.stride()) {
+      const Job job = scheduler.job(index);
+      if (!job.steps) break;
+      visit(job, scheduler.locate(job.tile));
+    }
+  }
+
+  // Calls `visit(part, k)`, where `part` points to a part's slots. A sum's steps run through its parts in turn. With
+  // ragged K the steps end where the group does, because a load can lose only its first lines: see Window.
   template <class Visit>
   CB_DEVICE void for_each_step(const Job& job, Origin tile, Visit visit) const {
+    const int start = G::kRaggedK ? scheduler.terms(tile.batch).end - int(job.steps) * G::kTileK : 0;
     int part = tile.part, step = job.first_step;
 #pragma unroll 1
     for (int left = job.steps; left > 0; --left, ++step) {
       if constexpr (G::kForm == Form::kSummed) {
         for (int own; step >= (own = ceil_div(scheduler.work.extents[part], G::kTileK)); ++part) step -= own;
       }
-      visit(maps + kOperands * part, step * G::kTileK);
+      visit(maps + G::kSlots * part, start + step * G::kTileK);
     }
   }
 };

@@ -4,7 +4,7 @@
 #pragma once
 
 #include <cutlass_backend/lean/arch.cuh>
-#include <cutlass_backend/lean/geometry.cuh>
+#include <cutlass_backend/lean/groups.cuh>
 #include <cutlass_backend/tile_order.cuh>
 
 namespace cutlass_backend::lean {
@@ -17,7 +17,7 @@ struct Job {
 };
 
 template <class G>
-struct Scheduler {
+struct DenseScheduler {
   const Work& work;
   const Division& division;
   const int rank;  // of this block in its cluster
@@ -31,10 +31,22 @@ struct Scheduler {
     return division.pieces ? split_k(index - division.whole) : stream_k(index - division.whole);
   }
 
-  // At a ragged edge a block's tile may lie wholly outside. It is computed all the same, from TMA's zero fill,
-  // because its neighbour needs its half of the multicast.
-  CB_DEVICE Origin locate(unsigned index) const {
-    auto [batch, row, column] = nth_tile(work, division, index);
+  CB_DEVICE Origin locate(unsigned index) const { return place(nth_tile(work, division, index)); }
+
+  // The rows that a batch's tiles may store, and the terms that they sum.
+  CB_DEVICE Span rows(int) const { return {0, work.m}; }
+  CB_DEVICE Span terms(int) const { return {0, work.k}; }
+
+  // The columns of a part's output.
+  CB_DEVICE int width(int part) const {
+    return G::kForm == Form::kGated || G::kForm == Form::kSiblings ? work.extents[part] : work.n;
+  }
+
+ protected:
+  // This block's tile in its cluster's. At a ragged edge it may lie wholly outside. It is computed all the same, from
+  // TMA's zero fill, because its neighbour needs its half of the multicast.
+  CB_DEVICE Origin place(Cell cell) const {
+    auto [batch, row, column] = cell;
     int part = 0;
     if constexpr (G::kForm == Form::kSiblings) {
 #pragma unroll
@@ -46,11 +58,6 @@ struct Scheduler {
     row = row * G::kClusterM + (G::kClusterM > 1 ? rank : 0);
     column = column * G::kClusterN + (G::kClusterN > 1 ? rank : 0);
     return {part, batch, row * G::kTileM, column * G::kOutputN};
-  }
-
-  // The columns of a part's output.
-  CB_DEVICE int width(int part) const {
-    return G::kForm == Form::kGated || G::kForm == Form::kSiblings ? work.extents[part] : work.n;
   }
 
  private:
@@ -73,5 +80,42 @@ struct Scheduler {
             highest - lowest + 1,  lowest + tile,        share - lowest};
   }
 };
+
+// Each group is cut into tiles of its own, so an empty group of rows costs nothing. The rows past the last offset are
+// one more group, whose batch is out of range: TMA fills its only step with zeros, and the epilogue runs on those.
+// An empty group of terms gets such a step too.
+template <class G>
+struct GroupedScheduler : DenseScheduler<G> {
+  using Base = DenseScheduler<G>;
+  using Base::division, Base::work;
+
+  const GroupTable<G>& groups;
+
+  CB_DEVICE Job job(unsigned index) const {
+    if constexpr (G::kRaggedRows) {
+      if (index < groups.first_tile[G::kGroups] * division.columns) return {index, 0, division.steps};
+      return {index, 0, index < groups.first_tile[G::kGroups + 1] * division.columns};
+    } else {
+      if (index >= division.whole) return {};
+      const Span span = terms(index / (division.rows * division.columns));
+      return {index, 0, unsigned(max(ceil_div(span.end - span.start, G::kTileK), 1))};
+    }
+  }
+
+  CB_DEVICE Origin locate(unsigned index) const {
+    if constexpr (G::kRaggedK) return Base::locate(index);
+    const int group = groups.owner(index / division.columns);
+    const unsigned first = groups.first_tile[group];
+    const Division own{groups.first_tile[group + 1] - first, division.columns};
+    const Origin within = Base::place(nth_tile(work, own, index - first * division.columns));
+    return {within.part, group, groups.start[group] + within.row, within.column};
+  }
+
+  CB_DEVICE Span rows(int group) const { return G::kRaggedRows ? groups.span(group) : Base::rows(group); }
+  CB_DEVICE Span terms(int group) const { return G::kRaggedK ? groups.span(group) : Base::terms(group); }
+};
+
+template <class G>
+using Scheduler = Select<G::kGrouped, DenseScheduler<G>, GroupedScheduler<G>>;
 
 }  // namespace cutlass_backend::lean

@@ -9,30 +9,55 @@ namespace cutlass_backend::standalone {
 template <class Functor>
 struct Application {
   int batch, m, n, parts;
-  Bound operands[kMaxParts * kOperands], inputs[Functor::Inputs::kSize + 1], outputs[Functor::Outputs::kSize];
+  Bound operands[kMaxPartTensors], inputs[Functor::Inputs::kSize + 1], outputs[Functor::Outputs::kSize];
   void* expected[Functor::Outputs::kSize];  // dense, and neither rounded nor reduced
 };
 
 template <class Access>
 using Expected = Wide<typename Access::Element>;
 
+// Whether the gathered operand's index selects rows, or terms.
 template <class Product>
-CB_DEVICE auto multiply(const Bound* operands, int batch, int row, int column) {
-  typename Product::Accumulator sum = 0;
-  for (int term = 0; term < operands[kA].view.columns; ++term) {
-    sum += Product::A::load(operands[kA], batch, row, term) * Product::B::load(operands[kB], batch, column, term);
+constexpr bool kGathersRows = (Product::kGathered == kB ? Product::B::kColumn : Product::A::kColumn) == Step::kUnit;
+
+template <class Product, int Side>
+CB_DEVICE auto element(const Bound* part, int batch, int row, int term) {
+  if constexpr (Product::kGathered == Side) {
+    int& selected = kGathersRows<Product> ? row : term;
+    selected = element_of<typename Product::Index>(part[Product::kIndexSlot], selected);
   }
-  return sum;
+  return Select<Side, typename Product::A, typename Product::B>::load(part[Side], batch, row, term);
+}
+
+// The row of a tensor that goes with a row of the product.
+template <class Access>
+CB_DEVICE int row_of(const Bound* inputs, int row) {
+  if constexpr (kIndexed<Access>) row = element_of<typename Access::Index>(inputs[Access::kIndexInput], row);
+  return row;
 }
 
 template <class Product, class Functor, int... P, int... I, int... O>
 CB_DEVICE void expect_one(const Application<Functor>& it, i64 index, Indices<P...>, Indices<I...>, Indices<O...>) {
-  const int column = index % it.n, row = index / it.n % it.m, batch = index / it.n / it.m;
+  using Inputs = typename Functor::Inputs;
+  const auto end_of = [&](int group) { return element_of<int>(it.operands[Product::kOffsetsSlot], group); };
+  const int column = index % it.n, row = index / it.n % it.m;
+  int batch = index / it.n / it.m;
+  while (Product::kRaggedRows && batch + 1 < Product::kGroups && end_of(batch) <= row) ++batch;
+  const bool is_routed = !Product::kRaggedRows || row < end_of(batch);
+
   typename Product::Accumulator sums[sizeof...(P)] = {};
-  for (int part = 0; part < it.parts; ++part) {
-    sums[part % sizeof...(P)] += multiply<Product>(it.operands + part * kOperands, batch, row, column);
+  for (int part = 0; is_routed && part < it.parts; ++part) {
+    const Bound* slots = it.operands + part * Product::kSlots;
+    const Span terms =
+        Product::kRaggedK ? Span{batch ? end_of(batch - 1) : 0, end_of(batch)} : Span{0, slots[kA].view.columns};
+    for (int term = terms.start; term < terms.end; ++term) {
+      sums[part % sizeof...(P)] +=
+          element<Product, kA>(slots, batch, row, term) * element<Product, kB>(slots, batch, column, term);
+    }
   }
-  Functor::apply(sums[P]..., Functor::Inputs::template At<I>::load(it.inputs[I], batch, row, column)...,
+  Functor::apply(sums[P]...,
+                 Inputs::template At<I>::load(it.inputs[I], batch,
+                                              row_of<typename Inputs::template At<I>>(it.inputs, row), column)...,
                  static_cast<Expected<typename Functor::Outputs::template At<O>>*>(it.expected[O])[index]...);
 }
 
@@ -55,11 +80,12 @@ CB_DEVICE bool differs(T got, Wide<T> expected, float slack) {
   }
 }
 
-template <class Access>
-__global__ void compare(Bound output, const Expected<Access>* expected, int batches, int m, int n,
-                        unsigned long long* wrong) {
-  const int rows = output.view.rows, columns = output.view.columns;
-  for_each_index(i64(batches) * rows * columns, [&](i64 index) {
+template <class Access, class Functor>
+__global__ void compare(const __grid_constant__ Application<Functor> it, int which, unsigned long long* wrong) {
+  const Bound& output = it.outputs[which];
+  const auto* expected = static_cast<const Expected<Access>*>(it.expected[which]);
+  const int m = it.m, n = it.n, rows = output.view.rows, columns = output.view.columns;
+  for_each_index(i64(it.batch) * rows * columns, [&](i64 index) {
     const int column = index % columns, row = index / columns % rows, batch = index / columns / rows;
     const int top = row * kRowsPerElement<Access>, left = column * kColumnsPerElement<Access>;
     const Expected<Access>* first = expected + (i64(batch) * m + top) * n + left;
@@ -76,7 +102,8 @@ __global__ void compare(Bound output, const Expected<Access>* expected, int batc
       }
       if constexpr (Access::kCombine == Combine::kM2) value = moments.m2(count);
     }
-    if (differs(*Access::address(output, batch, row, column), value, slack)) atomicAdd(wrong, 1);
+    const auto got = *Access::address(output, batch, row_of<Access>(it.inputs, row), column);
+    if (differs(got, value, slack)) atomicAdd(wrong, 1);
   });
 }
 
@@ -88,12 +115,7 @@ unsigned long long count_wrong(Application<Functor> it, Indices<O...>) {
   require(cudaMemset(counter, 0, sizeof(wrong)));
   ((it.expected[O] = poisoned(sizeof(Expected<typename Outputs::template At<O>>) * it.batch * it.m * it.n)), ...);
   expect<Product><<<kBlocks, kThreads>>>(it);
-  const auto check = [&](auto access, int index) {
-    using Access = decltype(access);
-    compare<Access><<<kBlocks, kThreads>>>(it.outputs[index], static_cast<Expected<Access>*>(it.expected[index]),
-                                           it.batch, it.m, it.n, counter);
-  };
-  (check(typename Outputs::template At<O>{}, O), ...);
+  ((compare<typename Outputs::template At<O>><<<kBlocks, kThreads>>>(it, O, counter)), ...);
   require(cudaGetLastError());
   require(cudaMemcpy(&wrong, counter, sizeof(wrong), cudaMemcpyDeviceToHost));
   for (void* memory : it.expected) require(cudaFree(memory));

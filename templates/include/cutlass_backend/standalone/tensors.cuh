@@ -5,6 +5,8 @@
 #include <stdlib.h>
 
 #include <cutlass_backend/reduction.cuh>
+#include <cutlass_backend/routing.cuh>
+#include <vector>
 
 namespace cutlass_backend::standalone {
 
@@ -68,7 +70,7 @@ Bound make_tensor(int batch, int rows, int columns, Levels levels = {},
   if (Access::kRow == Step::kUnit) lay_out(tensor.view.row, Access::kRow, rows);
   lay_out(tensor.view.column, Access::kColumn, columns);
   if (Access::kRow != Step::kUnit) lay_out(tensor.view.row, Access::kRow, rows);
-  lay_out(tensor.view.batch, Access::kBatch, batch);
+  if (batch > 1 || Access::kBatch == Step::kSplit) lay_out(tensor.view.batch, Access::kBatch, batch);
 
   static unsigned seed = 0;
   tensor.datum.pointer = poisoned(span * sizeof(T));
@@ -102,6 +104,34 @@ Bound make_input(int batch, int m, int n) {
     kReal ? void(scalar.datum.real = 1.5) : void(scalar.datum.integer = 1);
     return scalar;
   }
+}
+
+template <class T, class Element>
+Bound make_vector(int length, Element element) {
+  std::vector<T> values(length);
+  for (int i = 0; i < length; ++i) values[i] = element(i);
+  Bound vector{{poisoned(length * sizeof(T))}, {{}, {1}, {}, length, 1}};
+  require(cudaMemcpy(vector.datum.pointer, values.data(), length * sizeof(T), cudaMemcpyHostToDevice));
+  return vector;
+}
+
+// Groups that grow in size. The second is empty, and a few rows or terms are in none.
+inline Bound make_offsets(int groups, int length) {
+  return make_vector<int>(groups, [&](int group) {
+    const double share = (group == 1 ? 1 : group + 1.0) / groups;
+    return static_cast<int>((length - length / 64) * share * (1 + share) / 2);
+  });
+}
+
+// The even numbers, and then the odd ones.
+template <class T>
+Bound make_permutation(int length) {
+  return make_vector<T>(length, [half = ceil_div(length, 2)](int i) { return i < half ? 2 * i : 2 * (i - half) + 1; });
+}
+
+template <class Access>
+void make_row_index(Bound* inputs, int m) {
+  if constexpr (kIndexed<Access>) inputs[Access::kIndexInput] = make_permutation<typename Access::Index>(m);
 }
 
 // The rows and columns of the product that one element of an output stands for.

@@ -1,0 +1,53 @@
+// How a product's rows or terms are routed: cut into groups by offsets, or gathered through an index.
+// ir/product.py gives the meaning. Offsets and indices are in the slots that follow a part's operands.
+#pragma once
+
+#include <cutlass_backend/abi.h>
+#include <cutlass_backend/element.cuh>
+
+namespace cutlass_backend {
+
+// A call's batch runs over the groups. A tensor that all groups share has a batch stride of 0.
+template <Ragged Axis, int Count, int OffsetsSlot>
+struct Groups {
+  static constexpr bool kGrouped = Axis != Ragged::kNone;
+  static constexpr bool kRaggedRows = Axis == Ragged::kRows, kRaggedK = Axis == Ragged::kK;
+  static constexpr int kGroups = Count, kOffsetsSlot = OffsetsSlot;
+};
+using NoGroups = Groups<Ragged::kNone, 0, 0>;
+
+// The index selects an operand's contiguous lines: its rows if it is K-major, and otherwise its terms.
+template <int Operand, class T, int IndexSlot>
+struct Gather {
+  static constexpr bool kGathers = Operand >= 0;
+  static constexpr int kGathered = Operand, kIndexSlot = IndexSlot;
+  using Index = T;
+};
+using NoGather = Gather<-1, int, 0>;
+
+template <class Groups, class Gather>
+struct Routing : Groups, Gather {
+  static constexpr int kSlots = kOperands + Groups::kGrouped + Gather::kGathers;  // of one part
+};
+using Dense = Routing<NoGroups, NoGather>;
+
+// Some rows, or some terms.
+struct Span {
+  int start, end;
+};
+
+constexpr int kNowhere = -1;
+
+template <class T>
+CB_DEVICE T element_of(const Bound& vector, int position) {
+  return static_cast<const T*>(vector.datum.pointer)[position * vector.view.row.stride];
+}
+
+// Which of `count` lines an index selects, or kNowhere if it is out of range. A negative one counts from the end.
+template <class T>
+CB_DEVICE int look_up(const Bound& index, int position, int count) {
+  const T line = element_of<T>(index, position);
+  return line < -count || line >= count ? kNowhere : line < 0 ? line + count : line;
+}
+
+}  // namespace cutlass_backend
