@@ -143,7 +143,7 @@ fancy_gemm.register_fake(lambda a, b: a @ b)
 @pytest.mark.parametrize(
     ("function", "arguments", "reason"),
     [
-        (torch._grouped_mm, (meta(32, 16), meta(2, 16, 16), meta(2, dtype=torch.int32)), "grouped GEMMs"),
+        (torch._grouped_mm, (meta(2, 16, 16), meta(16, 32), meta(2, dtype=torch.int32)), "groups are of columns"),
         (
             lambda x, w, scales: torch._weight_int4pack_mm(x, w, 32, scales),
             (meta(8, 128), meta(2, 1, 32, 4, dtype=torch.int32), meta(4, 16, 2)),

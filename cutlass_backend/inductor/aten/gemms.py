@@ -9,11 +9,13 @@ import torch
 from torch.fx import Node
 
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.inductor.aten.symbolic import concrete, named_arguments, value_of
+from cutlass_backend.inductor.aten.symbolic import concrete, named_arguments, shape_of, value_of
 from cutlass_backend.inductor.compat import schema_of
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.epilogue import Builder
-from cutlass_backend.ir.product import Product
+from cutlass_backend.ir.fusion import ROWS, Levels
+from cutlass_backend.ir.operands import Operand, Part
+from cutlass_backend.ir.product import Groups, Product, Ragged
 
 aten = torch.ops.aten
 
@@ -43,6 +45,14 @@ class GemmOp:
     def addends(self, node: Node) -> list[Node]:
         """The other tensors that reach the result by addition alone."""
         return []
+
+    def offsets(self, node: Node) -> Node | None:
+        """Where its groups end, if it has any."""
+        return None
+
+    def placed_inputs(self, node: Node) -> dict[Node, tuple[Levels, ...]]:
+        """The tensors that it reads without broadcasting them against its result, with their axes."""
+        return {}
 
 
 @dataclass(frozen=True)
@@ -120,6 +130,49 @@ class ScaledMatmul(GemmOp):
         return scale
 
 
+class GroupedMatmul(GemmOp):
+    def multiplies(self, a: DType, b: DType) -> bool:
+        return a is b and a.is_half
+
+    def emit(self, node: Node, builder: Builder, read: Read, product: int) -> int:
+        if any(named_arguments(node).get(name) is not None for name in ("bias", "scale_result")):
+            raise UnsupportedError("a grouped GEMM's own bias and scale_result are not supported")
+        return product
+
+    def adds_product(self, node: Node) -> bool:
+        return True
+
+    def offsets(self, node: Node) -> Node | None:
+        offsets: Node | None = named_arguments(node)["offs"]
+        return offsets
+
+
+class ScaledGroupedMatmul(GroupedMatmul):
+    """In FP8, with ragged rows, a scale for each row, and one for each column of each group."""
+
+    def multiplies(self, a: DType, b: DType) -> bool:
+        return a.is_fp8 and b.is_fp8
+
+    def emit(self, node: Node, builder: Builder, read: Read, product: int) -> int:
+        value, (a, b) = super().emit(node, builder, read, product), map(_traced_shape, operands(node))
+        scales = [named_arguments(node)[f"scale_{side}"] for side in "ab"]
+        if (len(a), len(b)) != (2, 3):
+            raise UnsupportedError("a grouped GEMM in FP8 must have ragged rows")
+        found = [(_traced_shape(scale), value_of(scale).dtype) for scale in scales]
+        if found != [(a[:1], torch.float32), (b[::2], torch.float32)]:
+            raise UnsupportedError("block scaling is not supported")
+        for scale in scales:
+            value = builder.apply("mul", value, read(scale))
+        return value
+
+    def adds_product(self, node: Node) -> bool:
+        return False
+
+    def placed_inputs(self, node: Node) -> dict[Node, tuple[Levels, ...]]:
+        given = named_arguments(node)
+        return {given["scale_a"]: ROWS, given["scale_b"]: (((0,),), (), ((1,),))}
+
+
 GEMM_OPS: dict[object, GemmOp] = {
     aten.mm.default: Matmul(),
     aten.bmm.default: Matmul(),
@@ -128,13 +181,14 @@ GEMM_OPS: dict[object, GemmOp] = {
     aten._int_mm.default: IntMatmul(),
     aten._scaled_mm.default: ScaledMatmul(),
     aten._scaled_mm_v2.default: ScaledMatmul(),
+    aten._grouped_mm.default: GroupedMatmul(),
+    aten._scaled_grouped_mm.default: ScaledGroupedMatmul(),
 }
 
 # Other ops that multiply matrices are listed in the report. Many come from other libraries, so we go by their names.
 _GEMM_LIKE = re.compile(r"(^|_)((add|b|addb|baddb)?mm|(add)?mv|matmul|gemm|gemv|(tri)?linear)(_|$)", re.IGNORECASE)
 _NOT_A_GEMM = re.compile("upsample|interp")
 _REASONS = {
-    "grouped": "grouped GEMMs are not supported",
     "int4|4bit": "int4 weights are not supported",
     "sparse": "sparse GEMMs are not supported",
 }
@@ -165,11 +219,28 @@ def operands(gemm: Node) -> tuple[Node, Node]:
     return a, b
 
 
+def part_of(gemm: Node) -> Part[Node]:
+    a, b = operands(gemm)
+    return Part(Operand(a, offsets=describe_op(gemm).offsets(gemm)), Operand(b))
+
+
 def side_inputs(gemm: Node) -> list[Node]:
-    """All that it reads besides its operands, such as a bias and scales."""
-    slots, found = operand_slots(gemm), list[Node]()
+    """What it broadcasts against its result, such as a bias and scales."""
+    op, slots, found = describe_op(gemm), operand_slots(gemm), list[Node]()
     torch.fx.map_arg((gemm.args[: slots.start], gemm.args[slots.stop :], gemm.kwargs), found.append)
-    return found
+    return [node for node in found if node is not op.offsets(gemm) and node not in op.placed_inputs(gemm)]
+
+
+def _groups(gemm: Node) -> Groups | None:
+    part = part_of(gemm).map(value_of)
+    if part.a.offsets is None:
+        return None
+    if part.a.data.dim() != 2:
+        raise UnsupportedError("its groups are of columns, and only ragged rows and ragged K are supported")
+    (count,) = shape_of(part.a.offsets)
+    if not isinstance(count, int):
+        raise UnsupportedError("the number of its groups is dynamic")
+    return Groups(Ragged.ROWS if part.b.data.dim() == 3 else Ragged.K, count)
 
 
 def product_of(gemm: Node) -> Product:
@@ -183,7 +254,7 @@ def product_of(gemm: Node) -> Product:
     # This getter also reflects torch's older TF32 switches, and Inductor's cache key covers it.
     if a is DType.F32 and torch.backends.cuda.matmul.fp32_precision != "tf32":
         raise UnsupportedError("its operands are torch.float32, and torch's precision setting does not allow TF32")
-    return Product(a, b, fast_accumulation=bool(named_arguments(gemm).get("use_fast_accum")))
+    return Product(a, b, fast_accumulation=bool(named_arguments(gemm).get("use_fast_accum")), groups=_groups(gemm))
 
 
 def _traced_shape(node: Node) -> tuple[int, ...]:

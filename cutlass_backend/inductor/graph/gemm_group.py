@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from cutlass_backend.inductor.aten.gemms import operands, product_of
+from cutlass_backend.inductor.aten.gemms import part_of, product_of
 from cutlass_backend.inductor.graph.pending_view import Argument
 from cutlass_backend.ir.operands import Part, flatten
 from cutlass_backend.ir.product import Product
@@ -16,11 +16,14 @@ class GemmGroup:
     gemms: tuple[Node, ...]  # in the graph's order
     parts: tuple[Part[Argument], ...]
     sums: frozenset[Node] = frozenset()  # the nodes that add summed products together
-    prologue: tuple[Node, ...] = ()  # a cast that the kernel does itself, and the views from it to the operand
+    prologue: tuple[
+        Node, ...
+    ] = ()  # a cast or a gather that the kernel does itself, and the way from it to the operand
+    without_prologue: "GemmGroup | None" = None  # the group that leaves its prologue to Inductor
 
     @staticmethod
     def of(gemm: Node) -> "GemmGroup":
-        return GemmGroup(product_of(gemm), (gemm,), (Part.of(*operands(gemm)),))
+        return GemmGroup(product_of(gemm), (gemm,), (part_of(gemm),))
 
     @property
     def is_chunked(self) -> bool:

@@ -78,6 +78,6 @@ class GraphInfo:
     def is_stored(self, node: Node, apart_from: Container[Node] = ()) -> bool:
         """Whether the node's value will be in memory, whatever we do for the readers in `apart_from`."""
         source = base(node)
-        if not is_generated(source):
+        if not is_generated(source) or source.target is aten.index_put.default:
             return True
         return not all(reader in apart_from or self.can_fuse_producers(reader) for reader in readers(source))

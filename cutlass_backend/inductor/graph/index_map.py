@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.inductor.aten import halves
+from cutlass_backend.inductor.aten import halves, rows
 from cutlass_backend.inductor.aten.symbolic import Size, same, same_shape, shape_of, strides_of, value_of
 from cutlass_backend.inductor.aten.views import RESHAPES, is_view
 from cutlass_backend.inductor.graph.pending_view import Argument, PendingView
@@ -108,7 +108,12 @@ class IndexMap:
             return node.all_input_nodes[0], piece if self.has_halves else halves.half_of(node)
         if piece and (joined := halves.joined_by(node)):
             return joined[piece], None
-        return None
+        return (scatter.matrix, piece) if (scatter := rows.scatter_of(node)) else None
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether the tensor's two dimensions are the product's rows and columns."""
+        return len(self.shape) == 2 and self.axes == [[], [0], [1]]
 
     @functools.cached_property
     def axes(self) -> list[list[int]] | None:

@@ -1,4 +1,7 @@
-"""Views that a fused call needs and the graph lacks. They become nodes only if the call is made."""
+"""Views that a fused call needs and the graph lacks. They become nodes only if the call is made.
+
+A masked index is made in the same way, although its steps are arithmetic.
+"""
 
 import functools
 from dataclasses import dataclass

@@ -13,7 +13,7 @@ from cutlass_backend.inductor.graph.reduction import FusedReduction
 from cutlass_backend.ir.fusion import Fusion, Half, Output
 from cutlass_backend.ir.product import Form
 
-# The GEMMs, and pointwise ops and views that depend on them, in the graph's order.
+# The GEMMs, and the pointwise ops, views and scatters that depend on them, in the graph's order.
 Members = Mapping[Node, IndexMap]
 
 
@@ -27,6 +27,7 @@ class Rules:
     host_tensors: bool = True  # not under CUDA graphs, which would freeze their values
     forms: frozenset[Form] = frozenset(Form)  # those that a contender has kernels for
     reductions: bool = True  # only if a contender has such kernels
+    indexes_rows: bool = True  # whether an input may be gathered, and a result scattered
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from cutlass_backend.inductor.aten.pointwise import constant_of, is_cast
+from cutlass_backend.inductor.aten.rows import is_empty
 from cutlass_backend.inductor.aten.symbolic import same, shape_of, value_of
 from cutlass_backend.inductor.aten.views import is_view
 from cutlass_backend.inductor.compat import fake_mode_of
@@ -53,7 +54,7 @@ class Rewriter:
                     result.replace_all_uses_with(new)
                 self._replaced.update(finished)
                 self._retired += [reduced.node, *finished]
-        self._retired += [*region.members, *region.absorbed, *region.shared]
+        self._retired += [*region.members, *region.absorbed, *region.shared, *region.group.prologue]
 
     def _call(self, choice: LayoutChoice, program: Program) -> list[Node]:
         graph, region, gemm = self._graph, choice.region, choice.region.gemm
@@ -81,7 +82,8 @@ class Rewriter:
             return self._replaced.get(argument, argument)
         node = self._node(argument.source, like)
         for target, args in argument.steps:
-            node = add_call(self._graph, like, target, node, *args)
+            current = torch.fx.map_arg(args, functools.partial(self._node, like=like))
+            node = add_call(self._graph, like, target, node, *current)
         return node
 
     def _view(self, node: Node, view: Node) -> Node:
@@ -101,6 +103,8 @@ class Rewriter:
         for node in reversed(list(ordering.inputs_first(self._graph.nodes))):
             if node in retired and not node.users:
                 sources = node.all_input_nodes
-                retired.update(x for x in sources if is_view(x) or is_cast(x) or constant_of(x) is not None)
+                retired.update(
+                    x for x in sources if is_view(x) or is_cast(x) or is_empty(x) or constant_of(x) is not None
+                )
                 self._graph.erase_node(node)
         ordering.sort(self._graph, added=set(self._graph.nodes) - self._original)

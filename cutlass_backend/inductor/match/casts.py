@@ -8,7 +8,7 @@ from cutlass_backend.inductor.aten.symbolic import value_of
 from cutlass_backend.inductor.aten.views import is_indexing_view, readers
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.graph_info import GraphInfo
-from cutlass_backend.inductor.graph.pending_view import PendingView
+from cutlass_backend.inductor.graph.pending_view import Argument, PendingView
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.operands import Part
 from cutlass_backend.ir.product import Product
@@ -36,7 +36,7 @@ def with_cast(gemm: Node, info: GraphInfo) -> GemmGroup | None:
         narrow = _NARROW.get(value_of(source).dtype)
         if narrow and value_of(source).device == value_of(gemm).device and info.is_stored(source):
             direct = PendingView(source, tuple((view.target, view.args[1:]) for view in views))
-            if operand is b:
-                return GemmGroup(Product(wide, narrow), (gemm,), (Part.of(a, direct),), prologue=tuple(chain))
-            return GemmGroup(Product(narrow, wide), (gemm,), (Part.of(direct, b),), prologue=tuple(chain))
+            product = Product(wide, narrow) if operand is b else Product(narrow, wide)
+            part: Part[Argument] = Part.of(a, direct) if operand is b else Part.of(direct, b)
+            return GemmGroup(product, (gemm,), (part,), prologue=tuple(chain), without_prologue=GemmGroup.of(gemm))
     return None

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from cutlass_backend.inductor.aten import halves, pointwise
-from cutlass_backend.inductor.aten.gemms import GEMM_OPS, operands, product_of
+from cutlass_backend.inductor.aten.gemms import GEMM_OPS, operands, part_of, product_of
 from cutlass_backend.inductor.aten.symbolic import SYMBOLIC, expression, same_shape, shape_of, strides_of, value_of
 from cutlass_backend.inductor.aten.views import RESHAPES, is_view
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
@@ -19,7 +19,7 @@ from cutlass_backend.inductor.graph.index_map import piece_of
 from cutlass_backend.inductor.graph.pending_view import Argument
 from cutlass_backend.inductor.graph.region import Rules
 from cutlass_backend.ir.fusion import Half
-from cutlass_backend.ir.operands import Part
+from cutlass_backend.ir.operands import Operand, Part
 from cutlass_backend.ir.product import MAX_PARTS, Form
 
 aten = torch.ops.aten
@@ -48,8 +48,9 @@ def value_numbers(info: GraphInfo) -> dict[Node, Node]:
 
 
 def _kind(gemm: Node) -> Hashable:
-    """What the parts of one kernel have in common: types, and which way their operands lie."""
-    return tuple((value.dtype, strides_of(value)[-1] == 1) for value in map(value_of, operands(gemm)))
+    """What the parts of one kernel have in common: types, which way their operands lie, and any groups."""
+    values = map(value_of, operands(gemm))
+    return (*((value.dtype, value.dim(), strides_of(value)[-1] == 1) for value in values), part_of(gemm).a.offsets)
 
 
 def _addends(node: Node) -> list[Node]:
@@ -81,9 +82,10 @@ def _may_meet(first: Node, second: Node) -> bool:
     return any(len(below) > _REACH for below in reached) or not set(reached[0]).isdisjoint(reached[1])
 
 
-def _gate(gemms: tuple[Node, ...], a: Argument, first: Argument, second: Argument) -> GemmGroup:
-    product = replace(product_of(gemms[-1]), form=Form.GATED, parts=2)
-    return GemmGroup(product, gemms, (Part.of(a, first), Part.of(a, second)))
+def _gate(gemms: tuple[Node, ...], first: Argument, second: Argument) -> GemmGroup:
+    group = GemmGroup.of(gemms[0])
+    parts = tuple(Part(group.parts[0].a, Operand(b)) for b in (first, second))
+    return GemmGroup(replace(group.product, form=Form.GATED, parts=2), gemms, parts)
 
 
 class Forms:
@@ -139,14 +141,13 @@ class Forms:
             if common:
                 sums = frozenset(node for each in paths for node in each[: each.index(common[0]) + 1])
                 product = replace(product_of(gemm), form=Form.SUMMED, parts=len(gemms))
-                yield GemmGroup(product, gemms, tuple(Part.of(*operands(each)) for each in gemms), sums)
+                yield GemmGroup(product, gemms, tuple(map(part_of, gemms)), sums)
 
     def _gated(self, gemm: Node) -> Iterator[GemmGroup]:
         """`f(a @ b, a @ c)`."""
         for other in self._neighbours[gemm]:
             if self._can_join(other, gemm) and product_of(other) == product_of(gemm) and _may_meet(other, gemm):
-                a, first = operands(other)
-                yield _gate((other, gemm), a, first, operands(gemm)[1])
+                yield _gate((other, gemm), operands(other)[1], operands(gemm)[1])
 
     def _chunked(self, gemm: Node) -> Iterator[GemmGroup]:
         """`f(*(a @ b).chunk(2, -1))`, which is a gate whose two weights are the halves of `b`."""
@@ -156,5 +157,5 @@ class Forms:
                 below += itertools.islice(node.users, _REACH)
         is_cut = any(halves.is_split(node) or halves.is_glu(node) or halves.half_of(node) for node in below)
         if is_cut and halves.width_of_half(value_of(gemm)):
-            a, b = operands(gemm)
-            yield _gate((gemm,), a, piece_of(b, Half.LEFT), piece_of(b, Half.RIGHT))
+            _, b = operands(gemm)
+            yield _gate((gemm,), piece_of(b, Half.LEFT), piece_of(b, Half.RIGHT))

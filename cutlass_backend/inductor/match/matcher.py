@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from torch.fx import Node
 
 from cutlass_backend.errors import UnsupportedError, log
-from cutlass_backend.inductor.aten import halves, pointwise
+from cutlass_backend.inductor.aten import halves, pointwise, rows
 from cutlass_backend.inductor.aten.symbolic import bytes_of, value_of
 from cutlass_backend.inductor.aten.views import base, is_view, readers
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
@@ -57,7 +57,7 @@ def _products_meet(epilogue: Epilogue) -> bool:
 class Matcher:
     def __init__(self, group: GemmGroup, info: GraphInfo, rules: Rules) -> None:
         self._group, self._gemm, self._info, self._rules = group, group.gemms[0], info, rules
-        self._producers, self._translator = Producers(group, info), Translator(group, rules)
+        self._producers, self._translator = Producers(group, info, rules), Translator(group, rules)
 
     def match(self) -> Match:
         """Raises UnsupportedError if no kernel could compute the group."""
@@ -143,7 +143,14 @@ class Matcher:
         """Raises UnsupportedError if the node cannot join these members."""
         if not self._is_free(node):
             raise UnsupportedError("it belongs to another GEMM, or lies beyond a mutation or on another stream")
-        maps = [members[source] for source in node.all_input_nodes if source in members]
+        sources = [source for source in node.all_input_nodes if source in members]
+        maps = [members[source] for source in sources]
+        if any(map(rows.scatter_of, sources)):
+            raise UnsupportedError("it reads rows that have been scattered")
+        if self._rules.indexes_rows and (scatter := rows.scatter_of(node)):
+            if sources != [scatter.matrix] or not maps[0].is_matrix or maps[0].has_halves:
+                raise UnsupportedError("it scatters something other than the product's rows")
+            return maps[0]
         joined = halves.joined_by(node).values()
         if node in self._group.gemms:
             maps.insert(0, IndexMap.of(value_of(node), self._group.is_chunked))
@@ -167,7 +174,7 @@ class Matcher:
 
     def _neighbour_could_compute(self, node: Node, members: Members, stored: Container[Node]) -> bool:
         """Whether one of Inductor's kernels reads the node anyway, and could compute it in passing."""
-        return any(map(self._info.can_fuse_producers, readers(node)))
+        return not rows.scatter_of(node) and any(map(self._info.can_fuse_producers, readers(node)))
 
     def _is_wasteful(self, node: Node, members: Members, stored: Container[Node]) -> bool:
         """Whether storing the node moves no fewer bytes than letting its readers compute it."""
@@ -207,7 +214,8 @@ class Matcher:
                 costly.add(node)
         found = []
         for node, index_map in grown.items():
-            for user in (user for user in node.users if user.target in COMBINES and self._is_free(user)):
+            users = () if rows.scatter_of(node) else node.users
+            for user in (user for user in users if user.target in COMBINES and self._is_free(user)):
                 with contextlib.suppress(UnsupportedError):
                     found.append(FusedReduction.of(user, index_map))
         left = {(each.rows, each.columns) for each in found if each.source in costly}

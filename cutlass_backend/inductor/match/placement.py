@@ -66,9 +66,10 @@ def _memory_changes(region: Region, place: int, info: GraphInfo) -> list[Change]
     may be freed sooner.
     """
     memory, now = info.memory, _run_at(region, place, info)
-    inside = region.absorbed.union(region.members)
-    gone = {node for node in inside if node in region.members or inside.issuperset(node.users)}
-    lifetimes = dict.fromkeys((node for node in region.members if not is_view(node)), range(0))
+    gathered = region.group.prologue if region.group.product.index_slots else ()
+    inside = region.absorbed.union(region.members, gathered)
+    gone = {node for node in inside if node not in region.absorbed or inside.issuperset(node.users)}
+    lifetimes = dict.fromkeys((node for node in (*region.members, *gathered) if not is_view(node)), range(0))
     for node in region.results:
         lifetimes[node] = range(now, max(now, memory.last_read(node, apart_from=gone)) + 1)
     for node in set(map(base_of, region.arguments)):

@@ -1,16 +1,16 @@
-"""Finds the pointwise ops that feed a region, and that the epilogue should compute instead of reading their results."""
+"""Finds the pointwise ops and gathers that feed a region, and that the epilogue should do itself."""
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from cutlass_backend.inductor.aten import halves, pointwise
+from cutlass_backend.inductor.aten import halves, pointwise, rows
 from cutlass_backend.inductor.aten.gemms import GEMM_OPS, operands, side_inputs
 from cutlass_backend.inductor.aten.symbolic import bytes_of, value_of
 from cutlass_backend.inductor.aten.views import RESHAPES, base, is_view
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.graph_info import GraphInfo
-from cutlass_backend.inductor.graph.region import Members
+from cutlass_backend.inductor.graph.region import Members, Rules
 from cutlass_backend.ir.epilogue import MAX_OPS
 
 _MAX_DEPTH = 32  # of a chain of producers, which the translator follows by recursion
@@ -23,8 +23,8 @@ def tensors_read(node: Node) -> list[Node]:
 
 
 class Producers:
-    def __init__(self, group: GemmGroup, info: GraphInfo) -> None:
-        self._gemm, self._info = group.gemms[0], info
+    def __init__(self, group: GemmGroup, info: GraphInfo, rules: Rules) -> None:
+        self._gemm, self._info, self._rules = group.gemms[0], info, rules
         self._operands = {base(operand) for gemm in group.gemms for operand in operands(gemm)}
         product = value_of(self._gemm)
         self._elements = bytes_of(product) // product.element_size() // (2 if group.is_chunked else 1)
@@ -41,7 +41,8 @@ class Producers:
             node, depth = stack.pop()
             if node not in members and node not in found and self._may_absorb(node, members):
                 found.add(node)
-                stack += [(source, depth + 1) for source in tensors_read(node) if depth < _MAX_DEPTH]
+                if depth < _MAX_DEPTH and not rows.gather_of(node):  # a gather's matrix and index are read from memory
+                    stack += [(source, depth + 1) for source in tensors_read(node)]
 
         ordered = sorted(found, key=self._info.position.__getitem__)
         while True:
@@ -57,7 +58,8 @@ class Producers:
         if node.target in RESHAPES or (node.target is torch.ops.aten.slice.Tensor and halves.half_of(node)):
             return self.is_full(node) and self.is_full(node.all_input_nodes[0])
         epilogue = () if node in self._operands else members
-        if not pointwise.is_pointwise(node) or node in info.claimed or info.is_stored(node, epilogue):
+        is_gather = self._rules.indexes_rows and rows.gather_of(node) and self.is_full(node)
+        if not (pointwise.is_pointwise(node) or is_gather) or node in info.claimed or info.is_stored(node, epilogue):
             return False
         # Combining a GEMM's output with another matrix is work for that GEMM's own epilogue.
         full = [x for x in tensors_read(node) if self.is_full(x)]

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from cutlass_backend.autotune.measure.tensors import Request, Tensors
+from cutlass_backend.autotune.measure.routing import Indices, Offsets
+from cutlass_backend.autotune.measure.tensors import Content, Request, Tensors
 from cutlass_backend.errors import UnsupportedError, cause_of
-from cutlass_backend.inductor.aten import pointwise
-from cutlass_backend.inductor.aten.gemms import operand_slots, operands
+from cutlass_backend.inductor.aten import pointwise, rows
+from cutlass_backend.inductor.aten.gemms import operand_slots, operands, part_of
 from cutlass_backend.inductor.aten.symbolic import SYMBOLIC, Values, concrete, layout_at, value_of
 from cutlass_backend.inductor.compat import inductor, inductor_config, inductor_meta_from_config
 from cutlass_backend.inductor.graph import ordering
@@ -19,6 +20,25 @@ from cutlass_backend.ir.dtypes import DType
 
 # The outer compilation's settings apply, but for these.
 _SETTINGS = {"post_grad_custom_post_pass": None, "triton.cudagraphs": False, "cpp_wrapper": False, "freezing": False}
+
+
+def _routing(region: BaselineRegion, values: Values) -> dict[Node, Content]:
+    """The offsets, indices and masks of rows that the region reads. Random values would not do for them."""
+
+    def shape(node: Node) -> tuple[int, ...]:
+        return layout_at(value_of(node), values).shape
+
+    contents: dict[Node, Content] = {}
+    nodes = (*region.group.prologue, *region.absorbed, *region.members)
+    moves = [move for node in nodes if (move := rows.gather_of(node) or rows.scatter_of(node))]
+    for move in sorted(moves, key=lambda move: -shape(move.matrix)[0]):  # an index must fit its shortest matrix
+        contents[move.index] = Indices(shape(move.matrix)[0])
+    contents |= {masked.mask: Indices(1) for masked in map(rows.mask_of, region.group.prologue) if masked}
+    part = part_of(region.group.gemms[0])
+    if part.a.offsets:
+        (m, k), is_ragged_k = shape(part.a.data), len(shape(part.b.data)) == 2
+        contents[part.a.offsets] = Offsets(k if is_ragged_k else m)
+    return contents
 
 
 class _Extraction:
@@ -32,6 +52,7 @@ class _Extraction:
         self.requests: list[Request] = []
         self.device: torch.device = value_of(region.group.gemms[0]).device
 
+        self._copies |= {node: self._placeholder(node, content) for node, content in _routing(region, values).items()}
         self._operands: dict[Node, list[Node]] = {}
         for gemm in region.group.gemms:
             a, b = operands(gemm)
@@ -47,17 +68,19 @@ class _Extraction:
 
     def _operand(self, node: Node, terms: int = 1) -> Node:
         prologue = self._region.group.prologue
+        if node in prologue:
+            source = prologue[0].all_input_nodes[0]
+            self._copies[source] = self._placeholder(source, terms)
+            copies: list[Node] = [*map(self._copy, prologue)]
+            return copies[prologue.index(node)]
         # Inductor's pattern for int8 weights includes the other operand's reshape, so that is copied too.
-        is_reshaped = prologue and node.target is torch.ops.aten.reshape.default
-        steps = prologue if node in prologue else (node,) if is_reshaped else ()
-        copy = self._placeholder(steps[0].all_input_nodes[0] if steps else node, terms)
-        for step in steps:
-            copy = self._call(step, slice(0, 1), [copy])
-        return copy
+        if prologue and node.target is torch.ops.aten.reshape.default:
+            return self._call(node, slice(0, 1), [self._placeholder(node.all_input_nodes[0], terms)])
+        return self._placeholder(node, terms)
 
-    def _placeholder(self, node: Node, terms: int = 1) -> Node:
+    def _placeholder(self, node: Node, content: Content = 1) -> Node:
         value = value_of(node)
-        self.requests.append((DType.of(value.dtype, any_library=True), layout_at(value, self._values), terms))
+        self.requests.append((DType.of(value.dtype, any_library=True), layout_at(value, self._values), content))
         with self._graph.inserting_after(self._placeholders[-1] if self._placeholders else None):
             self._placeholders.append(self._graph.placeholder(f"input{len(self._placeholders)}"))
         return self._placeholders[-1]
@@ -69,6 +92,11 @@ class _Extraction:
         assert callable(node.target)
         return self._graph.call_function(node.target, (*before, *given, *after), dict(kwargs))
 
+    def _is_computed(self, node: Node) -> bool:
+        region = self._region
+        is_blank = rows.is_empty(node) or pointwise.constant_of(node) is not None
+        return is_blank or any(node in nodes for nodes in (region.members, region.absorbed, region.group.prologue))
+
     def _copy(self, node: Node) -> Any:
         if node not in self._copies:
             value = value_of(node)
@@ -76,9 +104,7 @@ class _Extraction:
                 copy = concrete(value, self._values)
             elif node in self._operands:
                 copy = self._call(node, operand_slots(node), self._operands[node])
-            elif (
-                node in self._region.members or node in self._region.absorbed or pointwise.constant_of(node) is not None
-            ):
+            elif self._is_computed(node):
                 copy = self._call(node)
             elif value.device != self.device:  # a scalar on the host
                 copy = self._graph.call_function(torch.ops.aten.scalar_tensor.default, (1,), {"dtype": value.dtype})

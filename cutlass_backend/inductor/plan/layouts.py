@@ -120,10 +120,10 @@ def _has_few_rows(choice: LayoutChoice, sizes: Sequence[Values]) -> bool:
 def layout_choices(
     region: Region, label: str, sizes: Sequence[Values], thorough: bool, strides: StrideFreedom
 ) -> Iterator[LayoutChoice]:
-    """The likeliest to win comes first. Only a single product has its operands laid out anew."""
+    """The likeliest to win comes first. Only a single, direct product has its operands laid out anew."""
     fusion, product = region.fusion, region.fusion.product
     natural = LayoutChoice(label, region, fusion)
-    if not product.a.in_kernels or product.parts > 1:
+    if not product.a.in_kernels or product.parts > 1 or not fusion.is_direct:
         yield from _with_padding(natural, strides) if product.a.in_kernels else [natural]
         return
     (positions,) = fusion.positions.parts

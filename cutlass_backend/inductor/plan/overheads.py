@@ -80,12 +80,12 @@ def layouts(choice: LayoutChoice, values: Values) -> Overhead:
     return total
 
 
-def casting(group: GemmGroup, values: Values) -> Overhead:
-    """The kernel that widens an operand, for a contender that does not cast it while loading."""
+def prologue(group: GemmGroup, values: Values) -> Overhead:
+    """The kernel that widens or gathers an operand, for a contender that does not do that while loading."""
     if not group.prologue:
         return Overhead()
-    cast = group.prologue[0]
-    return Overhead(bytes_of([value_of(cast), value_of(cast.args[0])], values), launches=1)
+    written, read = (bytes_of(value_of(node), values) for node in (group.prologue[0], group.prologue[0].args[0]))
+    return Overhead(written + min(read, written), launches=1)
 
 
 def finishing(region: Region) -> Overhead:

@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 
 from cutlass_backend.autotune.task import INDUCTOR, Task
 from cutlass_backend.errors import UnsupportedError, log
-from cutlass_backend.inductor.aten.gemms import is_gemm_like, operands
+from cutlass_backend.inductor.aten.gemms import is_gemm_like, operands, part_of
 from cutlass_backend.inductor.aten.symbolic import Values, concrete, is_static, value_of
 from cutlass_backend.inductor.compat import inductor_config, may_reorder_effects
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
@@ -19,6 +19,7 @@ from cutlass_backend.inductor.graph.region import Rules
 from cutlass_backend.inductor.match import placement
 from cutlass_backend.inductor.match.casts import with_cast
 from cutlass_backend.inductor.match.forms import Forms
+from cutlass_backend.inductor.match.gathers import with_gather
 from cutlass_backend.inductor.match.matcher import Match, Matcher
 from cutlass_backend.inductor.plan import siblings, sizes
 from cutlass_backend.inductor.plan.contenders import Contenders
@@ -26,7 +27,7 @@ from cutlass_backend.inductor.plan.gemm_plan import GemmPlan
 from cutlass_backend.inductor.plan.layouts import LayoutChoice
 from cutlass_backend.inductor.plan.variants import Variants
 from cutlass_backend.inductor.settings import TorchSettings
-from cutlass_backend.ir.problem import geometry_of, sizes_of
+from cutlass_backend.ir.problem import geometry_of, part_sizes
 from cutlass_backend.ir.product import Form
 from cutlass_backend.kernels import FAMILIES
 from cutlass_backend.kernels.spec import DEFAULT_ARCH
@@ -66,8 +67,8 @@ class _Planner:
 
     def fill(self, plan: GemmPlan) -> None:
         gemm, options, rules = plan.gemm, self._options, self._rules
-        a, b = map(value_of, operands(gemm))
-        plan.sizes = sizes_of(*([concrete(size) for size in operand.shape] for operand in (a, b)))
+        a = value_of(operands(gemm)[0])
+        plan.sizes = part_sizes(part_of(gemm).map(lambda node: [concrete(size) for size in value_of(node).shape]))
         if a.device.type != "cuda" and not self._any_device:
             raise UnsupportedError(f"it runs on {a.device.type}, not on a CUDA device")
         group = GemmGroup.of(gemm)
@@ -116,16 +117,33 @@ class _Planner:
         largest = max((sizes.sizes_at(group, values) for values in calls), key=lambda each: each.volume)
         return sizes.why_too_small(largest, self._options, saves_a_pass)
 
+    def _match(self, group: GemmGroup, rules: Rules, contenders: Contenders) -> Match:
+        """With the gathers and scatters around the group, as far as a contender has a kernel for them."""
+
+        def has_kernel(match: Match) -> bool:
+            with contextlib.suppress(UnsupportedError):
+                return bool(contenders.supporting(LayoutChoice("", match.whole, match.whole.fusion).workload({})))
+            return False
+
+        if not group.prologue and (gathered := with_gather(group, self.info)):
+            with contextlib.suppress(UnsupportedError):
+                if has_kernel(match := Matcher(gathered, self.info, rules).match()):
+                    return match
+        match = Matcher(group, self.info, rules).match()
+        if match.whole.fusion.indexes_rows and not has_kernel(match):
+            return Matcher(group, self.info, replace(rules, indexes_rows=False)).match()
+        return match
+
     def _take(self, plan: GemmPlan, group: GemmGroup, rules: Rules) -> None:
         """Changes nothing if it raises UnsupportedError."""
         info, contenders, traced = self.info, self.contenders(plan.gemm), sizes.sizes_at(group, {})
         calls = self._calls_to_tune(plan.gemm, group)
-        match = Matcher(group, info, rules).match()
+        match = self._match(group, rules, contenders)
         saves_a_pass = _saves_a_pass(match)
         too_small = self._why_too_small(group, calls, saves_a_pass)
         if too_small and (len(group.parts) > 1 or len(self.forms.sharing_a(plan.gemm)) == 1):
             raise UnsupportedError(too_small)
-        surely_wins = saves_a_pass and sizes.fills_the_card(traced)
+        surely_wins = saves_a_pass and sizes.fills_the_card(traced) and match.whole.fusion.is_direct
         if INDUCTOR in self._options.contenders and not contenders.raced and not surely_wins:
             raise UnsupportedError("deterministic algorithms are on, and only a race could show that we are faster")
         if calls[1:] and not self._options.tune_sizes and not _fits(match, calls[-1]):

@@ -28,7 +28,8 @@ from cutlass_backend.options import Options
 def _can_join(choice: LayoutChoice) -> bool:
     fusion = choice.fusion
     is_simple = not any(out.reduction or out.half or out.column_major for out in fusion.outputs)
-    return is_simple and choice.is_natural and fusion.product.parts == 1 and not fusion.product.is_mixed
+    is_ordinary = fusion.is_direct and fusion.product.parts == 1 and not fusion.product.is_mixed
+    return is_simple and is_ordinary and choice.is_natural
 
 
 def _merged(regions: Sequence[Region]) -> Region:

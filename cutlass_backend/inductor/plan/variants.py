@@ -19,7 +19,7 @@ from cutlass_backend.kernels import FAMILIES
 
 
 class Variants:
-    """Overheads are counted from an ideal kernel that does the whole region, its cast and its reductions."""
+    """Overheads are counted from an ideal kernel that does the whole region, its prologue and its reductions."""
 
     def __init__(self, match: Match, sizes: Sequence[Values], info: GraphInfo, contenders: Contenders) -> None:
         self._match, self._sizes, self._info, self._contenders = match, sizes, info, contenders
@@ -63,8 +63,9 @@ class Variants:
         if self._reduced:
             yield "reduced", self._reduced
         yield "whole", match.whole
-        if match.whole.group.prologue:
-            yield "whole, cast apart", match.whole.with_group(GemmGroup.of(match.whole.gemm))
+        if apart := match.whole.group.without_prologue:
+            step = "gather" if match.whole.group.product.index_slots else "cast"
+            yield f"whole, {step} apart", match.whole.with_group(apart)
         if match.short:
             yield "short", match.short
 
@@ -106,7 +107,9 @@ class Variants:
         total = overheads.layouts(choice, values) + overheads.storing_inputs(region, self._info, values)
         total += overheads.finishing(region) if region.reductions else self._overhead_of_leaving(region.members, values)
         if not region.group.prologue:
-            total += overheads.casting(match.whole.group, values)
+            total += overheads.prologue(match.whole.group, values)
+        elif region.group.product.index_slots:  # an index is usually computed in passing, and now must be stored
+            total += Overhead(launches=1)
         if len(region.members) < len(match.baseline.members):  # Inductor needs a kernel for what is left
             total += Overhead(launches=1)
         return total

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from torch.fx import Node
 
 from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.inductor.aten import rows
 from cutlass_backend.inductor.aten.symbolic import value_of
 from cutlass_backend.inductor.graph.reduction import FusedReduction
 from cutlass_backend.inductor.graph.region import Members, Region, results_of
@@ -23,6 +24,7 @@ class _Store:
     output: Output
     value: int
     observer: rounding.Observer
+    scatter: rows.RowMove | None = None
 
 
 def _stores(
@@ -32,7 +34,8 @@ def _stores(
     for node in results:
         output = Output(translator.dtype_of(node), members[node].is_column_major(value_of(node)))
         for piece in members[node].pieces:
-            stores.append(_Store(replace(output, half=piece), translator.values[node, piece], output.dtype))
+            value = translator.values[node, piece]
+            stores.append(_Store(replace(output, half=piece), value, output.dtype, rows.scatter_of(node)))
     for reduction in reductions:
         for output in reduction.outputs:
             for piece in reduction.index_map.pieces:
@@ -56,9 +59,12 @@ def assemble(
     # The first output decides whether the kernel computes the transposed GEMM, so the main result goes there.
     results.sort(key=lambda node: (not value_of(node).is_floating_point(), -list(members).index(node)))
     stores = _stores(translator, members, results, reductions)
-    outputs = tuple(store.output for store in stores)
 
     part, values = translator.extract([store.value for store in stores], absorbed)
+    outputs = tuple(
+        replace(store.output, row_index=part.row_index(store.scatter.index)) if store.scatter else store.output
+        for store in stores
+    )
     observers, dtypes = [store.observer for store in stores], [output.dtype for output in outputs]
     epilogue = simplify(rounding.keep_visible(part.builder.finish(values), observers, dtypes))
     if not 1 <= len(outputs) <= MAX_OUTPUTS or len(part.inputs) > MAX_INPUTS or len(epilogue.ops) > MAX_OPS:

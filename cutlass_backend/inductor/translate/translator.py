@@ -1,7 +1,7 @@
 """Translates nodes of a graph into values of an epilogue."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.inductor.aten import gemms, halves, pointwise
-from cutlass_backend.inductor.aten.symbolic import SYMBOLIC, concrete, shape_of, value_of
+from cutlass_backend.inductor.aten import gemms, halves, pointwise, rows
+from cutlass_backend.inductor.aten.symbolic import SYMBOLIC, concrete, same_shape, shape_of, value_of
 from cutlass_backend.inductor.aten.views import is_view
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.index_map import IndexMap, piece_of
@@ -18,7 +18,7 @@ from cutlass_backend.inductor.graph.pending_view import Argument
 from cutlass_backend.inductor.graph.region import Rules
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.epilogue import Builder
-from cutlass_backend.ir.fusion import Half, Input
+from cutlass_backend.ir.fusion import MATRIX, ROWS, Half, Input
 
 
 class Translator:
@@ -33,7 +33,7 @@ class Translator:
         self.values: dict[tuple[Node, Half | None], int] = {}
         self._absorbed, self._device = absorbed, value_of(group.gemms[0]).device
         self._absorbed_values: dict[tuple[object, ...], int] = {}
-        self._origins: dict[int, tuple[Node, IndexMap, Half | None]] = {}  # of the values that are inputs
+        self._origins: dict[int, Callable[[Translator], int]] = {}  # for each input: how to read it in a translator
 
     def dtype_of(self, node: Argument) -> DType:
         return DType.of(value_of(node).dtype, any_library=not self.group.product.a.in_kernels)
@@ -55,17 +55,27 @@ class Translator:
         for index in sorted(needed):
             node = self.builder.nodes[index]
             if index in self._origins:
-                copies[index] = part._read(*self._origins[index])
+                copies[index] = self._origins[index](part)
             else:
                 copies[index] = part.builder.add(replace(node, args=tuple(copies[arg] for arg in node.args)))
         return part, [copies[value] for value in values]
+
+    def row_index(self, index: Node) -> int:
+        """Makes the vector an input that no op reads, and returns its position."""
+        return self._position(index, Input(self.dtype_of(index), ROWS))
+
+    def _position(self, argument: Argument, read: Input) -> int:
+        return self.inputs.setdefault((argument, read), len(self.inputs))
 
     def _compute(self, node: Node, index_map: IndexMap, piece: Half | None) -> int:
         if value_of(node).device != self._device:
             raise UnsupportedError("an op changes device")
         builder, read = self.builder, functools.partial(self._read, index_map=index_map, piece=piece)
         if node in self.group.gemms:
+            read = functools.partial(self._read_for_gemm, node, index_map=index_map, piece=piece)
             result = gemms.describe_op(node).emit(node, builder, read, self._product(node, piece))
+        elif gather := rows.gather_of(node):
+            return self._gathered(node, gather, index_map, piece)
         elif halves.is_glu(node):
             linear, gate = (self.values[node.all_input_nodes[0], half] for half in Half)
             result = builder.apply("mul", linear, builder.apply("sigmoid", gate))
@@ -97,6 +107,22 @@ class Translator:
             self._absorbed_values[key] = (self._read_view if is_view(node) else self._compute)(node, index_map, piece)
         return self._absorbed_values[key]
 
+    def _read_for_gemm(self, gemm: Node, node: Node, index_map: IndexMap, piece: Half | None) -> int:
+        axes = gemms.describe_op(gemm).placed_inputs(gemm).get(node)
+        if not axes:
+            return self._read(node, index_map, piece)
+        argument, read = piece_of(node, piece if axes[2] else None), Input(self.dtype_of(node), axes)
+        result = self.builder.input(self._position(argument, read), read.dtype)
+        self._origins.setdefault(result, lambda part: part._read_for_gemm(gemm, node, index_map, piece))
+        return result
+
+    def _gathered(self, node: Node, gather: rows.RowMove, index_map: IndexMap, piece: Half | None) -> int:
+        is_whole = same_shape(shape_of(value_of(piece_of(node, piece))), index_map.shape)
+        if not (index_map.is_matrix and is_whole and self.rules.aux_inputs):
+            return self._input(node, index_map, piece)
+        read = Input(self.dtype_of(node), MATRIX, row_index=self.row_index(gather.index))
+        return self.builder.input(self._position(piece_of(gather.matrix, piece), read), read.dtype)
+
     def _read_view(self, view: Node, index_map: IndexMap, piece: Half | None) -> int:
         source = view.all_input_nodes[0]
         if not piece and (half := halves.half_of(view)):
@@ -123,6 +149,6 @@ class Translator:
         is_the_gemms_own = any(node in gemms.side_inputs(each) for each in self.group.gemms)
         if read.axes[1] and not self.rules.aux_inputs and not is_the_gemms_own:
             raise UnsupportedError("aux_inputs=False")
-        result = self.builder.input(self.inputs.setdefault((argument, read), len(self.inputs)), read.dtype)
-        self._origins.setdefault(result, (node, index_map, piece))
+        result = self.builder.input(self._position(argument, read), read.dtype)
+        self._origins.setdefault(result, lambda part: part._read(node, index_map, piece))
         return result

@@ -1,0 +1,233 @@
+"""Grouped GEMMs, gathers and scatters: what is matched, what is left alone, and that both stay right."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from cutlass_backend.autotune.measure import check
+from cutlass_backend.autotune.measure.routing import Indices, Offsets
+from cutlass_backend.autotune.measure.tensors import Tensors
+from cutlass_backend.errors import LaunchError, UnsupportedError
+from cutlass_backend.inductor.plan import baseline
+from cutlass_backend.inductor.trace import trace
+from cutlass_backend.ir import interpreter
+from cutlass_backend.ir.fusion import Layout
+from cutlass_backend.ir.problem import Sizes, classify, geometry_of
+from cutlass_backend.ir.product import Form, Ragged
+from cutlass_backend.kernels import FAMILIES
+from cutlass_backend.runtime import dispatch, fallback
+from tests.support import cpu, experts, routed
+from tests.support.cases import r
+from tests.support.experts import grouped
+from tests.support.numerics import assert_right
+
+CPU = torch.device("cpu")
+
+
+def traits(fusion):
+    product = fusion.product
+    words = [product.ragged.name.lower()] if product.groups else []
+    words += [product.form.name.lower()] * (product.form is not Form.SINGLE)
+    words += [f"{slot.side} {slot.role.value}" for slot in product.index_slots]
+    words += ["bias"] * any(read.row_index is not None for read in fusion.inputs)
+    return ", ".join(words + ["scatter"] * any(output.row_index is not None for output in fusion.outputs))
+
+
+def fuse(function, *arguments, **options):
+    module, fusion_pass = cpu.rewritten(function, arguments, **options)
+    assert_right(function, module, arguments)
+    return fusion_pass
+
+
+def offsets(*ends):
+    return torch.tensor(ends, dtype=torch.int32)
+
+
+def index(count, rows):
+    return torch.randint(-rows, rows, (count,))
+
+
+FORWARD = {
+    experts.one_weight: ["rows, gated, a row_index", "rows, scatter"],
+    experts.two_weights: ["rows, gated, a row_index", "rows, scatter"],
+    experts.with_biases: ["rows, a row_index, bias", "rows, bias, scatter"],
+    experts.some_elsewhere: ["rows, gated, a row_index", "rows, scatter"],
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.parametrize("block", FORWARD, ids=lambda block: block.__name__)
+def test_an_expert_block_is_two_launches(block, dynamic):
+    compiled, fusion_pass = cpu.compiled(block, codegen=False)
+    for tokens in (37, 50)[: 1 + dynamic]:
+        arguments = experts.arguments(block, tokens)
+        for argument in arguments[: 3 * dynamic]:
+            torch._dynamo.mark_dynamic(argument, 0)
+        assert_right(block, compiled, arguments)
+    assert [*map(traits, fusion_pass.fusions)] == FORWARD[block]
+    assert {"_grouped_mm", "index_put", "index_put_", "where", "empty"}.isdisjoint(fusion_pass.leftovers)
+
+
+@pytest.mark.parametrize("block", FORWARD, ids=lambda block: block.__name__)
+def test_all_grouped_gemms_of_the_backward_pass_are_taken(block):
+    compiled, fusion_pass = cpu.compiled(block, codegen=False)
+    assert_right(experts.with_gradients(block), experts.with_gradients(compiled), experts.arguments(block, 37))
+    assert "_grouped_mm" not in fusion_pass.leftovers
+    weights = [fusion for fusion in fusion_pass.fusions if fusion.product.ragged is Ragged.K]
+    assert len(weights) == sum(len(shape) == 2 for shape in experts.BLOCKS[block])
+    assert any(fusion.product.form is Form.SUMMED for fusion in fusion_pass.fusions) == (block is experts.two_weights)
+
+
+def test_inductor_generates_code_around_the_calls():
+    block = experts.some_elsewhere
+    compiled, fusion_pass = cpu.compiled(block, inductor={"cpp.vec_isa_ok": False})
+    assert_right(block, compiled, experts.arguments(block, 37))
+    assert [*map(traits, fusion_pass.fusions)] == FORWARD[block]
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "expected"),
+    [
+        (lambda x, i, w: x[i] @ w, (32, 16), "a row_index"),
+        (lambda x, i, w: w @ x[i].T, (16, 32), "b row_index"),
+        (lambda x, i, w: w @ x[i], (16, 40), "b k_index"),
+        (lambda x, i, w: x[i].T @ w, (40, 16), "a k_index"),
+        (lambda x, i, w: grouped(w.T, x[i], offsets(7, 7, 40)), (40, 16), "k, b k_index"),
+    ],
+)
+def test_either_operand_is_gathered_along_either_axis(function, shape, expected):
+    fusion_pass = fuse(function, r(9, 32), index(40, 9), r(*shape))
+    assert [*map(traits, fusion_pass.fusions)] == [expected]
+    assert "index" not in fusion_pass.leftovers
+
+
+def overwritten(x, i, w):
+    rows = x[i]
+    x.zero_()
+    return rows @ w
+
+
+NEAR_MISSES = {
+    "read elsewhere": lambda x, i, w: ((rows := x[i]) @ w, rows.sum()),
+    "masked with ones": lambda x, i, w: x[i].masked_fill(i[:, None] > 3, 1) @ w,
+    "masked by column": lambda x, i, w: x[i].masked_fill(torch.arange(32) > 3, 0) @ w,
+    "reshaped": lambda x, i, w: x[i].view(32, 40).T @ w,
+    "of columns": lambda x, i, w: x.T[:, i].T.contiguous() @ w,
+    "source overwritten": overwritten,
+    "odd rows": lambda x, i, w: x[:, :30][i] @ w[:30],
+    "not a permutation": lambda x, i, w: torch.zeros(9, 16).to(w).index_put((torch.arange(9).flip(0),), x @ w),
+    "accumulated": lambda x, i, w: torch.ones(9, 16).to(w).index_put((i[:9].argsort(),), x @ w, accumulate=True),
+    "into a larger tensor": lambda x, i, w: torch.zeros(12, 16).to(w).index_put((i[:9].argsort(),), x @ w),
+    "scattered by column": lambda x, i, w: torch.zeros(16, 9).to(w).index_put((i[:16].argsort(),), (x @ w).T),
+}
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_a_near_miss_is_left_alone(name):
+    assert [*map(traits, fuse(NEAR_MISSES[name], r(9, 32), index(40, 9), r(32, 16)).fusions)] == [""]
+
+
+def test_nothing_is_fused_past_a_scatter():
+    def function(x, w, keys, scale):
+        y = x @ w
+        y = torch.empty_like(y).index_copy(0, keys.argsort(), y)
+        return y * scale, y.float().sum(1)
+
+    fusion_pass = fuse(function, r(40, 32), r(32, 128), torch.randperm(40), r(40, 1))
+    assert [traits(choice.fusion) for choice in fusion_pass.plans[0].layouts if choice.label != "plain"] == ["scatter"]
+    assert {"mul", "sum"} <= set(fusion_pass.leftovers)
+
+
+def test_with_no_kernel_for_the_routing_the_epilogue_is_still_fused():
+    def function(x, i, w, bias):
+        return (x[i] @ w + bias[i]).relu()
+
+    (fusion,) = fuse(function, r(9, 512), index(40, 9), r(512, 16), r(9, 16), contenders=["sm80"]).fusions
+    assert (traits(fusion), fusion.epilogue.ops) == ("", ["add", "relu"])
+
+
+def test_fp8_groups_have_a_scale_for_each_row_and_for_each_column_of_each_expert():
+    def function(x, w, x_scales, w_scales, ends):
+        y = torch._scaled_grouped_mm(x, w.mT, x_scales.abs(), w_scales, ends, out_dtype=torch.bfloat16)
+        gate, up = y.chunk(2, -1)
+        return F.silu(gate) * up
+
+    x, w = (r(*shape).to(torch.float8_e4m3fn) for shape in [(32, 48), (3, 32, 48)])
+    x_scales, w_scales, ends = torch.rand(32), torch.rand(3, 32), offsets(5, 5, 32)
+    module, fusion_pass = cpu.rewritten(function, (x, w, x_scales, w_scales, ends))
+    assert [*map(traits, fusion_pass.fusions)] == ["rows, gated"]
+    gate, up = grouped(x.double() * x_scales[:, None], (w.double() * w_scales[..., None]).mT, ends).chunk(2, -1)
+    torch.testing.assert_close(module(x, w, x_scales, w_scales, ends).double(), F.silu(gate) * up, rtol=0.03, atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "count", "reason"),
+    [
+        (r(32, 64).T, r(3, 32, 16), 3, "contiguous along the axis"),
+        (r(16, 64), r(64, 16), 3, "contiguous along the axis"),
+        (r(64, 8), r(1025, 8, 8), 1025, "the limit is 1024"),
+    ],
+)
+def test_lean_refuses_groups_past_its_limits(a, b, count, reason):
+    fusion_pass = cpu.cpu_pass()
+    (plan,) = fusion_pass.plan(trace(grouped, (a, b, offsets(*[64] * count))).graph, fusion_pass.options)
+    workload = plan.task.variants[0].workloads[0]
+    with pytest.raises(UnsupportedError, match=reason):
+        FAMILIES["lean"].accept(classify(workload.fusion, geometry_of(workload)), 90)
+
+
+def test_a_grouped_gemm_is_as_large_as_its_average_group():
+    def sizes(*shapes):
+        a, b = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes)
+        a = a.T if b.dim() == 2 else a
+        return cpu.rewritten(grouped, (a, b, torch.empty(128, dtype=torch.int32, device="meta")))[1].plans[0].sizes
+
+    assert sizes((196608, 256), (128, 256, 1536)) == Sizes(128, 1536, 1536, 256)
+    assert sizes((8, 256), (128, 256, 1536)) == Sizes(8, 1, 1536, 256)
+    assert sizes((196608, 256), (196608, 1536)) == Sizes(128, 256, 1536, 1536)
+
+
+@pytest.mark.parametrize("block", FORWARD, ids=lambda block: block.__name__)
+def test_inductors_code_is_raced_on_valid_routing(block):
+    """An index out of range, or offsets that fall, would end the user's process with a device-side assertion."""
+    fusion_pass = cpu.cpu_pass()
+    for plan in fusion_pass.plan(trace(block, experts.arguments(block, 37)).graph, fusion_pass.options):
+        extraction = baseline._Extraction(plan.baseline_region, {})
+        routing = {content for _, _, content in extraction.requests if not isinstance(content, int)}
+        assert {Offsets(74), Indices(37 if plan.layouts[0].fusion.product.index_slots else 74)} <= routing
+        (result,) = extraction.module(*Tensors(CPU, exact=False).take(extraction.requests))
+        assert result.isfinite().all()
+
+
+def test_screening_has_skewed_routing_and_the_race_has_even():
+    def groups(exact):
+        (ends,) = Tensors(CPU, exact).take([(routed.I32, Layout((16,), (1,)), Offsets(16000))])
+        return ends.diff(prepend=ends.new_zeros(1))
+
+    skewed, even = groups(exact=True), groups(exact=False)
+    assert (skewed.min(), skewed.sum(), even.sum()) == (0, 15750, 16000)
+    assert skewed.max() > 1500 > 1200 > even.max() >= even.min() > 800
+
+
+@pytest.mark.parametrize("seed", range(len(routed.KINDS)))
+def test_the_unfused_path_agrees_with_the_interpreter_and_the_check_finds_one_wrong_row(seed):
+    workload, _ = routed.trial(seed, 1, largest=200).runs[0]
+    fusion, layouts = workload.fusion, (*workload.layouts, *workload.output_layouts)
+    for routing in ("unrouted_tail", "nonsense"):
+        arguments = routed.arguments(workload, routing, "cpu")
+        dispatch.check_arguments(fusion, arguments)
+        fallback.runner(fusion, layouts, None)(arguments, ())
+        outputs = fusion.arguments(arguments).outputs
+        for output, exact in zip(outputs, interpreter.run(fusion, arguments, torch.float64), strict=True):
+            torch.testing.assert_close(output.double(), exact, rtol=0.13, atol=0.05)
+            output.copy_(exact)
+        assert check.mismatch(fusion, arguments) is None
+        outputs[0][..., -1, :] = 99
+        assert "wrong result" in check.mismatch(fusion, arguments)
+
+
+def test_a_call_with_another_number_of_groups_is_refused():
+    workload, _ = routed.trial(0, 1).runs[0]
+    a, b, ends, *others = routed.arguments(workload, "random", "cpu")
+    with pytest.raises(LaunchError, match="groups"):
+        dispatch.check_arguments(workload.fusion, [a, b, ends.repeat(2), *others])
