@@ -240,6 +240,25 @@ def test_ordered_effects_keep_their_order(reorder):
     assert bool(fusion_pass.fusions) != reorder
 
 
+def test_an_operand_is_computed_before_a_custom_op_overwrites_its_source():
+    """The operand is a copy of `x`, in rows that we would pad, and the backward graph reads it too."""
+
+    def function(x, w, u):
+        y, other = x @ w, u @ u
+        double_(x)
+        return y, other
+
+    def gradient(run):
+        w = torch.ones(20, 16, dtype=BF16, requires_grad=True)
+        run(torch.ones(2, 20, 16, dtype=BF16).mT, w, r(16, 16))[0].sum().backward()
+        return w.grad
+
+    compiled, fusion_pass = cpu.compiled(function, inductor={"reorder_for_locality": False, "cpp.vec_isa_ok": False})
+    assert torch.equal(gradient(compiled), gradient(function))
+    assert [bool(plan.task) for plan in fusion_pass.plans[:2]] == [False, True]
+    assert "later overwrites" in fusion_pass.plans[0].reason
+
+
 def test_a_result_that_is_only_looked_at_for_its_shape_is_still_allocated():
     def function(x, w, other):
         y = x @ w

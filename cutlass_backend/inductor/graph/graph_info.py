@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
 import torch
 from torch.fx import Graph, Node
@@ -16,6 +16,7 @@ from cutlass_backend.inductor.graph.strides import StrideFreedom
 aten = torch.ops.aten
 
 _LIBRARY_CALLS = (*GEMM_OPS, aten.convolution.default, aten.convolution_backward.default)
+_WRITING_CALLS = ("auto_functionalized", "triton_kernel_wrapper")
 _PURE_CALLS = {
     *("auto_functionalized", "auto_functionalized_v2", "triton_kernel_wrapper_functional", "invoke_subgraph"),
     *("flex_attention", "flex_attention_backward", "cond", "while_loop", "scan", "associative_scan"),
@@ -49,6 +50,26 @@ def _is_barrier(node: Node) -> bool:
     return isinstance(node.target, HigherOrderOperator) and (node.is_impure() or node.target.name() not in _PURE_CALLS)
 
 
+def _may_overwrite(node: Node) -> bool:
+    """Whether the node is a custom op or a user's kernel that may write to its arguments."""
+    if schema := schema_of(node):
+        return schema.is_mutable and not is_generated(node)
+    return isinstance(node.target, HigherOrderOperator) and node.target.name().startswith(_WRITING_CALLS)
+
+
+def _outlive_their_sources(nodes: Sequence[Node]) -> set[Node]:
+    """The generated nodes that are computed from a tensor which a later op may overwrite."""
+    overwritten = {base(x): at for at, node in enumerate(nodes) if _may_overwrite(node) for x in node.all_input_nodes}
+    deadlines: dict[Node, int] = {}
+    for at, node in enumerate(nodes if overwritten else ()):
+        if is_generated(node) and not is_view(node):
+            sources = [*map(base, node.all_input_nodes)]
+            deadline = max((each.get(x, 0) for each in (overwritten, deadlines) for x in sources), default=0)
+            if deadline > at:
+                deadlines[node] = deadline
+    return set(deadlines)
+
+
 def _context(node: Node) -> tuple[object, ...]:
     """The stream and the memory pool that the user's code chose for the node, and whether it must run eagerly."""
     custom = node.meta.get("custom") or {}
@@ -68,6 +89,8 @@ class GraphInfo:
         # A fused call may run sooner or later than the nodes that it replaces. These are the bounds for each node.
         self.earliest, self.latest = dict(self.position), dict(self.position)
         self.strides = StrideFreedom(nodes)
+        # Torch 2.11 to 2.14 compute such a node after the write, and so wrongly, unless a GEMM has had it stored.
+        self.outlive_their_sources = _outlive_their_sources(nodes)
         owners = (node for node in nodes if not is_view(node) and node.target is not operator.getitem)
         self.memory = MemoryProfile(nodes, stored={node for node in owners if self.is_stored(node)})
 

@@ -12,6 +12,7 @@ from cutlass_backend.autotune.task import INDUCTOR, Task
 from cutlass_backend.errors import UnsupportedError, log
 from cutlass_backend.inductor.aten.gemms import is_gemm_like, operands, part_of
 from cutlass_backend.inductor.aten.symbolic import Values, concrete, is_static, value_of
+from cutlass_backend.inductor.aten.views import base
 from cutlass_backend.inductor.compat import inductor_config, may_reorder_effects
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.graph_info import GraphInfo, wants_eager
@@ -82,6 +83,8 @@ class _Planner:
             raise UnsupportedError("the graph has ordered effects, which Inductor's reorder_for_peak_memory may swap")
         if any(map(self.info.strides.holds_aliases_together, operands(gemm))):
             raise UnsupportedError("several of the graph's outputs are views of one of its operands")
+        if self._reads_what_must_be_stored_in_time(gemm):
+            raise UnsupportedError("one of its inputs is computed from a tensor that a custom op later overwrites")
         if plan.sizes.volume == 0:
             raise UnsupportedError("the GEMM is empty")
 
@@ -94,11 +97,16 @@ class _Planner:
         if mixed := with_cast(gemm, self.info):
             return self._take(plan, mixed, rules)
         for joint in self.forms.ending_in(gemm, rules) if rules.epilogues else ():
+            if any(map(self._reads_what_must_be_stored_in_time, joint.gemms)):
+                continue
             try:
                 return self._take(plan, joint, rules)
             except UnsupportedError as error:
                 log.debug("%s are not %s: %s", joint.gemms, joint.product.form.name.lower(), error)
         return self._take(plan, group, rules)
+
+    def _reads_what_must_be_stored_in_time(self, gemm: Node) -> bool:
+        return not self.info.outlive_their_sources.isdisjoint(map(base, gemm.all_input_nodes))
 
     def _calls_to_tune(self, gemm: Node, group: GemmGroup) -> list[Values]:
         """Raises UnsupportedError if none is large enough, even with the GEMM's siblings and a pass saved."""
