@@ -33,7 +33,7 @@ class FirstCall:
 
 def _symbols(graph: Graph) -> dict[sympy.Symbol, int]:
     """With the value that each had in this process's first call."""
-    found = {}
+    found: dict[sympy.Symbol, int] = {}
     for value in map(value_of, graph.find_nodes(op="placeholder")):
         is_strided = isinstance(value, Tensor) and value.layout is torch.strided
         for size in (*value.shape, *value.stride()) if is_strided else (value,):
