@@ -30,3 +30,11 @@ def test_the_real_suite_measures_a_tiny_model(tmp_path):
     assert rows["bert_train"]["speedup"] > 0
     assert rows["bert_train"]["profile"]["aot_eager"]["kernels"]
     assert rows["bert_no_dropout"]["error_ratio"] == pytest.approx(1, abs=0.2)
+
+
+def test_the_experts_suite_measures_a_tiny_block(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    monkeypatch.setattr(importlib.import_module("sustained"), "_WARM_UP_SECONDS", 0)
+    row = importlib.import_module("experts").measure((16, 32, 16, 4, 2), True, ["eager"], device="cpu")
+    assert 0 < row["error"]["eager"] < 0.02
+    assert row["share_of_bmm_rate"]["eager"] > 0
