@@ -81,7 +81,8 @@ class KernelSpec:
         if self.tiling:
             parts += ["nt"[problem.a.k_major] + "tn"[problem.b.k_major], str(self.tiling)]
         parts += [product.form.name.lower()] * (product.parts > 1)
-        parts += ["grouped"] * bool(product.groups) + ["gather"] * bool(product.index_slots)
+        gathers = bool(product.index_slots) or any(read.row_index is not None for read in problem.inputs)
+        parts += ["grouped"] * bool(product.groups) + ["gather"] * gathers
         parts += ["scatter"] * any(output.row_index is not None for output in problem.outputs)
         reductions = [output.reduction.combine.value for output in problem.outputs if output.reduction]
         return "_".join([*parts, *list(dict.fromkeys(problem.epilogue.ops))[:6], *dict.fromkeys(reductions)])

@@ -92,6 +92,9 @@ class Program:
     def choose(self, problem: Problem, sizes: Sizes, device: Device) -> Choice | None:
         """What runs a call, or None if it goes to torch's cuBLAS."""
         usable = (c for c in self.choices if c.binary is None or covers(c.binary.spec.problem, problem))
+        if not self.fusion.is_direct:  # unfused, it would take several eager ops, so any kernel is better
+            nearest = min((c for c in usable if c.binary), key=lambda choice: choice.distance(sizes), default=None)
+            return nearest and nearest.at(sizes, device)
         nearest = min(usable, key=lambda choice: choice.distance(sizes), default=None)
         return nearest.at(sizes, device) if nearest and nearest.winner and nearest.holds_at(sizes, device) else None
 

@@ -4,6 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from cutlass_backend import config
+from cutlass_backend.autotune.ahead import device_for
 from cutlass_backend.autotune.measure import check
 from cutlass_backend.autotune.measure.routing import Indices, Offsets
 from cutlass_backend.autotune.measure.tensors import Tensors
@@ -15,7 +17,9 @@ from cutlass_backend.ir.fusion import Layout
 from cutlass_backend.ir.problem import Sizes, classify, geometry_of
 from cutlass_backend.ir.product import Form, Ragged
 from cutlass_backend.kernels import FAMILIES
+from cutlass_backend.kernels.spec import Binary
 from cutlass_backend.runtime import dispatch, fallback
+from cutlass_backend.runtime.program import Choice, Program, decode
 from tests.support import cpu, experts, routed
 from tests.support.cases import r
 from tests.support.experts import grouped
@@ -231,3 +235,12 @@ def test_a_call_with_another_number_of_groups_is_refused():
     a, b, ends, *others = routed.arguments(workload, "random", "cpu")
     with pytest.raises(LaunchError, match="groups"):
         dispatch.check_arguments(workload.fusion, [a, b, ends.repeat(2), *others])
+
+
+def test_a_grouped_call_of_any_size_gets_a_kernel():
+    trial = routed.trial(1, 1)
+    binary = Binary(trial.spec, "", "")
+    choices = (Choice(Sizes(8, 512, 512, 16)), Choice(Sizes(8, 512, 512, 1024), binary, speedup=1.02))
+    program = decode(Program(trial.runs[0][0].fusion, choices, None, config.current()).encode())
+    for k in (16, 100, 10**5):
+        assert program.choose(trial.spec.problem, Sizes(8, 512, 512, k), device_for(90)).binary == binary
