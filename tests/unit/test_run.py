@@ -1,7 +1,8 @@
-"""`cutlass-backend run`, in real processes. Only one test imports torch in them, because that is slow."""
+"""`cutlass-backend run`, mostly in real processes. None of those imports torch, because that is slow."""
 
 import json
 import os
+import runpy
 import signal
 import subprocess
 import sys
@@ -9,9 +10,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch._inductor import compile_fx as compiler
 
 import cutlass_backend
 from cutlass_backend.cli import main
+from cutlass_backend.cli.startup import sitecustomize
+from cutlass_backend.inductor import joining
 
 RUN = [sys.executable, "-m", "cutlass_backend", "run"]
 PROBE = """
@@ -25,8 +29,6 @@ TRAIN = """
 import torch
 w = torch.randn(16, 24, requires_grad=True)
 torch.compile(torch.mm)(torch.randn(8, 16), w).backward(torch.ones(8, 24))
-import cutlass_backend
-print([entry.sizes.m for entry in cutlass_backend.report()])
 """
 
 
@@ -106,12 +108,30 @@ def test_our_options_reach_a_script_that_moves():
     assert done.stdout == f"{Path('here').absolute()} ('lean', 'sm80')\n", done.stderr
 
 
-def test_a_launchers_child_is_joined_forward_and_backward_even_after_a_plain_enable():
-    Path("train.py").write_text("import cutlass_backend\ncutlass_backend.enable()" + TRAIN)
-    launcher = "import subprocess, sys; subprocess.run([sys.executable, 'train.py'], check=True)"
-    done = call(*RUN, "-v", "python", "-c", launcher)
-    assert (done.returncode, done.stdout) == (0, "[8, 16]\n"), done.stderr
-    assert ("backward, 16x24x8: it runs on cpu" in done.stderr, "max-autotune" in done.stderr) == (True, False)
+def test_a_launchers_child_joins_once_as_its_first_compilation_begins():
+    """A stand-in for torch keeps this fast. The next test has the real one."""
+    Path("site/torch/_inductor").mkdir(parents=True)
+    Path("site/torch/__init__.py").touch()
+    Path("site/torch/_inductor/compile_fx.py").write_text("def compile_fx(graph): print('compiled', graph)")
+    Path("train.py").write_text(
+        "from cutlass_backend.cli import run\nrun.join = lambda: print('joined')\n"
+        "from torch._inductor.compile_fx import compile_fx\nprint('imported')\ncompile_fx(1)\ncompile_fx(graph=2)"
+    )
+    done = call(*RUN, "sh", "-c", "python train.py; echo ended")
+    assert done.stdout.splitlines() == ["imported", "joined", "compiled 1", "compiled 2", "ended"], done.stderr
+
+
+@pytest.mark.parametrize("has_enabled", [False, True])
+def test_the_first_compilation_is_joined_forward_and_backward(has_enabled, monkeypatch, caplog):
+    monkeypatch.setattr(joining, "_by_command", False)
+    monkeypatch.setattr(compiler, "compile_fx", compiler.compile_fx)
+    sitecustomize._load_compiler(lambda module: None, compiler)
+    if has_enabled:
+        cutlass_backend.enable()
+    Path("train.py").write_text(TRAIN)
+    runpy.run_path("train.py")
+    assert [entry.sizes.m for entry in cutlass_backend.report()] == [8, 16]
+    assert "max-autotune" not in caplog.text
 
 
 def test_explain_joins_every_mode_when_asked_and_only_for_its_script(monkeypatch, capsys):
