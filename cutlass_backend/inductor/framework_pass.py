@@ -25,7 +25,7 @@ class FrameworkPass(FusionPass):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """vLLM pickles the pass for its workers, and each of them copies it just before checking its class."""
-        vars(self).update(state)
+        self.__dict__.update(state)
         _register_with_vllm()
 
     def __call__(self, graph: Graph, is_inference: bool = False) -> None:
