@@ -5,6 +5,9 @@ import torch
 
 import cutlass_backend
 
+# Inductor would spend half a minute on each new cache to find the CPU's vector instructions. It reads this on import.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "any_gpu: runs on any card that has bfloat16, and not on Hopper alone")

@@ -70,7 +70,7 @@ def test_a_fault_shows_in_the_output(edit):
 
 def test_a_deadlock_names_the_barrier_and_the_line():
     with pytest.raises(emulator.EmulationError, match=r"(?s)deadlock.*lacks 1 of 2 arrivals.*pipeline_\.wait\(at_\)"):
-        check(*biased(), edit=("full[stage].init(1)", "full[stage].init(2)"))
+        check(*biased(), edit=("full[stage].init(1 +", "full[stage].init(2 +"))
 
 
 @pytest.mark.parametrize(("short", "access"), [(0, "a TMA load"), (2, "a load"), (3, "a TMA store")])

@@ -10,7 +10,7 @@ from tests.gpu.test_sweep import assert_agrees
 from tests.support import routed
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(len(routed.KINDS)))
 def test_awkward_routing_agrees_with_float64(seed):
     trial = routed.trial(seed, launches=3, largest=400)
     for index, routing in enumerate(routed.ROUTINGS):

@@ -1,6 +1,7 @@
 """The benchmarks need a GPU. These tests keep their plumbing, and their one hook on the tuner, in working order."""
 
 import fcntl
+import functools
 import importlib
 import json
 import subprocess
@@ -34,7 +35,9 @@ def test_the_real_suite_measures_a_tiny_model(tmp_path):
 
 def test_the_experts_suite_measures_a_tiny_block(monkeypatch):
     monkeypatch.syspath_prepend(BENCHMARKS)
-    monkeypatch.setattr(importlib.import_module("sustained"), "_WARM_UP_SECONDS", 0)
+    sustained = importlib.import_module("sustained")
+    monkeypatch.setattr(sustained, "_WARM_UP_SECONDS", 0)
+    monkeypatch.setattr(sustained, "under_load", functools.partial(sustained.under_load, turn_seconds=0))
     row = importlib.import_module("experts").measure((16, 32, 16, 4, 2), True, ["eager"], device="cpu")
     assert 0 < row["error"]["eager"] < 0.02
     assert row["share_of_bmm_rate"]["eager"] > 0

@@ -253,7 +253,7 @@ def test_an_operand_is_computed_before_a_custom_op_overwrites_its_source():
         run(torch.ones(2, 20, 16, dtype=BF16).mT, w, r(16, 16))[0].sum().backward()
         return w.grad
 
-    compiled, fusion_pass = cpu.compiled(function, inductor={"reorder_for_locality": False, "cpp.vec_isa_ok": False})
+    compiled, fusion_pass = cpu.compiled(function, inductor={"reorder_for_locality": False})
     assert torch.equal(gradient(compiled), gradient(function))
     assert [bool(plan.task) for plan in fusion_pass.plans[:2]] == [False, True]
     assert "later overwrites" in fusion_pass.plans[0].reason
@@ -265,7 +265,7 @@ def test_a_result_that_is_only_looked_at_for_its_shape_is_still_allocated():
         mask = y.isnan()
         return y.copy_(other), mask
 
-    compiled, fusion_pass = cpu.compiled(function, inductor={"cpp.vec_isa_ok": False})
+    compiled, fusion_pass = cpu.compiled(function)
     assert_right(function, compiled, (r(16, 32), r(32, 8), r(8)))
     assert [len(fusion.outputs) for fusion in fusion_pass.fusions] == [2]
 

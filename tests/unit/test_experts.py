@@ -84,7 +84,7 @@ def test_all_grouped_gemms_of_the_backward_pass_are_taken(block):
 
 def test_inductor_generates_code_around_the_calls():
     block = experts.some_elsewhere
-    compiled, fusion_pass = cpu.compiled(block, inductor={"cpp.vec_isa_ok": False})
+    compiled, fusion_pass = cpu.compiled(block)
     assert_right(block, compiled, experts.arguments(block, 37))
     assert [*map(traits, fusion_pass.fusions)] == FORWARD[block]
 
