@@ -60,7 +60,8 @@ def _fusion(rng, product, extras):
         outputs.insert(0, Output(rng.choice([BF16, F32, E4M3]), padded=True, row_index=len(inputs) - 1))
     if "direct" in extras:
         outputs.append(Output(F16, column_major=True))
-    return Fusion(product, tuple(inputs), tuple(outputs), builder.finish([value] * len(outputs)))
+    swapped = rng.random() < 0.5  # it has an effect only where kernels may exchange the operands
+    return Fusion(product, tuple(inputs), tuple(outputs), builder.finish([value] * len(outputs)), swapped)
 
 
 def trial(seed, launches, largest=1500):

@@ -1,9 +1,13 @@
-"""Made-up offsets and indices, to tune grouped and gathered GEMMs on."""
+"""Made-up offsets and indices, to tune grouped and gathered GEMMs on. They are drawn on the CPU, from a fixed seed."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+
+def _shuffled(count: int) -> Tensor:
+    return torch.randperm(count, generator=torch.Generator().manual_seed(0), device="cpu")
 
 
 @dataclass(frozen=True)
@@ -12,16 +16,16 @@ class Offsets:
 
     length: int
 
-    def make(self, count: int, skewed: bool, generator: torch.Generator) -> Tensor:
+    def make(self, count: int, skewed: bool) -> Tensor:
         """Each row picks a group at random.
 
         If `skewed`, a few groups are far more popular than the others, every fifth is empty, and some rows are in none.
         """
-        weights, routed = torch.ones(count, device=generator.device), self.length
+        weights, routed = torch.ones(count, dtype=torch.float32, device="cpu"), self.length
         if skewed:
-            weights /= 1 + torch.randperm(count, generator=generator, device=generator.device).sqrt()
+            weights /= 1 + _shuffled(count).sqrt()
             weights[3::5], routed = 0, routed - routed // 64
-        picks = torch.multinomial(weights, routed, replacement=True, generator=generator)
+        picks = torch.multinomial(weights, routed, replacement=True, generator=torch.Generator().manual_seed(0))
         return picks.bincount(minlength=count).cumsum(0)
 
 
@@ -31,8 +35,6 @@ class Indices:
 
     length: int
 
-    def make(self, count: int, skewed: bool, generator: torch.Generator) -> Tensor:
+    def make(self, count: int, skewed: bool) -> Tensor:
         """All are chosen about equally often. If `count` is `length`, that makes a permutation."""
-        return (
-            torch.randperm(max(count, self.length), generator=generator, device=generator.device)[:count] % self.length
-        )
+        return _shuffled(max(count, self.length))[:count] % self.length

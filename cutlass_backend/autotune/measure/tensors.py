@@ -113,7 +113,7 @@ class Tensors:
         flat = torch.empty(offset + span, dtype=torch.float16 if dtype.is_fp8 else dtype.native, device=self.device)
         if not isinstance(content, int):
             tensor = flat.as_strided(layout.shape, layout.strides, offset)
-            return tensor.copy_(content.make(tensor.numel(), self._exact, self._generator).view(layout.shape))
+            return tensor.copy_(content.make(tensor.numel(), self._exact).view(layout.shape))
         if dtype.is_float:
             exponent = 4 + min(round(math.log2(content) / 2), 5 if dtype.is_fp8 else 8)
             flat.normal_(0, 16, generator=self._generator)

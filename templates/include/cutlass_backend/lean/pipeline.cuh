@@ -7,7 +7,8 @@
 //    A waiter knows only a barrier's parity, so it keeps a Cursor: the stage, and the parity of the current lap.
 //    The producer starts one lap behind, which makes all stages look empty.
 //    If an operand is gathered, all of the producer's threads wait on `empty` and copy their share of it. Each then
-//    has its copies arrive on `full` once they have landed.
+//    has its copies arrive on `full` once they have landed. As in CUTLASS's cp.async main loop for SM90, WGMMA
+//    then reads them with no proxy fence.
 //
 // 2. Under ping-pong the consumers take the ring's tiles alternately, each skipping the other's stages. They pass a
 //    turn through two named barriers. That keeps one on the tensor cores while the other runs its epilogue, and it
