@@ -1,5 +1,6 @@
 """Turns a kernel into a source file and an executable that need neither Python nor torch."""
 
+import math
 import shlex
 from collections.abc import Collection
 from pathlib import Path
@@ -28,6 +29,7 @@ def source(sample: Sample) -> str:
         sizes=geometry.whole or geometry.sizes,
         extents=geometry.extents,
         order=sample.order,
+        head=math.lcm(*sample.spec.problem.head_widths),
     )
     return flatten(text)
 

@@ -5,7 +5,8 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-from cutlass_backend.ir.epilogue import Node
+from cutlass_backend.ir import heads
+from cutlass_backend.ir.epilogue import MAX_INPUTS, Epilogue, Node
 from cutlass_backend.ir.ops import OPS
 from cutlass_backend.ir.problem import Access, Problem
 
@@ -18,9 +19,28 @@ def _access(access: Access, inputs: Sequence[Access]) -> str:
         return f"Partials<Combine::k{reduction.combine.name.title()}, Over::k{over}>"
     steps = ", ".join(f"Step::{step.value}" for step in (access.batch, access.row, access.column))
     plain = f"InMemory<{access.dtype.value}, {steps}, Align::{access.align.value}>"
+    if access.period:
+        return f"Repeated<{plain}, {access.period}>"
+    if access.by_head:
+        plain = f"ByHead<{plain}, {access.by_head.tokens}, {access.by_head.width}>"
+    if access.every > 1:
+        plain = f"Thinned<{plain}, {access.every}>"
     if access.row_index is None:
         return plain
     return f"Indexed<{plain}, {access.row_index}, {inputs[access.row_index].dtype.value}>"
+
+
+def _across(node: Node, epilogue: Epilogue) -> str:
+    """Its type in heads.cuh."""
+    numbers = ", ".join(map(str, heads.numbers(node)))
+    if node.op == "within":
+        return f"Within<{numbers}>"
+    bits = {index: int(each.number) for index, each in enumerate(epilogue.nodes) if each.op == "input"}
+    bits |= {index: MAX_INPUTS + place for place, index in enumerate(heads.nodes_in(epilogue))}
+    needs = sum(1 << bits[index] for index in heads.sources(epilogue, node.args, through_terms=False) if index in bits)
+    if node.op == "roll":
+        return f"Roll<{numbers}, {needs:#x}>"
+    return f"HeadReduction<{numbers}, Combine::k{heads.REDUCTIONS[node.op].name.title()}, {needs:#x}>"
 
 
 def _literal(node: Node) -> str:
@@ -37,9 +57,13 @@ def functor(problem: Problem, approximate: bool) -> dict[str, Any]:
     nodes, product = problem.epilogue.nodes, problem.product
     names: list[str] = []
     statements: list[str] = []
-    for node in nodes:
+    across = heads.nodes_in(problem.epilogue)
+    for index, node in enumerate(nodes):
         if node.op == "constant":
             names.append(_literal(node))
+            continue
+        if index in across:
+            names.append(f"across{list(across).index(index)}")
             continue
         if not node.args:
             names.append(node.name)
@@ -54,14 +78,19 @@ def functor(problem: Problem, approximate: bool) -> dict[str, Any]:
         value = code.format(*(names[arg] for arg in node.args), T=node.dtype.value)
         names.append(f"v{len(statements)}")
         statements.append(f"const {node.dtype.wide.value} {names[-1]} = {value}")
+    statements += [f"out{i} = {names[result]}" for i, result in enumerate(problem.epilogue.results)]
+    statements += [f"term{i} = {names[term]}" for i, node in enumerate(across.values()) for term in node.args]
     return {
         "summary": str(problem.epilogue),
         "inputs": [_access(access, problem.inputs) for access in problem.inputs],
         "outputs": [_access(access, problem.inputs) for access in problem.outputs],
+        "across": [_across(node, problem.epilogue) for node in across.values()],
         "parameters": [
             *(f"{product.accumulator.value} {name}" for name in ("acc", "acc1")[: product.accumulators]),
             *(f"{access.dtype.wide.value} in{i}" for i, access in enumerate(problem.inputs)),
+            *(f"{node.dtype.value} {names[index]}" for index, node in across.items()),
             *(f"{access.dtype.wide.value}& out{i}" for i, access in enumerate(problem.outputs)),
+            *(f"f32& term{i}" for i in range(len(across))),
         ],
-        "statements": statements + [f"out{i} = {names[result]}" for i, result in enumerate(problem.epilogue.results)],
+        "statements": statements,
     }

@@ -20,7 +20,7 @@ Number = bool | int | float
 
 @dataclass(frozen=True)
 class Node:
-    """A row of the op table, or one of `acc`, `input`, `constant` and `cast`.
+    """A row of the op table, one of `acc`, `input`, `constant` and `cast`, or a node of heads.py.
 
     A node whose type is a narrow float holds an fp32 that is exactly representable in that type. While an
     epilogue is being built it may also have `rounding` nodes, which rounding.py then resolves.
@@ -58,11 +58,11 @@ class Epilogue:
         for index, node in enumerate(self.nodes):
             if node.op == "constant":
                 text = f"{node.number:.6g}"
-            elif not node.args:
+            elif node.op in ("acc", "input"):
                 text = node.name
             else:
-                name = node.dtype.value if node.op == "cast" else node.op
-                text = f"{name}({', '.join(texts[arg] for arg in node.args)})"
+                text = node.dtype.value if node.op == "cast" else node.op + f"[{node.literal}]" * bool(node.literal)
+                text += f"({', '.join(texts[arg] for arg in node.args)})" * bool(node.args)
                 if uses[index] > 1:
                     steps.append(f"t{len(steps)} = {text}")
                     text = f"t{len(steps) - 1}"

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from cutlass_backend.ir import heads
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.epilogue import Epilogue
 from cutlass_backend.ir.operands import Arguments, Part
@@ -29,6 +30,7 @@ class Input:
     axes: tuple[Levels, ...] = ((), (), ())  # batch, rows, columns
     by_value: bool = False  # a number or a 0-d CPU tensor
     row_index: int | None = None  # for a gathered matrix: the input that says which of its rows each row reads
+    period: int | None = None  # if it has only this many columns, which repeat
 
     @property
     def is_full(self) -> bool:
@@ -49,6 +51,17 @@ class Half(enum.Enum):
 
 
 @dataclass(frozen=True)
+class ByHead:
+    """Attention's layout: (batch, head, token, feature), for a product of (batch and token, head and feature).
+
+    The output is a matrix that is one head wide, and has a row for each of the first three.
+    """
+
+    tokens: int
+    width: int  # of the columns that the output keeps
+
+
+@dataclass(frozen=True)
 class Output:
     dtype: DType
     column_major: bool = False
@@ -56,6 +69,15 @@ class Output:
     reduction: Reduction | None = None
     half: Half | None = None
     row_index: int | None = None  # for a scattered matrix: the input, a permutation, that says where each row goes
+    every: int = 1  # it keeps the first of every so many columns
+    by_head: ByHead | None = None
+
+    def shape(self, product: Sequence[Any]) -> tuple[Any, ...]:
+        """Given the product's. The sizes may be symbolic."""
+        *batch, m, n = product
+        if self.by_head:
+            return (m * n // self.every // self.by_head.width, self.by_head.width)
+        return self.reduction.shape(product) if self.reduction else (*batch, m, n // self.every)
 
 
 @dataclass(frozen=True)
@@ -76,7 +98,7 @@ class Fusion:
     @property
     def transposed(self) -> bool:
         """Whether kernels compute the transposed GEMM. They write rows fastest, and cast only their first operand."""
-        if self.product.form.shares_a or self.product.groups or self.indexes_rows:
+        if self.product.form.shares_a or self.product.groups or self.indexes_rows or self.has_heads:
             return False
         if any(output.reduction for output in self.outputs):
             return False
@@ -90,9 +112,14 @@ class Fusion:
         return any(each.row_index is not None for group in (self.inputs, self.outputs) for each in group)
 
     @property
+    def has_heads(self) -> bool:
+        """Whether it reads across columns, or writes an output whose columns are not the product's."""
+        return bool(heads.nodes_in(self.epilogue)) or any(out.every > 1 or out.by_head for out in self.outputs)
+
+    @property
     def is_direct(self) -> bool:
-        """Whether it has no groups, indices or block scales, so that a library could compute its product."""
-        return self.product.has_only_data and not self.indexes_rows
+        """Whether a library's GEMM and one elementwise pass could compute it."""
+        return self.product.has_only_data and not self.indexes_rows and not self.has_heads
 
     @property
     def copies(self) -> int:
@@ -132,8 +159,7 @@ class Fusion:
         """
         parts, layouts = self.product.group(shapes), []
         for index, output in enumerate(self.outputs):
-            shape = product_shape(*multiplied_shapes(parts[index * self.copies // len(self.outputs)]))
-            shape = output.reduction.shape(shape) if output.reduction else shape
+            shape = output.shape(product_shape(*multiplied_shapes(parts[index * self.copies // len(self.outputs)])))
             whole = (*shape[:-1], 2 * shape[-1]) if output.half else shape
             layouts.append(Layout(shape, matrix_strides(whole, output.dtype, output.column_major, output.padded)))
         return layouts

@@ -2,14 +2,15 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cutlass_backend.ir import indexing
+from cutlass_backend.ir import heads, indexing
 from cutlass_backend.ir.dtypes import DType
-from cutlass_backend.ir.fusion import Fusion, Input
+from cutlass_backend.ir.fusion import Fusion, Input, Output
 from cutlass_backend.ir.operands import Arguments, Operand, Part
 from cutlass_backend.ir.ops import OPS, Typing
 from cutlass_backend.ir.problem import level_extents
@@ -21,6 +22,9 @@ def spread(read: Input, value: Any, shape: Sequence[int], device: torch.device) 
     if read.by_value:
         number = value.item() if isinstance(value, Tensor) else value
         return torch.full((1, 1, 1), number, dtype=read.dtype.native, device=device)
+    if read.period:
+        *rows, n = shape
+        return spread(replace(read, period=None), value, (*rows, read.period), device).repeat(1, 1, n // read.period)
     used = [dim for levels in read.axes for level in levels for dim in level]
     unused = [dim for dim in range(value.dim()) if dim not in used]
     own, full = [], []
@@ -127,6 +131,8 @@ def evaluate(fusion: Fusion, accumulators: Sequence[Tensor], inputs: Sequence[Te
             value = torch.full((), node.number, dtype=node.dtype.native, device=acc.device)
         elif node.op == "cast":
             value = _saturated(args[0], node.dtype).to(real if node.dtype is DType.F32 else node.dtype.native)
+        elif node.op in heads.OPS:
+            value = heads.evaluate(node, acc, *args)
         elif OPS[node.op].typing is Typing.STORED:
             value = OPS[node.op].reference(*(arg.to(node.dtype.native) for arg in args))
         else:
@@ -137,9 +143,17 @@ def evaluate(fusion: Fusion, accumulators: Sequence[Tensor], inputs: Sequence[Te
                 del values[arg]
     results = [values[result].expand(acc.shape) for result in epilogue.results]
     return [
-        output.reduction.apply(result) if output.reduction else _saturated(result, output.dtype)
+        output.reduction.apply(result) if output.reduction else _saturated(result[..., :: output.every], output.dtype)
         for output, result in zip(fusion.outputs, results, strict=True)
     ]
+
+
+def _placed(output: Output, result: Tensor, inputs: Sequence[Any]) -> Tensor:
+    """The result with its elements where the output has them."""
+    if by_head := output.by_head:
+        in_four = result.reshape(-1, by_head.tokens, result.shape[-1] // by_head.width, by_head.width)
+        return in_four.transpose(1, 2).reshape(-1, by_head.width)
+    return result if output.row_index is None else indexing.scatter(result, inputs[output.row_index])
 
 
 def finish(fusion: Fusion, accumulators: Sequence[Tensor], named: Arguments[Any]) -> list[Tensor]:
@@ -147,10 +161,8 @@ def finish(fusion: Fusion, accumulators: Sequence[Tensor], named: Arguments[Any]
     batched = accumulators[0].dim() == 3
     cubes = [acc if batched else acc[None] for acc in accumulators]
     results = evaluate(fusion, cubes, spread_inputs(fusion, named, cubes[0].shape, cubes[0].device))
-    return [
-        result if output.row_index is None else indexing.scatter(result, named.inputs[output.row_index])
-        for output, result in zip(fusion.outputs, results if batched else [each[0] for each in results], strict=True)
-    ]
+    pairs = zip(fusion.outputs, results, strict=True)
+    return [_placed(output, result if batched else result[0], named.inputs) for output, result in pairs]
 
 
 def run(fusion: Fusion, arguments: Sequence[Any], dtype: torch.dtype) -> list[Tensor]:

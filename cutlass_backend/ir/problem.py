@@ -12,10 +12,12 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.ir import heads
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.epilogue import Epilogue
 from cutlass_backend.ir.fusion import (
     ALIGNMENT,
+    ByHead,
     Fusion,
     Input,
     Layout,
@@ -60,6 +62,9 @@ class Access:
     by_value: bool = False
     reduction: Reduction | None = None
     row_index: int | None = None
+    period: int | None = None
+    every: int = 1
+    by_head: ByHead | None = None
 
     @property
     def suits_tma(self) -> bool:
@@ -83,6 +88,13 @@ class OperandLayout:
     whole: int = 1  # bytes, of which every line's address and length are multiples
 
 
+def _head_widths(epilogue: Epilogue, inputs: Sequence[Input | Access], outputs: Sequence[Output | Access]) -> list[int]:
+    widths = [heads.numbers(node)[0] for node in heads.nodes_in(epilogue).values()]
+    widths += [read.period for read in inputs if read.period]
+    widths += [out.every * (out.by_head.width if out.by_head else 1) for out in outputs]
+    return [width for width in widths if width > 1]
+
+
 @dataclass(frozen=True)
 class Problem:
     """All parts have the same `a` and `b`. Siblings' inputs and outputs are those of one part."""
@@ -93,6 +105,11 @@ class Problem:
     inputs: tuple[Access, ...]
     outputs: tuple[Access, ...]
     epilogue: Epilogue
+
+    @property
+    def head_widths(self) -> list[int]:
+        """N must be a multiple of each. There are none unless the fusion has heads."""
+        return _head_widths(self.epilogue, self.inputs, self.outputs)
 
     def with_operands_alone_aligned(self, a: OperandLayout, b: OperandLayout) -> "Problem":
         """For a kernel that looks at the addresses of its inputs and outputs as it runs."""
@@ -223,9 +240,17 @@ def _operand_views(part: Part[Layout]) -> Part[View]:
 
 def _input_view(read: Input, layout: Layout, sizes: Sizes) -> View:
     rows = sizes.m if read.row_index is None else layout.shape[0]
-    sides = zip(read.axes, (sizes.batch, rows, sizes.n), strict=True)
+    columns = read.period or sizes.n
+    sides = zip(read.axes, (sizes.batch, rows, columns), strict=True)
     batch, row, column = (_axis(levels, layout, size) for levels, size in sides)
-    return View(batch, row, column, layout.aligned, rows, sizes.n)
+    return View(batch, row, column, layout.aligned, rows, columns)
+
+
+def _check_heads(fusion: Fusion, sizes: Sizes) -> None:
+    if any(sizes.n % width for width in _head_widths(fusion.epilogue, fusion.inputs, fusion.outputs)):
+        raise UnsupportedError(f"{sizes.n} columns are not a whole number of heads")
+    if any(output.by_head and (sizes.m % output.by_head.tokens or sizes.batch > 1) for output in fusion.outputs):
+        raise UnsupportedError(f"{sizes} does not have the rows of an output in attention's layout")
 
 
 def measure(fusion: Fusion, layouts: Sequence[Layout]) -> Geometry:
@@ -235,6 +260,8 @@ def measure(fusion: Fusion, layouts: Sequence[Layout]) -> Geometry:
     each, wholes = [*map(part_sizes, shapes)], [sizes_of(*multiplied_shapes(part)) for part in shapes]
     for sizes in each:
         _check_limits(sizes)
+    for sizes in wholes:
+        _check_heads(fusion, sizes)
     if max((size for layout in layouts for size in layout.shape), default=0) > MAX_SIZE:
         raise UnsupportedError("a tensor is past the limit of 2^31 for a size")
     inputs = [
@@ -279,7 +306,8 @@ def _input(read: Input, view: View) -> Access:
     batch, row = _step(view.batch), _step(view.row)
     if batch is Step.UNIT or (batch is Step.NONE and row is Step.STRIDED):  # one kernel for mm and bmm
         batch = Step.STRIDED
-    return Access(read.dtype, batch, row, _step(view.column), _alignment(view, read.dtype), row_index=read.row_index)
+    align = _alignment(view, read.dtype)
+    return Access(read.dtype, batch, row, _step(view.column), align, row_index=read.row_index, period=read.period)
 
 
 def _output(output: Output, view: View) -> Access:
@@ -287,7 +315,8 @@ def _output(output: Output, view: View) -> Access:
         return Access(output.dtype, Step.STRIDED, Step.STRIDED, Step.STRIDED, reduction=output.reduction)
     align = Align.ELEMENT if _alignment(view, output.dtype) is Align.ELEMENT else Align.START
     column = Step.UNIT if view.column == Axis(1) else Step.STRIDED
-    return Access(output.dtype, Step.STRIDED, Step.STRIDED, column, align, row_index=output.row_index)
+    access = Access(output.dtype, Step.STRIDED, Step.STRIDED, column, align)
+    return replace(access, row_index=output.row_index, every=output.every, by_head=output.by_head)
 
 
 def _operand_layout(operands: Sequence[Operand[View]], dtype: DType, name: str) -> OperandLayout:

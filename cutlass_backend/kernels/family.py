@@ -7,10 +7,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.ir.epilogue import MAX_INPUTS, MAX_OUTPUTS
 from cutlass_backend.ir.operands import Role
 from cutlass_backend.ir.problem import Problem, Sizes
 from cutlass_backend.ir.product import MAX_PART_TENSORS, Form
 from cutlass_backend.kernels.spec import Device, TileOrder, Tiling
+
+_MAX_TENSORS = MAX_PART_TENSORS + MAX_INPUTS + MAX_OUTPUTS
 
 
 class Compiler(enum.Enum):
@@ -35,6 +38,7 @@ class Family(abc.ABC):
     roles: frozenset[Role] = frozenset({Role.DATA})  # the tensors that an operand may have
     reduces: bool = False  # whether an output may be a reduction
     indexes_rows: bool = False  # whether an input may be gathered, and an output scattered
+    knows_heads: bool = False  # whether an epilogue may read across columns, and an output have a layout by heads
     operand_alignment: int = 1  # bytes, of which each operand's address and pitch must be a multiple
 
     # How it is built.
@@ -67,8 +71,13 @@ class Family(abc.ABC):
             raise UnsupportedError("it has no reductions")
         if not self.indexes_rows and any(each.row_index is not None for each in problem.inputs + problem.outputs):
             raise UnsupportedError("it cannot gather an input or scatter an output")
+        if not self.knows_heads and problem.head_widths:
+            raise UnsupportedError("it cannot read across columns, or write by heads")
         if product.tensor_count > MAX_PART_TENSORS:
             raise UnsupportedError(f"its operands are more than {MAX_PART_TENSORS} tensors")
+        copies = product.parts if product.form.separate_outputs else 1
+        if product.tensor_count + copies * len(problem.inputs + problem.outputs) > _MAX_TENSORS:
+            raise UnsupportedError(f"it has more than {_MAX_TENSORS} tensors")
         if min(problem.a.start, problem.b.start) < self.operand_alignment:
             raise UnsupportedError(
                 f"the address or the pitch of an operand is not a multiple of {self.operand_alignment} bytes"

@@ -68,7 +68,8 @@ def _step(problem: Problem, sizes: Sizes, tiling: Tiling) -> float:
 def _epilogue(problem: Problem, tiling: Tiling) -> float:
     width = tiling.tile_n // problem.product.accumulators
     work = _PER_INSTRUCTION * (len(problem.epilogue.ops) + len(problem.inputs) + len(problem.outputs))
-    work += _PER_DIRECT_VALUE * sum(not (output.has_aligned_rows or output.reduction) for output in problem.outputs)
+    direct = [output for output in problem.outputs if not (output.has_aligned_rows or output.reduction)]
+    work += _PER_DIRECT_VALUE * sum(1 / output.every for output in direct)
     waits = _PER_CHUNK + _PER_TMA_CHUNK * any(access.suits_tma for access in problem.inputs)
     alone = tiling.tile_m / 64 * width * (work / 2 + waits / math.gcd(width, 64))
     return alone if tiling.ping_pong or tiling.tile_m == 64 else alone * _COOPERATIVE_SHARE

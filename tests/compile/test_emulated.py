@@ -18,7 +18,7 @@ from cutlass_backend.kernels.spec import KernelSpec, Schedule, TileOrder, Tiling
 from tests import emulator
 from tests.emulator.source import translate
 from tests.gpu.test_sweep import assert_agrees
-from tests.support import sweep
+from tests.support import heads, sweep
 
 
 def check(spec, workload, order, **options):
@@ -52,6 +52,12 @@ def test_kernel_agrees_with_float64(seed):
     trial = sweep.trial("lean", seed, 5)
     for index, (workload, order) in enumerate(sorted(trial.runs, key=elements)[:2]):
         check(trial.spec, workload, order, sm_count=4 + 2 * index, seed=index)
+
+
+@pytest.mark.parametrize("name", heads.CASES)
+def test_a_kernel_with_heads_agrees_with_float64(name):
+    trial = heads.trial(name)
+    check(trial.spec, *trial.runs[0])
 
 
 def test_the_kernel_that_faults_are_planted_in_is_right():

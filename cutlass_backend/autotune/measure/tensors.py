@@ -73,6 +73,8 @@ class Tensors:
             store = self._warm if self._warm and (content == 1 or not isinstance(content, int)) else self
             if key not in store._made:
                 store._made[key] = store._make(*request)
+                if request[:2] == (DType.BOOL, Layout()):  # flags alternate, so that the check sees both branches
+                    store._made[key].fill_(seen[request] % 2)
             taken.append(store._made[key])
         return taken
 

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Container, Sequence
+from collections.abc import Container, Hashable, Sequence
 
 import torch
 from torch.fx import Graph, Node
@@ -76,18 +76,23 @@ def _context(node: Node) -> tuple[object, ...]:
     return (*map(custom.get, ("stream", "mempool", "mempool_device")), wants_eager(node))
 
 
+def segments(nodes: Sequence[Node]) -> dict[Node, Hashable]:
+    """Work is fused only within a segment: with no barrier in between, on one stream, and in one memory pool."""
+    barriers = itertools.accumulate(map(_is_barrier, nodes))
+    return {node: (count, _context(node)) for node, count in zip(nodes, barriers, strict=True)}
+
+
 class GraphInfo:
     """Facts about the graph, and a record of what the regions that were matched so far have taken from it."""
 
     def __init__(self, graph: Graph) -> None:
         self.nodes = nodes = list(graph.nodes)
         self.position = {node: index for index, node in enumerate(nodes)}
-        # Work is fused only within a segment: with no barrier in between, on one stream, and in one memory pool.
-        barriers = itertools.accumulate(map(_is_barrier, nodes))
-        self.segment = {node: (count, _context(node)) for node, count in zip(nodes, barriers, strict=True)}
+        self.segment = segments(nodes)
         self.claimed: set[Node] = set()  # the nodes that belong to a region
         # A fused call may run sooner or later than the nodes that it replaces. These are the bounds for each node.
         self.earliest, self.latest = dict(self.position), dict(self.position)
+        self.earliest_unfused = dict(self.position)  # if it stays with Inductor, and is only hoisted for other calls
         self.strides = StrideFreedom(nodes)
         # Torch 2.11 to 2.14 compute such a node after the write, and so wrongly, unless a GEMM has had it stored.
         self.outlive_their_sources = _outlive_their_sources(nodes)

@@ -1,9 +1,10 @@
 """Says which element of a GEMM's product each element of a nearby tensor belongs to.
 
-All of the pass's reasoning about indices is here: views, broadcasting, and cutting or joining halves.
+All of the pass's reasoning about indices is here: views, broadcasting, cutting or joining halves, and windows.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +18,10 @@ from cutlass_backend.inductor.aten import halves, rows
 from cutlass_backend.inductor.aten.symbolic import Size, same, same_shape, shape_of, strides_of, value_of
 from cutlass_backend.inductor.aten.views import RESHAPES, is_view
 from cutlass_backend.inductor.graph.pending_view import Argument, PendingView
-from cutlass_backend.ir.fusion import Half, Levels
+from cutlass_backend.inductor.graph.window import Window, joined
+from cutlass_backend.ir.dtypes import DType
+from cutlass_backend.ir.fusion import ByHead, Half, Levels, Output
+from cutlass_backend.ir.heads import UNIT
 
 aten = torch.ops.aten
 
@@ -30,7 +34,8 @@ class IndexMap:
 
     Reading the tensor's dimensions in `order` visits the product's elements in row-major order. A tensor that
     `has_halves` is twice as wide as `shape`, and each half is mapped on its own. So a gate's two products, or the two
-    pieces of a `cat`, are computed together.
+    pieces of a `cat`, are computed together. A tensor with a `window` has the window's dimensions in place of the last
+    one of `shape`, which is then a head.
     """
 
     extents: tuple[Size, ...]  # the product's batch, M and N
@@ -39,6 +44,8 @@ class IndexMap:
     views: tuple[Node, ...] = ()  # those that lead from the GEMM to this tensor
     has_halves: bool = False
     keeps_columns: bool = True  # every view on the way was a reshape that left the last dimension alone
+    window: Window | None = None
+    had_window: bool = False  # this tensor or an earlier one, so `views` do not lead here
 
     @staticmethod
     def of(product: Tensor, has_halves: bool = False) -> "IndexMap":
@@ -50,36 +57,84 @@ class IndexMap:
         """The pieces of the tensor that each have one value in an epilogue. None stands for the whole tensor."""
         return tuple(Half) if self.has_halves else (None,)
 
+    @property
+    def frame(self) -> "IndexMap":
+        """The map of the whole heads that a window shows a part of."""
+        return replace(self, window=None)
+
+    @functools.cached_property
+    def own(self) -> "IndexMap":
+        """The tensor's map in a product that has only the columns of its window."""
+        if not self.window:
+            return self
+        (batch, m, n), leading = self.extents, self.shape[:-1]
+        shape, extents = (*leading, *self.window.shape), (batch, m, n // self.window.width * len(self.window.columns))
+        order = (*self.order[:-1], *(dim for dim in _long_dims(shape) if dim >= len(leading)))
+        return IndexMap(extents, shape, order, keeps_columns=False, had_window=True)
+
+    @property
+    def head(self) -> Window | None:
+        """Its window, or a whole one if its last dimension could be a head."""
+        if self.window or self.has_halves or not all(isinstance(size, int) for size in (*self.extents, *self.shape)):
+            return self.window
+        is_innermost = self.axes and self.axes[2][-1:] == [len(self.shape) - 1]
+        return Window.whole(self.shape[-1]) if is_innermost else None
+
     # Following the graph forwards
 
-    def after(self, node: Node, others: Sequence["IndexMap"]) -> "IndexMap":
+    def after(self, node: Node, others: Sequence["IndexMap"], windows: bool = True) -> "IndexMap":
         """The map of a view or an elementwise op, if this and `others` are the maps of the inputs that have one."""
         if is_view(node):
-            if viewed := self._through(node):
+            if viewed := self._through(node) or (self._window_through(node) if windows else None):
                 return viewed
             raise UnsupportedError("it is a view that does not show each element of the product once")
         if not all(map(self._matches, others)):
             raise UnsupportedError(_OTHER_ELEMENTS)
         if self.has_halves and halves.is_glu(node):
             return replace(self, has_halves=False)
-        joins = halves.joined_by(node) and self.keeps_columns and not self.has_halves
-        result = replace(self, has_halves=True) if joins else self
-        if not isinstance(value_of(node), Tensor) or not same_shape(shape_of(value_of(node)), result._whole_shape):
+        if not isinstance(value_of(node), Tensor):
+            raise UnsupportedError(_OTHER_ELEMENTS)
+        shape, maps = shape_of(value_of(node)), (self, *others)
+        result = next((each for each in maps if not (each.window and each.window.is_uniform)), self)
+        if result.window and result.window.is_uniform and same_shape(shape, result.shape):  # it is broadcast
+            result = result.frame
+        elif halves.joined_by(node) and self.keeps_columns and not self.has_halves:
+            result = replace(self, has_halves=True)
+        is_alike = all(each._broadcasts_to(result) for each in maps if each.window or result.window)
+        if not is_alike or not same_shape(shape, result._whole_shape):
             raise UnsupportedError(_OTHER_ELEMENTS)
         return result
 
+    def after_reduction(self, node: Node) -> "IndexMap":
+        """The map of a reduction over each head."""
+        if self.window or not self.head or self.head.width == self.extents[2]:
+            raise UnsupportedError("it does not reduce each of several heads")
+        shape = shape_of(value_of(node))[len(self.shape) - 1 :]
+        return self._with(Window(self.head.width, range(1), shape, is_uniform=True))
+
+    def after_cat(self, pieces: Sequence["IndexMap"]) -> "IndexMap":
+        windows = [piece.window for piece in pieces if piece.window and self._matches(piece)]
+        if len(windows) < len(pieces):
+            raise UnsupportedError(_OTHER_ELEMENTS)
+        return self._with(joined(windows)[0])
+
     def reshaped(self, shape: tuple[Size, ...], views: tuple[Node, ...] = ()) -> "IndexMap | None":
-        """None if the reshape would mix up the product's elements."""
-        if self.order != tuple(sorted(self.order)) or not same(math.prod(shape), math.prod(self.shape)):
+        """None if the reshape would mix up the product's elements. The dimensions that it changes must be innermost."""
+        kept = len([*itertools.takewhile(lambda pair: same(*pair), zip(shape, self.shape, strict=False))])
+        outer = tuple(dim for dim in self.order if dim < kept)
+        if self.order != (*outer, *(dim for dim in _long_dims(self.shape) if dim >= kept)) or self.window:
             return None
+        if not same(math.prod(shape), math.prod(self.shape)):
+            return None
+        order = (*outer, *(dim for dim in _long_dims(shape) if dim >= kept))
         keeps_columns = self.keeps_columns and shape[-1:] == self.shape[-1:]
-        return IndexMap(self.extents, shape, _long_dims(shape), views, self.has_halves, keeps_columns)
+        return replace(self, shape=shape, order=order, views=views, keeps_columns=keeps_columns)
 
     def _through(self, view: Node) -> "IndexMap | None":
         """None unless the view shows each element exactly once."""
         if self.has_halves and (halves.is_split(view) or halves.half_of(view)):
             return replace(self, has_halves=halves.is_split(view))
-        if not isinstance(value_of(view), Tensor):
+        if self.window or not isinstance(value_of(view), Tensor):
             return None
         shape, views = shape_of(value_of(view)), (*self.views, view)
         if self.has_halves:
@@ -87,25 +142,39 @@ class IndexMap:
             return self.reshaped(_halved(shape), views) if fits else None
         if view.target is aten.permute.default:
             sources = [dim % len(shape) for dim in value_of(view.args[1])]
-            return IndexMap(self.extents, shape, tuple(map(sources.index, self.order)), views, keeps_columns=False)
+            order = tuple(map(sources.index, self.order))
+            return replace(self, shape=shape, order=order, views=views, keeps_columns=False)
         result = self.reshaped(shape, views) if view.target in RESHAPES else None
         return result if not result or view.target is aten.reshape.default else replace(result, keeps_columns=False)
 
+    def _window_through(self, view: Node) -> "IndexMap | None":
+        window = self.head and self.head.through(view, self.shape[:-1])
+        return self._with(window) if window else None
+
+    def _with(self, window: Window) -> "IndexMap":
+        windowed = replace(self, window=window, keeps_columns=False, had_window=True)
+        return windowed.own if window.is_whole else windowed
+
     def _matches(self, other: "IndexMap") -> bool:
-        """Whether each index names the same element of the product in both."""
+        """Whether each index names the same element of the product in both, or with windows the same head."""
         is_alike = (self.order, self.has_halves) == (other.order, other.has_halves)
         return is_alike and same_shape(self.shape, other.shape)
 
+    def _broadcasts_to(self, other: "IndexMap") -> bool:
+        """Whether broadcasting keeps each element in its head, and no element of a head is read twice but for a sum."""
+        mine, theirs = self.own.shape, other.own.shape
+        return len(mine) == len(theirs) if self.window and self.window.is_uniform else mine == theirs
+
     @property
     def _whole_shape(self) -> tuple[Size, ...]:
-        return (*self.shape[:-1], 2 * self.shape[-1]) if self.has_halves else self.shape
+        return (*self.shape[:-1], 2 * self.shape[-1]) if self.has_halves else self.own.shape
 
     # Reading and writing tensors
 
     def copied_from(self, node: Node, piece: Half | None) -> tuple[Node, Half | None] | None:
         """If the node with this map only moves values, the piece of its input that a piece of it is."""
         if is_view(node):
-            return node.all_input_nodes[0], piece if self.has_halves else halves.half_of(node)
+            return node.all_input_nodes[0], piece if self.has_halves or self.window else halves.half_of(node)
         if piece and (joined := halves.joined_by(node)):
             return joined[piece], None
         return (scatter.matrix, piece) if (scatter := rows.scatter_of(node)) else None
@@ -113,7 +182,7 @@ class IndexMap:
     @property
     def is_matrix(self) -> bool:
         """Whether the tensor's two dimensions are the product's rows and columns."""
-        return len(self.shape) == 2 and self.axes == [[], [0], [1]]
+        return len(self.shape) == 2 and self.axes == [[], [0], [1]] and not self.window
 
     @functools.cached_property
     def axes(self) -> list[list[int]] | None:
@@ -160,15 +229,30 @@ class IndexMap:
             result.append(tuple(levels) if any(levels) else ())
         return tuple(result)
 
-    def is_column_major(self, result: Tensor) -> bool:
+    def output(self, result: Tensor, dtype: DType, by_head: bool) -> Output:
         """How a result with this map lies in memory. Raises UnsupportedError if a kernel could not write it."""
         if self.has_halves and not halves.width_of_half(result):
             raise UnsupportedError("the halves of a result are not aligned")
-        if _is_dense(result, self.order):
-            return False
-        if self.axes and not self.has_halves and _is_dense(result, self.axes[0] + self.axes[2] + self.axes[1]):
-            return True
+        if not (every := self.window.every if self.window else 1):
+            raise UnsupportedError("a result has only some of the product's columns")
+        if _is_dense(result, self.own.order):
+            return Output(dtype, every=every)
+        is_plain = not (self.has_halves or self.window)
+        if self.axes and is_plain and _is_dense(result, self.axes[0] + self.axes[2] + self.axes[1]):
+            return Output(dtype, column_major=True)
+        if by_head and self.head and (layout := self.own._by_head(result, every)):
+            return Output(dtype, every=every, by_head=layout)
         raise UnsupportedError("a result is neither row-major nor column-major")
+
+    def _by_head(self, result: Tensor, every: int) -> ByHead | None:
+        if not self.axes or self.axes[0]:
+            return None
+        _, rows, columns = self.axes
+        for i, j in itertools.product(range(len(rows)), range(1, len(columns) + 1)):
+            tokens, width = (math.prod(self.shape[dim] for dim in dims) for dims in (rows[i:], columns[j:]))
+            if width * every % UNIT == 0 and _is_dense(result, rows[:i] + columns[:j] + rows[i:] + columns[j:]):
+                return ByHead(tokens, width)
+        return None
 
 
 def piece_of(node: Node, piece: Half | None) -> Argument:

@@ -1,9 +1,10 @@
 """Views that a fused call needs and the graph lacks. They become nodes only if the call is made.
 
-A masked index is made in the same way, although its steps are arithmetic.
+Small tensors are made in the same way, although their steps are not views: a masked index, or a table for each head.
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,14 +12,27 @@ import torch
 from torch.fx import Node
 
 from cutlass_backend.inductor.aten.symbolic import value_of
-from cutlass_backend.inductor.aten.views import base
+from cutlass_backend.inductor.aten.views import base, is_indexing_view
 from cutlass_backend.inductor.compat import fake_mode_of
+
+# An op, and its arguments after the first.
+Step = tuple[Any, tuple[Any, ...]]
+
+
+def flag(call: Callable[..., Any], like: Any, value: bool) -> Any:
+    """A step that is no op: it makes a 0-d tensor on the same device."""
+    return call(torch.ops.aten.full.default, [], value, dtype=torch.bool, device=value_of(like).device)
+
+
+def take_step(call: Callable[..., Any], value: Any, target: Any, args: tuple[Any, ...]) -> Any:
+    """`call` applies an op, to nodes or to fake tensors."""
+    return flag(call, value, *args) if target is flag else call(target, value, *args)
 
 
 @dataclass(frozen=True)
 class PendingView:
     source: Node
-    steps: tuple[tuple[Any, tuple[Any, ...]], ...]  # each view's op, and its arguments after the first
+    steps: tuple[Step, ...]
 
     @functools.cached_property
     def meta(self) -> dict[str, Any]:
@@ -26,7 +40,9 @@ class PendingView:
         value = value_of(self.source)
         with fake_mode_of(value):
             for target, args in self.steps:
-                value = target(value, *torch.fx.map_arg(args, value_of))
+                value = take_step(
+                    lambda op, *xs, **named: op(*xs, **named), value, target, torch.fx.map_arg(args, value_of)
+                )
         return {"val": value}
 
 
@@ -36,3 +52,20 @@ Argument = Node | PendingView
 def base_of(argument: Argument) -> Node:
     """The node whose memory the argument shows."""
     return base(argument if isinstance(argument, Node) else argument.source)
+
+
+def views_to(node: Node) -> list[Node]:
+    """The node that this one is a view of, and then the views."""
+    chain = [node]
+    while is_indexing_view(chain[-1]) and not chain[-1].kwargs:
+        chain.append(chain[-1].all_input_nodes[0])
+    return chain[::-1]
+
+
+def then(argument: Argument, *steps: Step) -> PendingView:
+    """The argument after more steps. It starts before any views, so that it is equal for layers that each have their
+    own views of one tensor."""
+    if isinstance(argument, PendingView):
+        return PendingView(argument.source, (*argument.steps, *steps))
+    source, *views = views_to(argument)
+    return PendingView(source, (*((view.target, view.args[1:]) for view in views), *steps))

@@ -44,6 +44,8 @@ class FusedReduction:
         source = value_of(node.args[0])
         if not is_static(source) or not source.is_floating_point():
             raise UnsupportedError("only floats with static shapes are reduced")
+        if index_map.window:
+            raise UnsupportedError("it reads only some of the product's columns")
         if node.target in _WITH_INDICES and any(user.args[1:] != (0,) for user in node.users):
             raise UnsupportedError("its indices are used")
         if not all(value.is_contiguous() for value in tree_leaves(value_of(node))):

@@ -28,6 +28,7 @@ class Rules:
     forms: frozenset[Form] = frozenset(Form)  # those that a contender has kernels for
     reductions: bool = True  # only if a contender has such kernels
     indexes_rows: bool = True  # whether an input may be gathered, and a result scattered
+    heads: bool = True  # whether an epilogue may read across columns, and write attention's layout
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,12 +11,13 @@ from torch.fx import Graph, Node
 
 from cutlass_backend.inductor.aten.pointwise import constant_of, is_cast
 from cutlass_backend.inductor.aten.rows import is_empty
-from cutlass_backend.inductor.aten.symbolic import same, shape_of, value_of
+from cutlass_backend.inductor.aten.symbolic import same, shape_of, strides_of, value_of
 from cutlass_backend.inductor.aten.views import is_view
 from cutlass_backend.inductor.compat import fake_mode_of
 from cutlass_backend.inductor.graph import ordering
 from cutlass_backend.inductor.graph.edits import add_call, add_copy
-from cutlass_backend.inductor.graph.pending_view import Argument
+from cutlass_backend.inductor.graph.graph_info import segments
+from cutlass_backend.inductor.graph.pending_view import Argument, take_step
 from cutlass_backend.inductor.lower import reductions
 from cutlass_backend.inductor.lower.op import op_for
 from cutlass_backend.inductor.plan.layouts import LayoutChoice
@@ -32,14 +33,18 @@ class Rewriter:
         self._graph = graph
         self._replaced: dict[Node, Node] = {}  # one region's result may be another's argument
         self._retired: list[Node] = []
-        self._original = set(graph.nodes)
+        self._segment = segments(list(graph.nodes))
+        self._made: dict[tuple[Any, ...], Node] = {}  # the steps of pending views, which calls in one segment share
 
     def replace(self, choice: LayoutChoice, program: Program) -> None:
         region = choice.region
         with self._graph.inserting_before(region.gemm):
             outputs = iter(self._call(choice, program))
             for result in region.results:
-                new = functools.reduce(self._view, region.members[result].views, next(outputs))
+                if region.fusion.has_heads:
+                    new = self._shaped_like(result, next(outputs))
+                else:
+                    new = functools.reduce(self._view, region.members[result].views, next(outputs))
                 if result in choice.restored:
                     new = add_copy(self._graph, new, value_of(result))
                 # Views inside the region may have users outside it, so they move to the new value too.
@@ -82,9 +87,18 @@ class Rewriter:
             return self._replaced.get(argument, argument)
         node = self._node(argument.source, like)
         for target, args in argument.steps:
-            current = torch.fx.map_arg(args, functools.partial(self._node, like=like))
-            node = add_call(self._graph, like, target, node, *current)
+            key = (node, target, torch.fx.map_arg(args, functools.partial(self._node, like=like)), self._segment[like])
+            if key not in self._made:
+                self._made[key] = take_step(functools.partial(add_call, self._graph, like), *key[:3])
+            node = self._made[key]
         return node
+
+    def _shaped_like(self, result: Node, output: Node) -> Node:
+        """A dense output, viewed with the shape and the strides of a result. Their sizes are static."""
+        shape, strides = shape_of(value_of(result)), strides_of(value_of(result))
+        order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
+        in_order = add_call(self._graph, result, aten.reshape.default, output, [shape[dim] for dim in order])
+        return add_call(self._graph, result, aten.permute.default, in_order, [*map(order.index, range(len(shape)))])
 
     def _view(self, node: Node, view: Node) -> Node:
         """The same view of another tensor. Across a cut or a join of halves, that tensor has its own last dimension."""
@@ -107,4 +121,4 @@ class Rewriter:
                     x for x in sources if is_view(x) or is_cast(x) or is_empty(x) or constant_of(x) is not None
                 )
                 self._graph.erase_node(node)
-        ordering.sort(self._graph, added=set(self._graph.nodes) - self._original)
+        ordering.sort(self._graph, added=set(self._graph.nodes).difference(self._segment))

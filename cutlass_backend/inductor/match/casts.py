@@ -5,10 +5,10 @@ from torch.fx import Node
 from cutlass_backend.inductor.aten import pointwise
 from cutlass_backend.inductor.aten.gemms import describe_op, operands, product_of
 from cutlass_backend.inductor.aten.symbolic import value_of
-from cutlass_backend.inductor.aten.views import is_indexing_view, readers
+from cutlass_backend.inductor.aten.views import readers
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.graph_info import GraphInfo
-from cutlass_backend.inductor.graph.pending_view import Argument, PendingView
+from cutlass_backend.inductor.graph.pending_view import Argument, PendingView, views_to
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.operands import Part
 from cutlass_backend.ir.product import Product
@@ -16,20 +16,12 @@ from cutlass_backend.ir.product import Product
 _NARROW = {dtype.native: dtype for dtype in (DType.I8, DType.E4M3, DType.E5M2)}
 
 
-def _views_to(operand: Node) -> list[Node]:
-    """The node that `operand` is a view of, and then the views."""
-    chain = [operand]
-    while is_indexing_view(chain[-1]) and not chain[-1].kwargs:
-        chain.append(chain[-1].all_input_nodes[0])
-    return chain[::-1]
-
-
 def with_cast(gemm: Node, info: GraphInfo) -> GemmGroup | None:
     wide, (a, b) = product_of(gemm).a, operands(gemm)
     if not describe_op(gemm).takes_any_strides or not wide.is_half:
         return None
     for operand in (b, a):
-        cast, *views = chain = _views_to(operand)
+        cast, *views = chain = views_to(operand)
         if not pointwise.is_cast(cast) or list(readers(cast)) != [gemm] or info.segment[cast] != info.segment[gemm]:
             continue
         source = cast.all_input_nodes[0]

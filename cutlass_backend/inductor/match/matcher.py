@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from torch.fx import Node
 
 from cutlass_backend.errors import UnsupportedError, log
-from cutlass_backend.inductor.aten import halves, pointwise, rows
+from cutlass_backend.inductor.aten import halves, heads, pointwise, rows
 from cutlass_backend.inductor.aten.symbolic import bytes_of, value_of
 from cutlass_backend.inductor.aten.views import base, is_view, readers
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
@@ -44,6 +44,7 @@ class Match:
     short: Region | None = None  # without the work that a neighbouring kernel could do in passing
     reduced: Region | None = None  # the whole, and the reductions of its values
     plain: Region | None = None  # the GEMM alone
+    headless: Region | None = None  # without the work that needs heads, if the whole has any
 
 
 def _products_meet(epilogue: Epilogue) -> bool:
@@ -56,6 +57,7 @@ def _products_meet(epilogue: Epilogue) -> bool:
 
 class Matcher:
     def __init__(self, group: GemmGroup, info: GraphInfo, rules: Rules) -> None:
+        rules = replace(rules, heads=rules.heads and group.product.accumulators == 1)
         self._group, self._gemm, self._info, self._rules = group, group.gemms[0], info, rules
         self._producers, self._translator = Producers(group, info, rules), Translator(group, rules)
 
@@ -151,6 +153,10 @@ class Matcher:
             if sources != [scatter.matrix] or not maps[0].is_matrix or maps[0].has_halves:
                 raise UnsupportedError("it scatters something other than the product's rows")
             return maps[0]
+        if self._rules.heads and heads.combine_of(node):
+            return maps[0].after_reduction(node)
+        if (pieces := heads.pieces_of(node)) and maps[0].window and members.keys() >= set(pieces):
+            return maps[0].after_cat([members[piece] for piece in pieces])
         joined = halves.joined_by(node).values()
         if node in self._group.gemms:
             maps.insert(0, IndexMap.of(value_of(node), self._group.is_chunked))
@@ -158,16 +164,19 @@ class Matcher:
             raise UnsupportedError("it is not in the op table")
         if not all(piece in members for piece in joined):
             raise UnsupportedError("it joins the product with another tensor")
-        return maps[0].after(node, maps[1:])
+        return maps[0].after(node, maps[1:], windows=self._rules.heads)
 
     def _trim(self, members: Members, should_go: _Verdict, keep: Container[Node]) -> dict[Node, IndexMap]:
-        """Drops nodes from the region's ends while `should_go` says so. Views at an end always go."""
+        """Drops nodes from the region's ends while `should_go` says so. Views at an end always go, and so does
+        what no kernel could store.
+        """
         kept, stored, count = dict(members), set(results_of(members)), None
         while count != len(kept):  # dropping one branch has its source stored, which may make another branch wasteful
             count = len(kept)
             for node in reversed(list(kept)):
                 is_end = node not in keep and not any(user in kept for user in node.users)
-                if is_end and (is_view(node) or should_go(node, kept, stored)):
+                window = kept[node].window
+                if is_end and (is_view(node) or (window and not window.every) or should_go(node, kept, stored)):
                     del kept[node]
                     stored.update(base(source) for source in node.all_input_nodes if source in kept)
         return kept

@@ -92,11 +92,15 @@ def _check_memory(region: Region, place: int, info: GraphInfo) -> None:
         raise UnsupportedError("it would raise peak memory")
 
 
-def check(region: Region, info: GraphInfo) -> Region:
-    """Returns the region, or raises UnsupportedError if there is no place for its call."""
+def check(region: Region, info: GraphInfo, instead_of: Container[Node] = ()) -> Region:
+    """Returns the region, or raises UnsupportedError if there is no place for its call.
+
+    If it is an alternative to other regions, `instead_of` has their members. Those are then not fused.
+    """
     (place, _), replaced = _place(region, info), set(_replaced(region))
     users = [user for node in replaced if not is_view(node) for user in outside_users(node, replaced)]
-    if place == len(info.position) or any(info.earliest[user] <= place for user in users):
+    needed = [(info.earliest_unfused if user in instead_of else info.earliest)[user] for user in users]
+    if place >= min(needed, default=len(info.position)):
         raise UnsupportedError("a result is needed before all inputs are ready")
     _check_memory(region, place, info)
     return region
@@ -105,6 +109,8 @@ def check(region: Region, info: GraphInfo) -> Region:
 def record(region: Region, info: GraphInfo) -> None:
     """Notes where the region's nodes may now run, so that two fused calls never end up waiting for each other."""
     place, moved = _place(region, info)
+    for node in moved:
+        info.earliest_unfused[node] = min(info.earliest_unfused[node], place)
     for node in [*_replaced(region), *moved]:
         info.earliest[node] = min(info.earliest[node], place)
     for node in [*_replaced(region), *region.shared]:

@@ -124,7 +124,7 @@ def layout_choices(
     fusion, product = region.fusion, region.fusion.product
     natural = LayoutChoice(label, region, fusion)
     if not product.a.in_kernels or product.parts > 1 or not fusion.is_direct:
-        yield from _with_padding(natural, strides) if product.a.in_kernels else [natural]
+        yield from _with_padding(natural, strides) if product.a.in_kernels and not fusion.has_heads else [natural]
         return
     (positions,) = fusion.positions.parts
     k_dims = {positions.a.data: -1, positions.b.data: -2}

@@ -9,6 +9,7 @@ from cutlass_backend.autotune.task import Overhead
 from cutlass_backend.inductor.aten.gemms import GEMM_OPS
 from cutlass_backend.inductor.aten.symbolic import Values, bytes_of, layout_at, value_of
 from cutlass_backend.inductor.aten.views import base, is_view, readers
+from cutlass_backend.inductor.graph import tables
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.graph_info import GraphInfo, is_generated
 from cutlass_backend.inductor.graph.pending_view import Argument
@@ -55,7 +56,8 @@ def storing_inputs(region: Region, info: GraphInfo, values: Values) -> Overhead:
             sources = _stored_sources([node], lambda each: not info.is_stored(each))
             if not any(source.target in GEMM_OPS for source in sources):  # or that GEMM's epilogue stores it
                 total += Overhead(2 * bytes_of(value_of(node), values))
-    return total
+    copied = sum(bytes_of(value_of(table)) for table in filter(tables.is_copy, region.inputs))
+    return total + Overhead(2 * copied, launches=bool(copied))
 
 
 def layouts(choice: LayoutChoice, values: Values) -> Overhead:

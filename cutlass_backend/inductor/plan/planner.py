@@ -40,7 +40,13 @@ def _saves_a_pass(match: Match) -> bool:
     """Whether Inductor would need a kernel of its own for the epilogue. cuBLAS adds a bias for nothing."""
     fusion = match.whole.fusion
     has_work = fusion.epilogue.ops not in ([], ["add"]) or any(read.is_full for read in fusion.inputs)
-    return has_work and len(match.baseline.members) == len(match.whole.members)
+    return (has_work or fusion.has_heads) and len(match.baseline.members) == len(match.whole.members)
+
+
+def _has_kernel(match: Match, contenders: Contenders) -> bool:
+    with contextlib.suppress(UnsupportedError):
+        return bool(contenders.supporting(LayoutChoice("", match.whole, match.whole.fusion).workload({})))
+    return False
 
 
 def _fits(match: Match, values: Values) -> bool:
@@ -126,25 +132,30 @@ class _Planner:
         return sizes.why_too_small(largest, self._options, saves_a_pass)
 
     def _match(self, group: GemmGroup, rules: Rules, contenders: Contenders) -> Match:
+        """With heads if a contender has a kernel for them. Such a kernel has few tilings, so it races one without."""
+        match = self._match_with_rows(group, rules, contenders)
+        if not match.whole.fusion.has_heads:
+            return match
+        headless = self._match_with_rows(group, replace(rules, heads=False), contenders)
+        if not _has_kernel(match, contenders) or not headless.whole.members.keys() <= match.whole.members.keys():
+            return headless
+        return replace(match, headless=headless.whole)
+
+    def _match_with_rows(self, group: GemmGroup, rules: Rules, contenders: Contenders) -> Match:
         """With the gathers and scatters around the group, as far as a contender has a kernel for them."""
-
-        def has_kernel(match: Match) -> bool:
-            with contextlib.suppress(UnsupportedError):
-                return bool(contenders.supporting(LayoutChoice("", match.whole, match.whole.fusion).workload({})))
-            return False
-
         if not group.prologue and (gathered := with_gather(group, self.info)):
             with contextlib.suppress(UnsupportedError):
-                if has_kernel(match := Matcher(gathered, self.info, rules).match()):
+                if _has_kernel(match := Matcher(gathered, self.info, rules).match(), contenders):
                     return match
         match = Matcher(group, self.info, rules).match()
-        if match.whole.fusion.indexes_rows and not has_kernel(match):
+        if match.whole.fusion.indexes_rows and not _has_kernel(match, contenders):
             return Matcher(group, self.info, replace(rules, indexes_rows=False)).match()
         return match
 
     def _take(self, plan: GemmPlan, group: GemmGroup, rules: Rules) -> None:
         """Changes nothing if it raises UnsupportedError."""
         info, contenders, traced = self.info, self.contenders(plan.gemm), sizes.sizes_at(group, {})
+        rules = replace(rules, heads=not self._settings.deterministic)  # only a race can show that they pay
         calls = self._calls_to_tune(plan.gemm, group)
         match = self._match(group, rules, contenders)
         saves_a_pass = _saves_a_pass(match)

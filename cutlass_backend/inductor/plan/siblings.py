@@ -1,6 +1,5 @@
 """Joins projections of one tensor, such as Q, K and V, into one launch. It is an alternative to separate ones."""
 
-import contextlib
 import functools
 import operator
 from collections import defaultdict
@@ -11,7 +10,7 @@ from typing import Any
 from torch.fx import Node
 
 from cutlass_backend.autotune.task import Overhead, Variant
-from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.errors import UnsupportedError, log
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.graph_info import GraphInfo
 from cutlass_backend.inductor.graph.region import BaselineRegion, Region
@@ -20,6 +19,7 @@ from cutlass_backend.inductor.plan import sizes
 from cutlass_backend.inductor.plan.contenders import Contenders
 from cutlass_backend.inductor.plan.gemm_plan import GemmPlan
 from cutlass_backend.inductor.plan.layouts import LayoutChoice
+from cutlass_backend.inductor.plan.uniform import with_one_fusion
 from cutlass_backend.ir.operands import Part
 from cutlass_backend.ir.product import MAX_PARTS, Form
 from cutlass_backend.options import Options
@@ -28,8 +28,14 @@ from cutlass_backend.options import Options
 def _can_join(choice: LayoutChoice) -> bool:
     fusion = choice.fusion
     is_simple = not any(out.reduction or out.half or out.column_major for out in fusion.outputs)
-    is_ordinary = fusion.is_direct and fusion.product.parts == 1 and not fusion.product.is_mixed
+    product = fusion.product
+    is_ordinary = product.has_only_data and not fusion.indexes_rows and product.parts == 1 and not product.is_mixed
     return is_simple and is_ordinary and choice.is_natural
+
+
+def _headless(plan: GemmPlan) -> int:
+    """Its first variant without heads. GEMMs are siblings if those are alike."""
+    return next((index for index, choice in enumerate(plan.layouts) if not choice.fusion.has_heads), 0)
 
 
 def _merged(regions: Sequence[Region]) -> Region:
@@ -50,29 +56,60 @@ def _totals(overheads: Sequence[Sequence[Overhead]]) -> tuple[Overhead, ...]:
     return tuple(functools.reduce(operator.add, at_size) for at_size in zip(*overheads, strict=True))
 
 
-def _joint(plans: Sequence[GemmPlan], info: GraphInfo, contenders: Contenders, options: Options) -> GemmPlan:
-    first, regions = plans[0], [plan.layouts[0].region for plan in plans]
-    tasks = [plan.task for plan in plans if plan.task]
-    baselines = [plan.baseline_region for plan in plans if plan.baseline_region]
-    region = _merged(regions)
-    reasons = [sizes.why_too_small(sizes.sizes_at(region.group, at), options, False) for at in first.tuned_at]
-    if all(reasons) and all(plan.reason for plan in plans):
-        raise UnsupportedError("they are too small even together")
+def _joint_variant(
+    plans: Sequence[GemmPlan], picks: Sequence[int], info: GraphInfo, contenders: Contenders
+) -> tuple[Variant, LayoutChoice]:
+    """One launch for a variant of each plan."""
+    choices = [plan.layouts[pick] for plan, pick in zip(plans, picks, strict=True)]
+    regions, has_heads = [choice.region for choice in choices], any(choice.fusion.has_heads for choice in choices)
+    if not all(map(_can_join, choices)):
+        raise UnsupportedError("one of them is not an ordinary GEMM")
+    region = _merged(with_one_fusion(regions) if has_heads else regions)
     for each in regions:
         if any(x in region.members for node in each.members for x in placement.needs(node, each.members)):
             raise UnsupportedError("one of them reads another")
-    choice = LayoutChoice("siblings", placement.check(region, info), region.fusion)
-    workloads = tuple(map(choice.workload, first.tuned_at))
+    placement.check(region, info, instead_of={node for plan in plans for node in plan.layouts[0].region.members})
+    choice = LayoutChoice("siblings" + " with heads" * has_heads, region, region.fusion)
+    workloads = tuple(map(choice.workload, plans[0].tuned_at))
     if not all(map(contenders.supporting, workloads)):
         raise UnsupportedError("no contender has a kernel for it")
     placement.record(region, info)
+    costs = [plan.task.variants[pick].overheads for plan, pick in zip(plans, picks, strict=True) if plan.task]
+    return Variant(choice.label, workloads, _totals(costs)), choice
 
-    variant = Variant(choice.label, workloads, _totals([task.variants[0].overheads for task in tasks]))
+
+def _joint(plans: Sequence[GemmPlan], info: GraphInfo, contenders: Contenders, options: Options) -> GemmPlan:
+    first, picks = plans[0], [*map(_headless, plans)]
+    group = _merged([plan.layouts[pick].region for plan, pick in zip(plans, picks, strict=True)]).group
+    reasons = [sizes.why_too_small(sizes.sizes_at(group, at), options, False) for at in first.tuned_at]
+    if all(reasons) and all(plan.reason for plan in plans):
+        raise UnsupportedError("they are too small even together")
+    offers = [_joint_variant(plans, picks, info, contenders)]
+    if any(picks):
+        try:
+            offers.insert(0, _joint_variant(plans, [0] * len(plans), info, contenders))
+        except UnsupportedError as error:
+            if not contenders.raced:
+                raise
+            log.debug("%s are joined only without their heads: %s", group.gemms, error)
+    variants = [replace(each, backup=index > 0 and not contenders.raced) for index, (each, _) in enumerate(offers)]
+
+    tasks = [plan.task for plan in plans if plan.task]
     overhead = _totals([task.rival for task in tasks if task.rival]) or None
-    task = replace(tasks[0], variants=(variant,), rival=overhead, dynamic=any(task.dynamic for task in tasks))
+    task = replace(tasks[0], variants=tuple(variants), rival=overhead, dynamic=any(task.dynamic for task in tasks))
+    baselines = [plan.baseline_region for plan in plans if plan.baseline_region]
     members = {node: index_map for each in baselines for node, index_map in each.members.items()}
-    baseline = BaselineRegion(region.group, members, frozenset().union(*(each.absorbed for each in baselines)))
-    return GemmPlan(first.gemm, sizes.sizes_at(region.group, {}), None, task, [choice], baseline, first.tuned_at, plans)
+    baseline = BaselineRegion(group, members, frozenset().union(*(each.absorbed for each in baselines)))
+    layouts = [choice for _, choice in offers]
+    return GemmPlan(first.gemm, sizes.sizes_at(group, {}), None, task, layouts, baseline, first.tuned_at, plans)
+
+
+def _leave_headless_to_joint(plan: GemmPlan) -> None:
+    """The joint plan already races the GEMM without its heads, so that spares a round of builds."""
+    if plan.task and plan.layouts[0].fusion.has_heads:
+        pairs = zip(plan.task.variants, plan.layouts, strict=True)
+        variants = (each if choice.fusion.has_heads else replace(each, backup=True) for each, choice in pairs)
+        plan.task = replace(plan.task, variants=tuple(variants))
 
 
 def join(
@@ -85,16 +122,20 @@ def join(
     """`plans`, with a joint plan before each group of siblings. If there is no race, the group's own plans go."""
     groups = defaultdict[Hashable, list[GemmPlan]](list)
     for plan in plans:
-        if plan.task and _can_join(first := plan.layouts[0]):
+        if plan.task and _can_join(first := plan.layouts[_headless(plan)]):
             a = numbers[first.region.group.parts[0].a.data]
             groups[a, info.segment[plan.gemm], first.fusion, str(plan.tuned_at)].append(plan)
     joints = {}
     for group in groups.values():
         while len(group) > 1:
             for count in range(min(len(group), MAX_PARTS), 1, -1):
-                with contextlib.suppress(UnsupportedError):
+                try:
                     joints[group[0]] = _joint(group[:count], info, contenders_for(group[0].gemm), options)
                     break
+                except UnsupportedError as error:
+                    log.debug("%s are not joined: %s", [plan.gemm for plan in group[:count]], error)
             del group[: len(joints[group[0]].instead_of) if group[0] in joints else 1]
+    for plan in (plan for joint in joints.values() for plan in joint.instead_of):
+        _leave_headless_to_joint(plan)
     unraced = {plan for joint in joints.values() if joint.task and not joint.task.rival for plan in joint.instead_of}
     return [each for plan in plans for each in (joints.get(plan), plan) if each and each not in unraced]

@@ -41,8 +41,10 @@ class Variants:
         """Raises UnsupportedError, with the first variant's reason, if there is none."""
         match, found = self._match, dict[Variant, LayoutChoice]()
         for label, region in self._regions():
-            is_common = region.group.product.parts == 1 and not region.reductions
-            found |= self._variants(region, label) if is_common else self._supported(region, label)
+            is_common = region.group.product.parts == 1 and not region.reductions and not region.fusion.has_heads
+            offers = self._variants(region, label) if is_common else self._supported(region, label)
+            known = {variant.workloads for variant in found} if match.headless else ()
+            found |= {variant: offers[variant] for variant in offers if variant.workloads not in known}
         if not found:
             natural = LayoutChoice("", match.whole, match.whole.fusion)
             for values in self._sizes:
@@ -50,12 +52,16 @@ class Variants:
             raise UnsupportedError("no contender has a kernel for it")
         if not self._contenders.raced:
             chosen = self._unraced(found)
+            headless = {variant: found[variant] for variant in found if found[variant].region is match.headless}
             found = {chosen: found[chosen]}
+            if headless and found[chosen].fusion.has_heads:
+                spare = self._unraced(headless)
+                found[replace(spare, backup=True)] = headless[spare]
         if match.plain:
             plain = self._variants(match.plain.with_group(GemmGroup.of(match.plain.gemm)), "plain")
-            last = self._unraced(plain) if plain else None
-            if last and all(last.workloads != variant.workloads for variant in found):
-                found[replace(last, backup=True)] = plain[last]
+            bare = self._unraced(plain) if plain else None
+            if bare and all(bare.workloads != variant.workloads for variant in found):
+                found[replace(bare, backup=True)] = plain[bare]
         return found
 
     def _regions(self) -> Iterator[tuple[str, Region]]:
@@ -66,6 +72,8 @@ class Variants:
         if apart := match.whole.group.without_prologue:
             step = "gather" if match.whole.group.product.index_slots else "cast"
             yield f"whole, {step} apart", match.whole.with_group(apart)
+        if match.headless:
+            yield "without heads", match.headless
         if match.short:
             yield "short", match.short
 

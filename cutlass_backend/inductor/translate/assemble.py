@@ -8,10 +8,11 @@ from torch.fx import Node
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor.aten import rows
 from cutlass_backend.inductor.aten.symbolic import value_of
+from cutlass_backend.inductor.graph import tables
 from cutlass_backend.inductor.graph.reduction import FusedReduction
 from cutlass_backend.inductor.graph.region import Members, Region, results_of
 from cutlass_backend.inductor.translate.translator import Translator
-from cutlass_backend.ir import rounding
+from cutlass_backend.ir import heads, rounding
 from cutlass_backend.ir.epilogue import MAX_INPUTS, MAX_OPS, MAX_OUTPUTS
 from cutlass_backend.ir.fusion import Fusion, Output
 from cutlass_backend.ir.simplify import simplify
@@ -32,9 +33,9 @@ def _stores(
 ) -> list[_Store]:
     stores = []
     for node in results:
-        output = Output(translator.dtype_of(node), members[node].is_column_major(value_of(node)))
+        output = members[node].output(value_of(node), translator.dtype_of(node), by_head=translator.rules.heads)
         for piece in members[node].pieces:
-            value = translator.values[node, piece]
+            value = translator.across.as_stored(translator.values[node, piece], members[node].window)
             stores.append(_Store(replace(output, half=piece), value, output.dtype, rows.scatter_of(node)))
     for reduction in reductions:
         for output in reduction.outputs:
@@ -71,6 +72,14 @@ def assemble(
         raise UnsupportedError(_LIMITS)
     if results and outputs[0].column_major and (reductions or group.product.form.shares_a):
         raise UnsupportedError("its first result is not row-major")
-    fusion = Fusion(group.product, tuple(read for _, read in part.inputs), outputs, epilogue)
-    inputs = tuple(argument for argument, _ in part.inputs)
-    return Region(group, own, absorbed, inputs, tuple(results), fusion, tuple(reductions), shared)
+    fusion, inputs = Fusion(group.product, (), outputs, epilogue), list(part.inputs)
+    if fusion.has_heads:
+        if len(heads.nodes_in(epilogue)) > heads.MAX_NODES or any(
+            out.column_major and not out.reduction for out in outputs
+        ):
+            raise UnsupportedError(f"with heads, results are row-major, and {heads.MAX_NODES} ops read across columns")
+        inputs = [tables.repeated(*each, m=members[group.gemms[0]].extents[1]) for each in inputs]
+    elif any(members[node].had_window for node in results):
+        raise UnsupportedError("a result only passed through a window")
+    fusion = replace(fusion, inputs=tuple(read for _, read in inputs))
+    return Region(group, own, absorbed, tuple(x for x, _ in inputs), tuple(results), fusion, tuple(reductions), shared)

@@ -9,13 +9,15 @@ from torch import Tensor
 from torch.fx import Node
 
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.inductor.aten import gemms, halves, pointwise, rows
+from cutlass_backend.inductor.aten import gemms, halves, heads, pointwise, rows
 from cutlass_backend.inductor.aten.symbolic import SYMBOLIC, concrete, same_shape, shape_of, value_of
 from cutlass_backend.inductor.aten.views import is_view
+from cutlass_backend.inductor.graph import tables
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.index_map import IndexMap, piece_of
 from cutlass_backend.inductor.graph.pending_view import Argument
 from cutlass_backend.inductor.graph.region import Rules
+from cutlass_backend.inductor.translate.across import Across
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.epilogue import Builder
 from cutlass_backend.ir.fusion import MATRIX, ROWS, Half, Input
@@ -31,6 +33,8 @@ class Translator:
         self.group, self.rules, self.builder = group, rules, Builder()
         self.inputs: dict[tuple[Argument, Input], int] = {}  # with each one's position among the fusion's inputs
         self.values: dict[tuple[Node, Half | None], int] = {}
+        self.across = Across(self.builder, self.inputs)
+        self._maps: dict[Node, IndexMap] = {}
         self._absorbed, self._device = absorbed, value_of(group.gemms[0]).device
         self._absorbed_values: dict[tuple[object, ...], int] = {}
         self._origins: dict[int, Callable[[Translator], int]] = {}  # for each input: how to read it in a translator
@@ -45,6 +49,7 @@ class Translator:
             source = index_map.copied_from(node, piece)
             added[node, piece] = self.values[source] if source else self._compute(node, index_map, piece)
         self.values |= added
+        self._maps[node] = index_map
 
     def extract(self, values: Sequence[int], absorbed: frozenset[Node]) -> tuple["Translator", list[int]]:
         """A translator with only what `values` depend on, and their numbers in it. It computes `absorbed` itself."""
@@ -76,6 +81,11 @@ class Translator:
             result = gemms.describe_op(node).emit(node, builder, read, self._product(node, piece))
         elif gather := rows.gather_of(node):
             return self._gathered(node, gather, index_map, piece)
+        elif combine := heads.combine_of(node):
+            source = node.all_input_nodes[0]
+            result = self.across.reduced(self.values[source, None], self._maps[source], combine, heads.is_mean(node))
+        elif pieces := heads.pieces_of(node):
+            return self.across.joined([(self.values[x, None], self._maps[x]) for x in pieces], self.dtype_of(node))
         elif halves.is_glu(node):
             linear, gate = (self.values[node.all_input_nodes[0], half] for half in Half)
             result = builder.apply("mul", linear, builder.apply("sigmoid", gate))
@@ -96,13 +106,13 @@ class Translator:
     def _read(self, node: Node, index_map: IndexMap, piece: Half | None) -> int:
         """The value of an op's operand. `index_map` is the op's."""
         if (node, piece) in self.values:
-            return self.values[node, piece]
+            return self.across.moved(self.values[node, piece], self._maps[node].window, index_map.window)
         if (number := pointwise.constant_of(node)) is not None and self.group.product.a.in_kernels:
             dtype = value_of(node).dtype
             return self.builder.constant(number, DType.F32 if dtype is torch.float64 else DType.of(dtype))
         if node not in self._absorbed:
             return self._input(node, index_map, piece)
-        key = (node, index_map.shape, index_map.order, piece)
+        key = (node, index_map.shape, index_map.order, index_map.window, piece)
         if key not in self._absorbed_values:
             self._absorbed_values[key] = (self._read_view if is_view(node) else self._compute)(node, index_map, piece)
         return self._absorbed_values[key]
@@ -138,6 +148,9 @@ class Translator:
             read = Input(DType.F32 if isinstance(value, torch.SymFloat) else DType.I64, by_value=True)
         elif not isinstance(value, Tensor) or value.layout is not torch.strided or value.is_neg() or value.is_conj():
             raise UnsupportedError("an operand is not a plain tensor")
+        elif value.device == self._device and index_map.window:
+            argument, axes = tables.in_window(argument, index_map)
+            read = Input(self.dtype_of(argument), axes)
         elif value.device == self._device:
             read = Input(self.dtype_of(argument), index_map.locate(value))
         elif value.device.type == "cpu" and value.dim() == 0 and self.rules.host_tensors:

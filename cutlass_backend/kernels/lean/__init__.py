@@ -1,9 +1,11 @@
 """The `lean` family: our own Hopper kernel on CUTLASS's arch layer. It builds in seconds, under NVRTC."""
 
 import itertools
+import math
 from collections.abc import Iterator
 
 from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.ir import heads
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.fusion import ALIGNMENT
 from cutlass_backend.ir.operands import Role
@@ -37,9 +39,10 @@ def _is_multipliable(product: Product) -> bool:
 
 def _column_unit(problem: Problem) -> int:
     """What the width of the output's tile must be a multiple of."""
-    if any(output.reduction and not output.reduction.over_rows for output in problem.outputs):
-        return GROUP_COLUMNS
-    return 16 if problem.b.k_major else 32  # a chunk, or a panel of B
+    units = [16 if problem.b.k_major else 32]  # a chunk, or a panel of B
+    units += [GROUP_COLUMNS for output in problem.outputs if output.reduction and not output.reduction.over_rows]
+    units += [heads.numbers(node)[0] for node in heads.nodes_in(problem.epilogue).values()]
+    return math.lcm(*units, *(output.every for output in problem.outputs))
 
 
 def _suits(product: Product, schedule: Schedule, tile_m: int) -> bool:
@@ -58,6 +61,7 @@ class Lean(Family):
     roles = frozenset({Role.DATA, Role.ROW_INDEX, Role.K_INDEX, Role.OFFSETS})
     reduces = True
     indexes_rows = True
+    knows_heads = True
     operand_alignment = ALIGNMENT
     template = TEMPLATES / "lean.cu.j2"
     header = "cutlass_backend/lean/kernel.cuh"
@@ -79,6 +83,8 @@ class Lean(Family):
         for operand, dtype in ((problem.a, product.a), (problem.b, product.b)):
             if not (operand.k_major or dtype.is_half):
                 raise UnsupportedError(f"an operand of {dtype.native} must be contiguous along K")
+        if problem.head_widths and (product.accumulators > 1 or not any(self.tilings(problem, arch))):
+            raise UnsupportedError("it has no tile that holds whole heads of this product")
         return routed.accept(problem)
 
     def tilings(self, problem: Problem, arch: int) -> Iterator[Tiling]:

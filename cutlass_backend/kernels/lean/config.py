@@ -1,8 +1,10 @@
 """How a `lean` kernel spends an SM's registers and shared memory."""
 
 import itertools
+import math
 from dataclasses import dataclass
 
+from cutlass_backend.ir import heads
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.problem import Access, Problem
 from cutlass_backend.ir.product import Product
@@ -60,11 +62,27 @@ def _mma(product: Product, tiling: Tiling) -> str:
     return f"MMA_64x{tiling.tile_n}x{product.b.elements_in(32)}_{types}_{source}"
 
 
+def _widest_chunk(problem: Problem, tiling: Tiling) -> int:
+    """What a chunk's width must divide: no chunk may lie across the edge of a tile, a head or a part of one."""
+    nodes = [heads.numbers(node) for node in heads.nodes_in(problem.epilogue).values() if node.op != "within"]
+    edges = [number for numbers in nodes if numbers[0] != heads.PAIR for number in numbers]
+    edges += [read.period for read in problem.inputs if read.period]
+    edges += [output.by_head.width * output.every for output in problem.outputs if output.by_head]
+    return math.gcd(tiling.tile_n // problem.product.accumulators, *edges)
+
+
+def _stores_chunks(output: Access) -> bool:
+    """Whether a chunk of the output is a box that TMA can store."""
+    if output.by_head and (output.by_head.tokens % 16 or output.every > 1):
+        return False
+    return output.has_aligned_rows and (output.every == 1 or (output.every == heads.PAIR and output.dtype.bits >= 16))
+
+
 def _fit(problem: Problem, tiling: Tiling, inputs: tuple[bool, ...], outputs: tuple[bool, ...]) -> Buffers | None:
     """The best division of shared memory with these tensors on TMA, if there is one."""
 
     def bits(accesses: tuple[Access, ...], chosen: tuple[bool, ...]) -> list[int]:
-        return [access.dtype.bits for access in itertools.compress(accesses, chosen)]
+        return [access.dtype.bits // access.every for access in itertools.compress(accesses, chosen)]
 
     read, written = bits(problem.inputs, inputs), bits(problem.outputs, outputs)
     product, warps, stage = problem.product, 4 * hopper.consumers(tiling), hopper.stage_bytes(problem, tiling)
@@ -72,7 +90,7 @@ def _fit(problem: Problem, tiling: Tiling, inputs: tuple[bool, ...], outputs: tu
     fits = []
     for chunk_n, input_depth, output_depth in _RINGS:
         widest_line = chunk_n * max(read + written, default=0) // 8
-        if tiling.tile_n // product.accumulators % chunk_n or widest_line > hopper.LINE_BYTES:
+        if _widest_chunk(problem, tiling) % chunk_n or widest_line > hopper.LINE_BYTES:
             continue
         if chunk_n == 64 and len(problem.outputs) > 1 and crowded:  # the results would spill
             continue
@@ -97,7 +115,9 @@ def configure(problem: Problem, tiling: Tiling, arch: int) -> LeanConfig:
     A scattered output counts as moved by TMA, because it passes through the same buffers.
     """
     count, product = len(problem.inputs), problem.product
-    by_tma = [access.suits_tma for access in problem.inputs] + [access.has_aligned_rows for access in problem.outputs]
+    from_afar = heads.inputs_read_from_afar(problem.epilogue)  # a buffer holds only the current chunk
+    by_tma = [access.suits_tma and index not in from_afar for index, access in enumerate(problem.inputs)]
+    by_tma += map(_stores_chunks, problem.outputs)
     in_place = [count + index for index, access in enumerate(problem.outputs) if access.row_index is None]
     direct_first = iter([*reversed(range(count)), *reversed(in_place)])
     while not (buffers := _fit(problem, tiling, tuple(by_tma[:count]), tuple(by_tma[count:]))):

@@ -56,6 +56,8 @@ def _check_epilogue(problem: Problem) -> None:
     scattered = [each for each in problem.outputs if each.row_index is not None]
     if (gathered or scattered) and problem.product.form.separate_outputs:
         raise UnsupportedError("siblings cannot gather or scatter")
+    if problem.product.groups and any(output.by_head for output in problem.outputs):
+        raise UnsupportedError("a grouped kernel cannot write attention's layout")
     if len(scattered) > 1:
         raise UnsupportedError("it scatters only one output")
     if not all(each.align is Align.WHOLE for each in gathered) or not all(each.has_aligned_rows for each in scattered):

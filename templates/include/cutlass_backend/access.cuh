@@ -22,12 +22,20 @@ CB_DEVICE i64 offset_along(const Axis& axis, int index) {
   }
 }
 
+struct Spot {
+  int row, column;
+};
+
 template <class T, Step Batch, Step Row, Step Column, Align Alignment>
 struct InMemory {
   using Element = T;
   static constexpr bool kInMemory = true;
   static constexpr Step kBatch = Batch, kRow = Row, kColumn = Column;
   static constexpr Align kAlign = Alignment;
+  static constexpr int kPeriod = 0, kEvery = 1, kHeadRows = 0, kHeadColumns = 0;  // for the three kinds below
+
+  // Where the tensor has an element of a product that is n columns wide.
+  CB_DEVICE static Spot spot(int row, int column, int) { return {row, column}; }
 
   CB_DEVICE static T* address(const Bound& tensor, int batch, int row, int column) {
     return static_cast<T*>(tensor.datum.pointer) + offset_along<Batch>(tensor.view.batch, batch) +
@@ -35,6 +43,41 @@ struct InMemory {
   }
   CB_DEVICE static Wide<T> load(const Bound& tensor, int batch, int row, int column) {
     return widen(*address(tensor, batch, row, column));
+  }
+};
+
+// An input that has `Period` columns, and is the same for every head. A rotary embedding's tables are such.
+template <class Access, int Period>
+struct Repeated : Access {
+  static constexpr int kPeriod = Period;
+
+  CB_DEVICE static Spot spot(int row, int column, int) { return {row, static_cast<int>(column % unsigned(Period))}; }
+  CB_DEVICE static auto address(const Bound& tensor, int batch, int row, int column) {
+    return Access::address(tensor, batch, row, column % unsigned(Period));
+  }
+  CB_DEVICE static auto load(const Bound& tensor, int batch, int row, int column) {
+    return widen(*address(tensor, batch, row, column));
+  }
+};
+
+// An output that keeps only the first of every `Every` columns.
+template <class Access, int Every>
+struct Thinned : Access {
+  static constexpr int kEvery = Every;
+
+  CB_DEVICE static Spot spot(int row, unsigned column, unsigned n) {
+    return Access::spot(row, column / Every, n / Every);
+  }
+};
+
+// An output in attention's layout. For each run of `Rows` rows, one head of `Columns` columns follows another.
+template <class Access, int Rows, int Columns>
+struct ByHead : Access {
+  static constexpr int kHeadRows = Rows, kHeadColumns = Columns;
+
+  CB_DEVICE static Spot spot(unsigned row, unsigned column, unsigned n) {
+    const unsigned head = row / Rows * (n / Columns) + column / Columns;
+    return {static_cast<int>(head * Rows + row % Rows), static_cast<int>(column % Columns)};
   }
 };
 

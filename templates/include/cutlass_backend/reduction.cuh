@@ -12,12 +12,8 @@ constexpr int kGroupRows = 16, kGroupColumns = 64;
 enum class Combine { kSum, kProduct, kMax, kMin, kM2 };
 enum class Over { kRows, kColumns };
 
-// An output that holds partial results.
-template <Combine How, Over What>
-struct Partials : InMemory<f32, Step::kStrided, Step::kStrided, Step::kStrided, Align::kElement> {
-  static constexpr Combine kCombine = How;
-  static constexpr bool kOverRows = What == Over::kRows;
-
+template <Combine How>
+struct Combiner {
   CB_DEVICE static float identity() {
     const float infinity = __uint_as_float(0x7f800000u);
     return How == Combine::kSum ? 0.f : How == Combine::kProduct ? 1.f : How == Combine::kMax ? -infinity : infinity;
@@ -27,6 +23,13 @@ struct Partials : InMemory<f32, Step::kStrided, Step::kStrided, Step::kStrided, 
     if constexpr (How == Combine::kProduct) return a * b;
     return How == Combine::kMax ? math::maximum(a, b) : math::minimum(a, b);
   }
+};
+
+// An output that holds partial results.
+template <Combine How, Over What>
+struct Partials : InMemory<f32, Step::kStrided, Step::kStrided, Step::kStrided, Align::kElement>, Combiner<How> {
+  static constexpr Combine kCombine = How;
+  static constexpr bool kOverRows = What == Over::kRows;
 };
 
 template <class Access>

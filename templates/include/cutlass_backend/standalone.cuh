@@ -116,13 +116,14 @@ double seconds_per_launch(const Kernel& kernel, const Call& call, const Data& da
   return milliseconds / 1e3 / kRepeats;
 }
 
-// `open()` returns something that has launch(Call, Data).
+// N must be a multiple of `head`. `open()` returns something that has launch(Call, Data).
 template <class Product, class Functor, class Open>
-int run(int argc, char** argv, Work defaults, Open open) {
+int run(int argc, char** argv, Work defaults, int head, Open open) {
   constexpr typename Functor::Inputs::Positions inputs;
   constexpr typename Functor::Outputs::Positions outputs;
   Call call{parse<Product>(argc, argv, defaults)};
   const Work& work = call.work;
+  if ((Product::kForm == Form::kSummed ? work.n : work.extents[0]) % head) require("N must be a whole number of heads");
   require(cudaDeviceGetAttribute(&call.sm_count, cudaDevAttrMultiProcessorCount, 0));
   Application<Functor> all[Product::kCopies];
   for (int copy = 0; copy < Product::kCopies; ++copy) make_tensors<Product>(work, copy, all, inputs, outputs);

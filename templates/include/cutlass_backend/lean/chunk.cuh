@@ -19,6 +19,7 @@ struct Strip {
 
   CB_DEVICE static constexpr int slab_of(int chunk) { return chunk % G::kSlabs; }
   CB_DEVICE static constexpr int column_of(int chunk) { return chunk / G::kSlabs * G::kChunkN; }
+  CB_DEVICE static constexpr int chunk_at(int slab, int column) { return column / G::kChunkN * G::kSlabs + slab; }
 
   CB_DEVICE Origin locate(int chunk) const {
     return {origin.part, origin.batch, origin.row + slab_of(chunk) * kSlabM, origin.column + column_of(chunk)};
@@ -37,13 +38,14 @@ template <class G, class T>
 using Fragment = Values<Wide<T>, G::kChunkValues>;
 
 // A chunk of T in shared memory. Rows are swizzled over their whole width, which avoids bank conflicts.
-template <class G, class T>
+// If `Every` is 2, it has only the even columns.
+template <class G, class T, int Every = 1>
 struct Staging {
-  static constexpr int kRowBytes = G::kChunkN * sizeof(T);
+  static constexpr int kColumns = G::kChunkN / Every, kRowBytes = kColumns * sizeof(T);
   static constexpr int kBytes = kChunkM * kRowBytes;
-  static_assert(kRowBytes >= 16 && kRowBytes <= 128);
+  static_assert(kRowBytes >= 16 && kRowBytes <= 128 && Every <= 2);
 
-  CB_ANYWHERE static constexpr Box box() { return {sizeof(T), kChunkM, G::kChunkN, false}; }
+  CB_ANYWHERE static constexpr Box box() { return {sizeof(T), kChunkM, kColumns, false}; }
 
   CB_DEVICE static Fragment<G, T> read(char* buffer, int lane) {
     Fragment<G, T> values;
@@ -70,7 +72,13 @@ struct Staging {
 #pragma unroll
     for (int block = 0; block < G::kChunkN / 16; ++block) {
       const Wide<T>* v = &values[8 * block];
-      if constexpr (kHalf<T>) {
+      if constexpr (Every == 2) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          char* even = address(buffer, pair_row(i, lane), pair_column(4 * block + i, lane) / 2);
+          *reinterpret_cast<T*>(even) = narrow<T>(v[2 * i]);
+        }
+      } else if constexpr (kHalf<T>) {
         cute::SM90_U32x4_STSM_N::copy(pack<T>(v[0], v[1]), pack<T>(v[2], v[3]), pack<T>(v[4], v[5]),
                                       pack<T>(v[6], v[7]), matrix_row(buffer, block, lane));
       } else if constexpr (kFp8<T>) {

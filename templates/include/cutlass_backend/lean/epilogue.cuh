@@ -2,21 +2,25 @@
 // compute, write to every output port. Point 4 in pipeline.cuh gives the protocol.
 #pragma once
 
+#include <cutlass_backend/lean/across.cuh>
 #include <cutlass_backend/lean/pipeline.cuh>
 #include <cutlass_backend/lean/ports.cuh>
 
 namespace cutlass_backend::lean {
 
 template <class G, class Functor, class = typename Functor::Inputs::Positions,
-          class = typename Functor::Outputs::Positions>
+          class = typename Functor::Outputs::Positions, class = typename Functor::Across::Positions>
 class Epilogue;
 
-template <class G, class Functor, int... I, int... O>
-class Epilogue<G, Functor, Indices<I...>, Indices<O...>> {
+template <class G, class Functor, int... I, int... O, int... X>
+class Epilogue<G, Functor, Indices<I...>, Indices<O...>, Indices<X...>> {
   template <int Index>
   using Input = InputPort<G, typename Functor::Inputs::template At<Index>, (G::kTmaInputs >> Index & 1)>;
   template <int Index>
   using Output = OutputPort<G, typename Functor::Outputs::template At<Index>, (G::kTmaOutputs >> Index & 1)>;
+  template <int Index>
+  using Across = typename Functor::Across::template At<Index>;
+  using Accumulators = typename G::Accumulators;
 
   static constexpr int kInputs = sizeof...(I), kOutputs = sizeof...(O);
   static constexpr int kCopies = G::kForm == Form::kSiblings ? G::kParts : 1;  // of each tensor
@@ -63,9 +67,10 @@ class Epilogue<G, Functor, Indices<I...>, Indices<O...>> {
 
   CB_DEVICE void prefetch(const Strip<G>& strip) const { (at<I>(inputs_).prefetch(input_slot<I>(strip), strip), ...); }
 
-  CB_DEVICE void run(const Strip<G>& strip, const typename G::Accumulators& acc) {
+  CB_DEVICE void run(const Strip<G>& strip, const Accumulators& acc) {
     Tuple<Output<O>...> outputs;
     (at<O>(outputs).begin(output_slot<O>(strip), strip), ...);
+    (at<X>(across_).prepare(Term<X>{*this, strip, acc}), ...);
 #pragma unroll
     for (int chunk = 0; chunk < G::kChunks; ++chunk) {
       if constexpr (kRequestBytes > 0) {
@@ -73,9 +78,7 @@ class Epilogue<G, Functor, Indices<I...>, Indices<O...>> {
         arrived_[buffer].wait(parities_ >> buffer & 1);
         parities_ ^= 1 << buffer;
       }
-      Tuple<Fragment<G, typename Output<O>::T>...> results;
-      compute(&acc[strip.slab_of(chunk)][strip.column_of(chunk) / 2], results,
-              at<I>(inputs_).read(input_slot<I>(strip), strip, chunk, input_buffer<I>(chunk))...);
+      const Results results = evaluate<Needs::kAll>(strip, acc, chunk);
 
       wait_for_output_buffer(chunk);
       (at<O>(outputs).write(output_slot<O>(strip), strip, chunk, output_buffer<O>(chunk), at<O>(results)), ...);
@@ -93,23 +96,64 @@ class Epilogue<G, Functor, Indices<I...>, Indices<O...>> {
   CB_DEVICE void finish() const { cute::tma_store_wait<0>(); }
 
  private:
-  template <class Results, class... Arguments>
-  CB_DEVICE static void compute(const typename G::Register* acc, Results& results, const Arguments&... arguments) {
+  // The outputs, and then the terms. The compiler drops the work for those that a caller does not read.
+  using Results = Tuple<Fragment<G, typename Output<O>::T>..., Fragment<G, Select<0, float, Across<X>>>...>;
+
+  template <int Index>
+  struct Term {
+    const Epilogue& epilogue;
+    const Strip<G>& strip;
+    const Accumulators& acc;
+
+    CB_DEVICE Fragment<G, float> operator()(int chunk) const {
+      return at<kOutputs + Index>(epilogue.template evaluate<Across<Index>::kNeeds>(strip, acc, chunk));
+    }
+  };
+
+  template <unsigned Needed>
+  CB_DEVICE Results evaluate(const Strip<G>& strip, const Accumulators& acc, int chunk) const {
+    return compute(&acc[strip.slab_of(chunk)][strip.column_of(chunk) / 2], read_input<I, Needed>(strip, chunk)...,
+                   read_across<X, Needed>(strip, acc, chunk)...);
+  }
+
+  template <int Index, unsigned Needed>
+  CB_DEVICE Fragment<G, typename Input<Index>::T> read_input(const Strip<G>& strip, int chunk) const {
+    if constexpr (Needs::input(Needed, Index)) {
+      return at<Index>(inputs_).read(input_slot<Index>(strip), strip, chunk, input_buffer<Index>(chunk));
+    } else {
+      return {};
+    }
+  }
+
+  template <int Index, unsigned Needed>
+  CB_DEVICE Fragment<G, typename Across<Index>::Value> read_across(const Strip<G>& strip, const Accumulators& acc,
+                                                                   int chunk) const {
+    if constexpr (Needs::across(Needed, Index)) {
+      return at<Index>(across_).read(chunk, Term<Index>{*this, strip, acc});
+    } else {
+      return {};
+    }
+  }
+
+  template <class... Arguments>
+  CB_DEVICE static Results compute(const typename G::Register* acc, const Arguments&... arguments) {
+    Results results;
 #pragma unroll
     for (int i = 0; i < G::kChunkValues; ++i) {
       if constexpr (G::kProducts == 2) {
         Functor::apply(acc[i], acc[G::kOutputN / 2 + i], arguments[i]..., at<O>(results)[i]...);
       } else {
-        Functor::apply(acc[i], arguments[i]..., at<O>(results)[i]...);
+        Functor::apply(acc[i], arguments[i]..., at<O>(results)[i]..., at<kOutputs + X>(results)[i]...);
       }
     }
+    return results;
   }
 
   CB_DEVICE void request(const Strip<G>& strip, int chunk) const {
     if (kRequestBytes == 0 || chunk >= G::kChunks) return;
     FullBarrier& barrier = arrived_[chunk % G::kInputDepth];
     barrier.arrive_and_expect_tx(kRequestBytes);
-    (at<I>(inputs_).request(input_slot<I>(strip), strip.locate(chunk), input_buffer<I>(chunk),
+    (at<I>(inputs_).request(input_slot<I>(strip), strip, chunk, input_buffer<I>(chunk),
                             reinterpret_cast<uint64_t*>(&barrier)),
      ...);
   }
@@ -149,6 +193,7 @@ class Epilogue<G, Functor, Indices<I...>, Indices<O...>> {
   const int warp_;
   unsigned parities_ = 0;
   Tuple<Input<I>...> inputs_;
+  Tuple<AcrossPort<G, Across<X>>...> across_;
 };
 
 }  // namespace cutlass_backend::lean

@@ -19,7 +19,7 @@ struct Port {
   // Near the end of the main loop, by all lanes.
   CB_DEVICE void prefetch(const Slot&, const Strip<G>&) const {}
   // By one lane: start moving a chunk into, or out of, its buffer.
-  CB_DEVICE void request(const Slot&, Origin, char*, uint64_t*) const {}
+  CB_DEVICE void request(const Slot&, const Strip<G>&, int, char*, uint64_t*) const {}
   CB_DEVICE void store(const Slot&, const Strip<G>&, int, char*) const {}
 };
 
@@ -29,22 +29,30 @@ struct Port {
 template <class G, class Access>
 struct TmaPort : Port<G> {
   using T = typename Access::Element;
-  static constexpr int kBufferBytes = Staging<G, T>::kBytes;
-  CB_ANYWHERE static constexpr Box box() { return Staging<G, T>::box(); }
+  using Buffer = Staging<G, T, Access::kEvery>;
+  static constexpr int kBufferBytes = Buffer::kBytes;
+  static_assert(Access::kPeriod % G::kChunkN == 0 && Access::kHeadColumns % G::kChunkN == 0);
+  static_assert(Access::kHeadRows % kChunkM == 0);
+  CB_ANYWHERE static constexpr Box box() { return Buffer::box(); }
 
-  CB_DEVICE void request(const Slot& map, Origin at, char* buffer, uint64_t* barrier) const {
-    constexpr auto kReadOnce = uint64_t(cute::TMA::CacheHintSm90::EVICT_FIRST);
-    cute::SM90_TMA_LOAD_3D::copy(&map, barrier, kReadOnce, buffer, at.column, at.row, at.batch);
+  CB_DEVICE void request(const Slot& map, const Strip<G>& strip, int chunk, char* buffer, uint64_t* barrier) const {
+    using Hint = cute::TMA::CacheHintSm90;
+    constexpr auto kHint = uint64_t(Access::kPeriod ? Hint::EVICT_NORMAL : Hint::EVICT_FIRST);
+    const Origin at = strip.locate(chunk);
+    const Spot spot = Access::spot(at.row, at.column, strip.n);
+    cute::SM90_TMA_LOAD_3D::copy(&map, barrier, kHint, buffer, spot.column, spot.row, at.batch);
   }
   CB_DEVICE Fragment<G, T> read(const Slot&, const Strip<G>& strip, int, char* buffer) const {
-    return Staging<G, T>::read(buffer, strip.lane);
+    return Buffer::read(buffer, strip.lane);
   }
   CB_DEVICE void write(const Slot&, const Strip<G>& strip, int, char* buffer, const Fragment<G, T>& values) const {
-    Staging<G, T>::write(buffer, strip.lane, values);
+    Buffer::write(buffer, strip.lane, values);
   }
   CB_DEVICE void store(const Slot& map, const Strip<G>& strip, int chunk, char* buffer) const {
     const Origin at = strip.locate(chunk);
-    cute::SM90_TMA_STORE_3D::copy(&map, buffer, at.column, at.row, at.batch);
+    if (Access::kHeadRows && (at.row >= strip.m || at.column >= strip.n)) return;  // TMA cannot see these edges
+    const Spot spot = Access::spot(at.row, at.column, strip.n);
+    cute::SM90_TMA_STORE_3D::copy(&map, buffer, spot.column, spot.row, at.batch);
   }
 };
 
@@ -59,7 +67,8 @@ struct RaggedPort : TmaPort<G, Access> {
   CB_DEVICE void store(const Slot& map, const Strip<G>& strip, int chunk, char* buffer) const {
     const Origin at = strip.locate(chunk);
     const int rows = min(strip.m - at.row, kChunkM);
-    if (rows > 0) cute::SM90_TMA_STORE_3D::copy(&map, buffer, at.column, kChunkM - rows, at.row + rows);
+    const int column = Access::spot(at.row, at.column, strip.n).column;
+    if (rows > 0) cute::SM90_TMA_STORE_3D::copy(&map, buffer, column, kChunkM - rows, at.row + rows);
   }
 };
 
@@ -216,8 +225,19 @@ struct DirectPort : Port<G> {
 #pragma unroll
     for (int i = 0; i < G::kChunkValues; ++i) {
       const int row = at.row + pair_row(i / 2, strip.lane), column = at.column + pair_column(i / 2, strip.lane) + i % 2;
-      if (row < strip.m && column < strip.n) *Access::address(slot.bound, at.batch, row, column) = narrow<T>(values[i]);
+      if (row < strip.m && column < strip.n && is_kept(strip, chunk, i)) {
+        const Spot spot = Access::spot(row, column, strip.n);
+        *Access::address(slot.bound, at.batch, spot.row, spot.column) = narrow<T>(values[i]);
+      }
     }
+  }
+
+ private:
+  // Of a thinned output. Only the test of the lane is left for run time.
+  CB_DEVICE static bool is_kept(const Strip<G>& strip, int chunk, int i) {
+    static_assert(G::kOutputN % Access::kEvery == 0 && (Access::kEvery <= 2 || Access::kEvery % 8 == 0));
+    const int in_first_lane = strip.column_of(chunk) + pair_column(i / 2, 0) + i % 2;
+    return in_first_lane % Access::kEvery == 0 && (Access::kEvery <= 2 || strip.lane % 4 == 0);
   }
 };
 

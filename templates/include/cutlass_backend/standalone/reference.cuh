@@ -1,6 +1,7 @@
 // Naive kernels that compute what the kernel under test should have stored, and count the differences.
 #pragma once
 
+#include <cutlass_backend/heads.cuh>
 #include <cutlass_backend/standalone/tensors.cuh>
 
 namespace cutlass_backend::standalone {
@@ -10,6 +11,7 @@ template <class Functor>
 struct Application {
   int batch, m, n, parts;
   Bound operands[kMaxPartTensors], inputs[Functor::Inputs::kSize + 1], outputs[Functor::Outputs::kSize];
+  void* products[2];                        // dense; only a gate has a second
   void* expected[Functor::Outputs::kSize];  // dense, and neither rounded nor reduced
 };
 
@@ -36,37 +38,109 @@ CB_DEVICE int row_of(const Bound* inputs, int row) {
   return row;
 }
 
-template <class Product, class Functor, int... P, int... I, int... O>
-CB_DEVICE void expect_one(const Application<Functor>& it, i64 index, Indices<P...>, Indices<I...>, Indices<O...>) {
-  using Inputs = typename Functor::Inputs;
-  const auto end_of = [&](int group) { return element_of<int>(it.operands[Product::kOffsetsSlot], group); };
-  const int column = index % it.n, row = index / it.n % it.m;
-  int batch = index / it.n / it.m;
-  while (Product::kRaggedRows && batch + 1 < Product::kGroups && end_of(batch) <= row) ++batch;
-  const bool is_routed = !Product::kRaggedRows || row < end_of(batch);
+template <class Product, class Functor>
+CB_DEVICE int end_of(const Application<Functor>& it, int group) {
+  return group < 0 ? 0 : element_of<int>(it.operands[Product::kOffsetsSlot], group);
+}
 
-  typename Product::Accumulator sums[sizeof...(P)] = {};
-  for (int part = 0; is_routed && part < it.parts; ++part) {
-    const Bound* slots = it.operands + part * Product::kSlots;
-    const Span terms =
-        Product::kRaggedK ? Span{batch ? end_of(batch - 1) : 0, end_of(batch)} : Span{0, slots[kA].view.columns};
-    for (int term = terms.start; term < terms.end; ++term) {
-      sums[part % sizeof...(P)] +=
-          element<Product, kA>(slots, batch, row, term) * element<Product, kB>(slots, batch, column, term);
-    }
-  }
-  Functor::apply(sums[P]...,
-                 Inputs::template At<I>::load(it.inputs[I], batch,
-                                              row_of<typename Inputs::template At<I>>(it.inputs, row), column)...,
-                 static_cast<Expected<typename Functor::Outputs::template At<O>>*>(it.expected[O])[index]...);
+// With ragged rows, the batch is the row's group.
+template <class Product, class Functor>
+CB_DEVICE int batch_of(const Application<Functor>& it, i64 index) {
+  int batch = index / it.n / it.m;
+  const int row = index / it.n % it.m;
+  while (Product::kRaggedRows && batch + 1 < Product::kGroups && end_of<Product>(it, batch) <= row) ++batch;
+  return batch;
 }
 
 template <class Product, class Functor>
-__global__ void expect(const __grid_constant__ Application<Functor> it) {
+__global__ void multiply(const __grid_constant__ Application<Functor> it) {
+  using Sum = typename Product::Accumulator;
   for_each_index(i64(it.batch) * it.m * it.n, [&](i64 index) {
-    expect_one<Product>(it, index, UpTo<Product::kAccumulators>{}, typename Functor::Inputs::Positions{},
-                        typename Functor::Outputs::Positions{});
+    const int column = index % it.n, row = index / it.n % it.m, batch = batch_of<Product>(it, index);
+    const bool is_routed = !Product::kRaggedRows || row < end_of<Product>(it, batch);
+    Sum sums[Product::kAccumulators] = {};
+    for (int part = 0; is_routed && part < it.parts; ++part) {
+      const Bound* slots = it.operands + part * Product::kSlots;
+      const Span terms = Product::kRaggedK ? Span{end_of<Product>(it, batch - 1), end_of<Product>(it, batch)}
+                                           : Span{0, slots[kA].view.columns};
+      for (int term = terms.start; term < terms.end; ++term) {
+        sums[part % Product::kAccumulators] +=
+            element<Product, kA>(slots, batch, row, term) * element<Product, kB>(slots, batch, column, term);
+      }
+    }
+    for (int i = 0; i < Product::kAccumulators; ++i) static_cast<Sum*>(it.products[i])[index] = sums[i];
   });
+}
+
+// Applies the functor to one element of the products at a time.
+template <class Product, class Functor, class = UpTo<Product::kAccumulators>,
+          class = typename Functor::Inputs::Positions, class = typename Functor::Outputs::Positions,
+          class = typename Functor::Across::Positions>
+struct Evaluator;
+
+template <class Product, class Functor, int... P, int... I, int... O, int... X>
+struct Evaluator<Product, Functor, Indices<P...>, Indices<I...>, Indices<O...>, Indices<X...>> {
+  using Inputs = typename Functor::Inputs;
+  using Outputs = typename Functor::Outputs;
+  using Results = Tuple<Expected<typename Outputs::template At<O>>...>;
+  using Terms = Values<float, sizeof...(X) + 1>;
+  const Application<Functor>& it;
+
+  __device__ void expect(i64 index) const {
+    Results results;
+    apply<Needs::kAll>(index, results);
+    ((static_cast<Expected<typename Outputs::template At<O>>*>(it.expected[O])[index] = at<O>(results)), ...);
+  }
+
+ private:
+  template <unsigned Needed>
+  __device__ Terms apply(i64 index, Results& results) const {
+    const int column = index % it.n, row = index / it.n % it.m, batch = batch_of<Product>(it, index);
+    Terms terms;
+    Functor::apply(static_cast<const typename Product::Accumulator*>(it.products[P])[index]...,
+                   Inputs::template At<I>::load(it.inputs[I], batch,
+                                                row_of<typename Inputs::template At<I>>(it.inputs, row), column)...,
+                   across_if_needed<X, Needed>(index)..., at<O>(results)..., terms[X]...);
+    return terms;
+  }
+
+  template <int Index>
+  __device__ float term(i64 index) const {
+    Results unused;
+    return apply<Functor::Across::template At<Index>::kNeeds>(index, unused)[Index];
+  }
+
+  template <int Index, unsigned Needed, class Node = typename Functor::Across::template At<Index>>
+  __device__ typename Node::Value across_if_needed(i64 index) const {
+    if constexpr (Needs::across(Needed, Index)) {
+      const int place = index % Node::kWidth;
+      return across<Index>(Node{}, index - place, place);
+    } else {
+      return {};
+    }
+  }
+
+  // `head` is the index of the head's first element, and `place` the column within the head.
+  template <int Index, int Width, int Shift, unsigned Needed>
+  __device__ float across(Roll<Width, Shift, Needed> roll, i64 head, int place) const {
+    return term<Index>(head + roll.source(place));
+  }
+  template <int Index, int Width, int Start, int Stop>
+  __device__ bool across(Within<Width, Start, Stop> within, i64, int place) const {
+    return within.holds(place);
+  }
+  template <int Index, int Width, Combine How, unsigned Needed>
+  __device__ float across(HeadReduction<Width, How, Needed> reduction, i64 head, int) const {
+    float total = reduction.identity();
+#pragma unroll 1
+    for (int place = 0; place < Width; ++place) total = reduction.combine(total, term<Index>(head + place));
+    return total;
+  }
+};
+
+template <class Product, class Functor>
+__global__ void expect(const __grid_constant__ Application<Functor> it) {
+  for_each_index(i64(it.batch) * it.m * it.n, [&](i64 index) { Evaluator<Product, Functor>{it}.expect(index); });
 }
 
 template <class T>
@@ -84,7 +158,8 @@ template <class Access, class Functor>
 __global__ void compare(const __grid_constant__ Application<Functor> it, int which, unsigned long long* wrong) {
   const Bound& output = it.outputs[which];
   const auto* expected = static_cast<const Expected<Access>*>(it.expected[which]);
-  const int m = it.m, n = it.n, rows = output.view.rows, columns = output.view.columns;
+  const int m = it.m, n = it.n, rows = ceil_div(m, kRowsPerElement<Access>);
+  const int columns = ceil_div(n, kColumnsPerElement<Access>);
   for_each_index(i64(it.batch) * rows * columns, [&](i64 index) {
     const int column = index % columns, row = index / columns % rows, batch = index / columns / rows;
     const int top = row * kRowsPerElement<Access>, left = column * kColumnsPerElement<Access>;
@@ -102,7 +177,8 @@ __global__ void compare(const __grid_constant__ Application<Functor> it, int whi
       }
       if constexpr (Access::kCombine == Combine::kM2) value = moments.m2(count);
     }
-    const auto got = *Access::address(output, batch, row_of<Access>(it.inputs, row), column);
+    const Spot spot = Access::kHeadRows ? Access::spot(row, left, n) : Spot{row_of<Access>(it.inputs, row), column};
+    const auto got = *Access::address(output, batch, spot.row, spot.column);
     if (differs(got, value, slack)) atomicAdd(wrong, 1);
   });
 }
@@ -114,11 +190,16 @@ unsigned long long count_wrong(Application<Functor> it, Indices<O...>) {
   unsigned long long wrong = 0, *counter = static_cast<unsigned long long*>(poisoned(sizeof(wrong)));
   require(cudaMemset(counter, 0, sizeof(wrong)));
   ((it.expected[O] = poisoned(sizeof(Expected<typename Outputs::template At<O>>) * it.batch * it.m * it.n)), ...);
+  for (int i = 0; i < Product::kAccumulators; ++i) {
+    it.products[i] = poisoned(sizeof(typename Product::Accumulator) * it.batch * it.m * it.n);
+  }
+  multiply<Product><<<kBlocks, kThreads>>>(it);
   expect<Product><<<kBlocks, kThreads>>>(it);
   ((compare<typename Outputs::template At<O>><<<kBlocks, kThreads>>>(it, O, counter)), ...);
   require(cudaGetLastError());
   require(cudaMemcpy(&wrong, counter, sizeof(wrong), cudaMemcpyDeviceToHost));
   for (void* memory : it.expected) require(cudaFree(memory));
+  for (void* memory : it.products) require(cudaFree(memory));
   return wrong;
 }
 

@@ -98,7 +98,10 @@ Bound make_input(int batch, int m, int n) {
   constexpr bool kReal = kSame<Wide<T>, float>;
   if constexpr (Access::kInMemory) {
     constexpr Levels kReals{64, -32, 1.f / 16}, kBits{2, 0, 1}, kIntegers{7, 1, 1};
-    return make_tensor<Access>(batch, m, n, kReal ? kReals : kSame<T, bool> ? kBits : kIntegers);
+    return make_tensor<Access>(batch, m, Access::kPeriod ? Access::kPeriod : n,
+                               kReal            ? kReals
+                               : kSame<T, bool> ? kBits
+                                                : kIntegers);
   } else {
     Bound scalar{};
     kReal ? void(scalar.datum.real = 1.5) : void(scalar.datum.integer = 1);
@@ -140,12 +143,16 @@ constexpr int kRowsPerElement = 1;
 template <Combine How>
 constexpr int kRowsPerElement<Partials<How, Over::kRows>> = kGroupRows;
 template <class Access>
-constexpr int kColumnsPerElement = 1;
+constexpr int kColumnsPerElement = Access::kEvery;
 template <Combine How>
 constexpr int kColumnsPerElement<Partials<How, Over::kColumns>> = kGroupColumns;
 
 template <class Access>
 Bound make_output(int batch, int m, int n) {
+  if constexpr (Access::kHeadRows > 0) {
+    if (m % Access::kHeadRows || batch > 1) require("this kernel needs M to be a multiple of its number of tokens");
+    return make_tensor<Access>(1, m * (n / Access::kEvery / Access::kHeadColumns), Access::kHeadColumns);
+  }
   return make_tensor<Access>(batch, ceil_div(m, kRowsPerElement<Access>), ceil_div(n, kColumnsPerElement<Access>));
 }
 

@@ -1,0 +1,37 @@
+"""The ops that combine the elements of a last dimension, which may be a head."""
+
+import torch
+from torch.fx import Node
+
+from cutlass_backend.inductor.aten.symbolic import named_arguments, value_of
+from cutlass_backend.ir.reduction import Combine
+
+aten = torch.ops.aten
+
+_COMBINES: dict[object, Combine] = {
+    aten.sum.dim_IntList: Combine.SUM,
+    aten.mean.dim: Combine.SUM,
+    aten.amax.default: Combine.MAX,
+    aten.amin.default: Combine.MIN,
+}
+
+
+def combine_of(node: Node) -> Combine | None:
+    """If the node reduces floats over their last dimension, and keeps their type."""
+    if node.target not in _COMBINES:
+        return None
+    source, dims = value_of(node.args[0]), named_arguments(node)["dim"]
+    is_alike = source.is_floating_point() and value_of(node).dtype is source.dtype
+    return _COMBINES[node.target] if is_alike and list(dims or ()) in ([-1], [source.dim() - 1]) else None
+
+
+def is_mean(node: Node) -> bool:
+    return node.target is aten.mean.dim
+
+
+def pieces_of(node: Node) -> list[Node]:
+    """What the node concatenates along the last dimension, or nothing."""
+    if node.target is not aten.cat.default or named_arguments(node)["dim"] not in (-1, value_of(node).dim() - 1):
+        return []
+    pieces: list[Node] = list(named_arguments(node)["tensors"])
+    return pieces if all(value_of(piece).dtype is value_of(node).dtype for piece in pieces) else []
