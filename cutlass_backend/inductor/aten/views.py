@@ -35,6 +35,11 @@ def _op(node: Node) -> object:
     return node.target
 
 
+def is_given(node: Node) -> bool:
+    """Whether its memory outlives a call: it is an input, or a constant, as a weight is under AOTInductor."""
+    return node.op in ("placeholder", "get_attr")
+
+
 def is_view(node: Node) -> bool:
     return isinstance(op := _op(node), OpOverload) and op.is_view
 

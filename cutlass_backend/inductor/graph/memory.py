@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from cutlass_backend.inductor.aten.symbolic import bytes_of, value_of
-from cutlass_backend.inductor.aten.views import readers
+from cutlass_backend.inductor.aten.views import is_given, readers
 
 _ALLOWANCE = 1.02
 
@@ -32,7 +32,7 @@ class MemoryProfile:
         self._stored, self._last_read = stored, dict[Node, int]()
         for node in reversed(nodes):
             self._last_read[node] = max(map(self._read_at, node.users), default=self._position[node])
-        inputs = [node for node in nodes if node.op == "placeholder"]
+        inputs = [node for node in nodes if is_given(node)]
         is_backward = any(node.name.startswith("tangents") for node in inputs)
         self._kept = {node for node in inputs if not is_backward or node.name.startswith(_OUTLIVE_THE_BACKWARD)}
 

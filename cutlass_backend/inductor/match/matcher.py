@@ -16,7 +16,7 @@ from torch.fx import Node
 from cutlass_backend.errors import UnsupportedError, log
 from cutlass_backend.inductor.aten import halves, heads, pointwise, rows
 from cutlass_backend.inductor.aten.symbolic import bytes_of, value_of
-from cutlass_backend.inductor.aten.views import base, is_view, readers
+from cutlass_backend.inductor.aten.views import base, is_given, is_view, readers
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.graph_info import GraphInfo
 from cutlass_backend.inductor.graph.index_map import IndexMap
@@ -218,7 +218,7 @@ class Matcher:
         costly: set[Node] = set()  # the nodes outside `whole` that need another full-size intermediate tensor
         for node in grown:
             full = [x for x in tensors_read(node) if x not in grown and self._producers.is_full(x)]
-            is_read = node not in whole.members and any(base(x).op != "placeholder" for x in full)
+            is_read = node not in whole.members and not all(is_given(base(x)) for x in full)
             if is_read or costly.intersection(node.all_input_nodes):
                 costly.add(node)
         found = []

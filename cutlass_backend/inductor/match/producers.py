@@ -7,7 +7,7 @@ from torch.fx import Node
 from cutlass_backend.inductor.aten import halves, pointwise, rows
 from cutlass_backend.inductor.aten.gemms import GEMM_OPS, operands, side_inputs
 from cutlass_backend.inductor.aten.symbolic import bytes_of, value_of
-from cutlass_backend.inductor.aten.views import RESHAPES, base, is_view
+from cutlass_backend.inductor.aten.views import RESHAPES, base, is_given, is_view
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.graph_info import GraphInfo
 from cutlass_backend.inductor.graph.region import Members, Rules
@@ -79,7 +79,7 @@ class Producers:
         keep: set[Node] = set()
         for node in reversed(list(roots)):
             ours = [user in members or user in keep for user in node.users]
-            cheap = all(x.op == "placeholder" for x in roots[node]) and sum(map(self.is_full, roots[node])) <= 1
+            cheap = all(map(is_given, roots[node])) and sum(map(self.is_full, roots[node])) <= 1
             cheap |= self.is_full(node) and not any(map(self.is_full, roots[node]))  # such as an outer product
             if all(ours) or (any(ours) and cheap):
                 keep.add(node)
