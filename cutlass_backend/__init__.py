@@ -15,7 +15,17 @@ if TYPE_CHECKING:
     from cutlass_backend.inductor.framework_pass import FrameworkPass
     from cutlass_backend.reporting import Report
 
-__all__ = ["CutlassBackendError", "__version__", "config", "disable", "enable", "inductor_pass", "report", "tune"]
+__all__ = [
+    "CutlassBackendError",
+    "__version__",
+    "aoti_configs",
+    "config",
+    "disable",
+    "enable",
+    "inductor_pass",
+    "report",
+    "tune",
+]
 
 
 def enable(*, every_mode: bool = False, **options: Any) -> None:
@@ -43,6 +53,16 @@ def inductor_pass(**options: Any) -> "FrameworkPass":
     from cutlass_backend.inductor.framework_pass import FrameworkPass
 
     return FrameworkPass(config.current(**options))
+
+
+def aoti_configs(**options: Any) -> dict[str, Any]:
+    """The `inductor_configs` with which `aoti_compile_and_package` puts our kernels into its package.
+
+    It takes the same options as `backend="cutlass"`, Inductor's own included.
+    """
+    from cutlass_backend.inductor import backend
+
+    return backend.inductor_settings(*backend.split_options(None, options))
 
 
 def report(clear: bool = False) -> "Report":

@@ -5,15 +5,7 @@ using namespace cutlass_backend;
 
 CB_EXPORT const char* cutlass_backend_open(const void* cubin, const char* name, int device, void** handle) {
   Launcher launcher{};
-  CB_TRY(open_context(device, &launcher.context));
-  const auto scope = ContextScope::primary(launcher.context);
-  CUmodule module;
-  CUdeviceptr manifest;
-  CB_TRY(CB_DRIVER(cuModuleLoadData)(&module, cubin));
-  CB_TRY(CB_DRIVER(cuModuleGetFunction)(&launcher.function, module, name));
-  CB_TRY(CB_DRIVER(cuModuleGetGlobal)(&manifest, nullptr, module, "cutlass_backend_manifest"));
-  CB_TRY(CB_DRIVER(cuMemcpyDtoH)(&launcher.manifest, manifest, sizeof(Manifest)));
-  CB_TRY(allow_shared_memory(launcher.function, launcher.manifest.shared_bytes));
+  CB_TRY(launcher.open(cubin, name, device));
   *handle = new Launcher(launcher);
   return nullptr;
 }

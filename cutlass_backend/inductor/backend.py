@@ -43,6 +43,11 @@ def split_options(mode: str | None, given: Mapping[str, Any]) -> tuple[options.O
     return parsed, theirs
 
 
+def inductor_settings(ours: options.Options, theirs: Mapping[str, Any]) -> dict[str, Any]:
+    """Inductor's settings, with our pass after the user's own."""
+    return {**theirs, HOOK: FusionPass(ours, users_passes(theirs.get(HOOK, getattr(inductor_config, HOOK))))}
+
+
 def backend(
     module: GraphModule,
     example_inputs: Sequence[Any],
@@ -52,8 +57,7 @@ def backend(
 ) -> Any:
     ours, theirs = split_options(mode, options or {})
     start_helpers(ours, example_inputs)
-    theirs[HOOK] = FusionPass(ours, users_passes(theirs.get(HOOK, getattr(inductor_config, HOOK))))
-    return compiler.compile_fx(module, example_inputs, config_patches=theirs)
+    return compiler.compile_fx(module, example_inputs, config_patches=inductor_settings(ours, theirs))
 
 
 backend.reset = reset_cudagraph_trees  # type: ignore[attr-defined]  # torch._dynamo.reset() calls it

@@ -75,10 +75,25 @@ def fake_mode_of(fake: Tensor) -> Any:
     return fake.fake_mode  # type: ignore[attr-defined]
 
 
+def is_packaging() -> bool:
+    """Whether AOTInductor is compiling the graph to C++, which cannot call Python."""
+    return bool(V.aot_compilation and inductor_config.cpp_wrapper)
+
+
+# Inductor changes these for a C++ wrapper. They would slow down, or break, a graph that is compiled inside that one.
+_FOR_PYTHON = {"triton.autotune_at_compile_time": None, "triton.store_cubin": False, "aot_inductor.output_path": ""}
+
+
 @contextlib.contextmanager
 def real_tensors() -> Iterator[None]:
     """Leaves the compilation that is under way, so that real tensors can be made and other graphs compiled."""
-    with unset_fake_temporarily(), tracing(None), torch.autocast("cuda", enabled=False):
+    with (
+        unset_fake_temporarily(),
+        tracing(None),
+        torch.autocast("cuda", enabled=False),
+        V.set_aot_compilation(False),
+        inductor_config.patch(_FOR_PYTHON if inductor_config.cpp_wrapper else {}),
+    ):
         yield
 
 

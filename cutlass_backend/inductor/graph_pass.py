@@ -19,12 +19,14 @@ from cutlass_backend.inductor.compat import (
     InferenceAwarePass,
     first_called_with,
     inductor_config,
+    is_packaging,
     judge_cached_graphs,
     real_tensors,
 )
 from cutlass_backend.inductor.entries import describe
 from cutlass_backend.inductor.graph.region import Rules
 from cutlass_backend.inductor.lower.rewrite import Rewriter
+from cutlass_backend.inductor.native import admission
 from cutlass_backend.inductor.plan import alternatives
 from cutlass_backend.inductor.plan.first_calls import FirstCalls
 from cutlass_backend.inductor.plan.gemm_plan import GemmPlan
@@ -147,6 +149,8 @@ class FusionPass(GraphPass):
     def __call__(self, graph: Graph, is_inference: bool = False) -> None:
         run_passes(self.previous, graph, is_inference)
         options = options_in_effect(self.options)
+        if is_packaging():
+            options = admission.contenders_for_a_package(options)
         cache = self._open_cache()
 
         def are_decided() -> list[bool]:
@@ -160,6 +164,8 @@ class FusionPass(GraphPass):
             with first_called_with(values):
                 plans = self.plan(graph, options)
                 decided = dict(zip(plans, self.decide(plans, options), strict=True))
+                if is_packaging():
+                    decided = {plan: admission.for_a_package(plan, each, options) for plan, each in decided.items()}
                 kept = alternatives.keep_best(decided)
                 entries = [describe(plan, decision) for plan, decision in kept.items()]
                 _rewrite(graph, kept, entries, options)

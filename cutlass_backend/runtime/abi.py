@@ -9,12 +9,21 @@ from cutlass_backend.ir.product import MAX_PARTS
 from cutlass_backend.kernels.spec import TileOrder
 
 
-def pack_call(geometry: Geometry, order: TileOrder, sm_count: int) -> bytes:
+def call_fields(geometry: Geometry, order: TileOrder, sm_count: int) -> list[tuple[str, int]]:
+    """The numbers of a Call in their order, each after its type's code for `struct`."""
     sizes, views = geometry.whole or geometry.sizes, geometry.views
     extents = (*geometry.extents, *[0] * (MAX_PARTS - len(geometry.extents)))
     work = (sizes.batch, sizes.m, sizes.n, sizes.k, order.swizzle, order.along_n, order.splits, *extents)
-    packed = (struct.pack("9q2i", *view.batch, *view.row, *view.column, view.rows, view.columns) for view in views)
-    return struct.pack("12i", *work, sm_count, len(views)) + b"".join(packed)
+    fields = [("i", number) for number in (*work, sm_count, len(views))]
+    for view in views:
+        fields += [("q", number) for number in (*view.batch, *view.row, *view.column)]
+        fields += [("i", view.rows), ("i", view.columns)]
+    return fields
+
+
+def pack_call(geometry: Geometry, order: TileOrder, sm_count: int) -> bytes:
+    codes, numbers = zip(*call_fields(geometry, order, sm_count), strict=True)
+    return struct.pack("".join(codes), *numbers)
 
 
 def data_struct(fusion: Fusion) -> struct.Struct:

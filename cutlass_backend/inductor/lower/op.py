@@ -2,6 +2,7 @@
 
 import functools
 import typing
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from cutlass_backend import serial
 from cutlass_backend.inductor.aten.symbolic import bytes_of, expression, shape_of, strides_of, value_of
 from cutlass_backend.inductor.aten.views import base, is_view
 from cutlass_backend.inductor.compat import OpOverload, V, ir, is_contiguous_or_false, lowering
+from cutlass_backend.inductor.native import admission
+from cutlass_backend.inductor.native.source import Function
 from cutlass_backend.ir.fusion import Fusion, Half, Output
 from cutlass_backend.runtime import dispatch
 from cutlass_backend.runtime.program import decode
@@ -26,6 +29,9 @@ _library.define(f"gemm{_ARGUMENTS} -> Tensor")
 _library.define(f"gemm_multi{_ARGUMENTS} -> Tensor[]")
 
 _shared = functools.cache(dispatch.load)
+
+# The blocks of our C++ that each wrapper has been given.
+_written = weakref.WeakKeyDictionary[Any, set[str]]()
 
 
 def _allocated(fusion: Fusion) -> list[Output]:
@@ -62,7 +68,7 @@ def _run(tensors: list[Tensor], numbers: list[Any], number_slots: list[int], pro
 
 
 class _Launch(ir.ExternKernelOut):
-    """One line of the Python wrapper. Inductor allocates all outputs, and sees all but the first as mutated."""
+    """One line of the wrapper. Inductor allocates all outputs, and sees all but the first as mutated."""
 
     def __init__(
         self,
@@ -72,9 +78,11 @@ class _Launch(ir.ExternKernelOut):
         numbers: list[Any],
         slots: list[int],
         program: str,
+        native: Function | None,
     ) -> None:
         super().__init__(layout, [*tensors, *extra], constant_args=numbers, python_kernel_name="cutlass_backend")
         self._slots, self._program, self._tensor_count = slots, program, len(tensors)
+        self._native = native
         self.mutation_outputs = [ir.MutationOutput(ir.NoneLayout(device=layout.device), out, self) for out in extra]
 
     def codegen(self, wrapper: Any) -> None:
@@ -82,6 +90,26 @@ class _Launch(ir.ExternKernelOut):
         if self.get_name() in V.graph.removed_buffers:
             V.graph.removed_buffers.remove(self.get_name())
             wrapper.codegen_allocation(self)
+        references = [x.codegen_reference() for x in self.inputs]  # type: ignore[union-attr]
+        numbers = [wrapper.val_to_arg_str(number) for number in self.constant_args]
+        inputs = _merge(references[: self._tensor_count], numbers, self._slots)
+        buffers = [self.codegen_reference(), *references[self._tensor_count :]]
+        self.codegen_comment(wrapper)
+        # To tune its own kernels, Inductor may write and run a Python wrapper before the C++ one.
+        call = self._call_in_cpp if V.graph.cpp_wrapper else self._call_in_python
+        wrapper.writeline(call(wrapper, inputs, buffers))
+
+    def _call_in_cpp(self, wrapper: Any, inputs: list[str], buffers: list[str]) -> str:
+        assert self._native
+        written = _written.setdefault(wrapper, set())
+        for block in self._native.blocks:
+            if block not in written:
+                written.add(block)
+                wrapper.header.splice(block)
+        sizes = map(wrapper.codegen_sizevar, self._native.sizes)
+        return f"{self._native.name}({', '.join([*inputs, *buffers, *sizes])});"
+
+    def _call_in_python(self, wrapper: Any, inputs: list[str], buffers: list[str]) -> str:
         layouts = [(x.get_device(), *x.get_size(), *x.get_stride()) for x in [*self.inputs, self]]  # type: ignore[union-attr]
         fixed = not any(getattr(size, "free_symbols", None) for layout in layouts for size in layout)
         name = "cutlass_backend_" + serial.digest(self._program, str(layouts))[:12]
@@ -90,22 +118,19 @@ class _Launch(ir.ExternKernelOut):
             root = root.parent_wrapper
         root.add_import_once(f"from {dispatch.__name__} import load as cutlass_backend_load")
         root.add_import_once(f"{name} = cutlass_backend_load({self._program!r}, fixed={fixed})")
-
-        references = [x.codegen_reference() for x in self.inputs]  # type: ignore[union-attr]
-        numbers = [wrapper.val_to_arg_str(number) for number in self.constant_args]
-        inputs = _merge(references[: self._tensor_count], numbers, self._slots)
-        buffers = [self.codegen_reference(), *references[self._tensor_count :]]
         outputs = [
             f"*{buffer}.tensor_split(2, -1)" if output.half else buffer
             for buffer, output in zip(buffers, _allocated(decode(self._program).fusion), strict=True)
         ]
-        self.codegen_comment(wrapper)
-        wrapper.writeline(f"{name}({', '.join([*inputs, *outputs])})")
+        return f"{name}({', '.join([*inputs, *outputs])})"
 
 
 def _lower(tensors: list[Any], numbers: list[Any], number_slots: list[int], program: str) -> Any:
-    node = V.graph.current_node
-    if V.graph.cpp_wrapper or V.graph.fx_wrapper:
+    node, native = V.graph.current_node, None
+    if V.graph.cpp_wrapper:
+        values = _merge(*node.meta["eager_input_vals"][0][:3])
+        native = admission.native_call(decode(program), values, is_packaged=V.graph.aot_mode)
+    if (V.graph.cpp_wrapper and not native) or V.graph.fx_wrapper:
         return lowering.fallback_handler(node.target, add_to_fallback_set=False)(
             tensors, numbers, number_slots, program
         )
@@ -118,6 +143,7 @@ def _lower(tensors: list[Any], numbers: list[Any], number_slots: list[int], prog
         numbers,
         number_slots,
         program,
+        native,
     )
     return _result([ir.TensorBox.create(launch), *extra])
 

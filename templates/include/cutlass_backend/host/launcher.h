@@ -18,6 +18,18 @@ struct Launcher {
     unsigned blocks;
   };
 
+  const char* open(const void* cubin, const char* name, int device) {
+    CB_TRY(open_context(device, &context));
+    const auto scope = ContextScope::primary(context);
+    CUmodule module;
+    CUdeviceptr exported;
+    CB_TRY(CB_DRIVER(cuModuleLoadData)(&module, cubin));
+    CB_TRY(CB_DRIVER(cuModuleGetFunction)(&function, module, name));
+    CB_TRY(CB_DRIVER(cuModuleGetGlobal)(&exported, nullptr, module, "cutlass_backend_manifest"));
+    CB_TRY(CB_DRIVER(cuMemcpyDtoH)(&manifest, exported, sizeof(Manifest)));
+    return allow_shared_memory(function, manifest.shared_bytes);
+  }
+
   long long workspace_bytes(const Call& call) const { return Divider(manifest, call).workspace_bytes(); }
 
   const char* launch(const Call& call, const Data& data) const {
