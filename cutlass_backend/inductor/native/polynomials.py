@@ -16,6 +16,20 @@ def _is_arithmetic(size: sympy.Expr) -> bool:
     return (size.is_Add or size.is_Mul) and all(term.is_Integer or not term.is_Number for term in size.args)
 
 
+def without_bounds(stride: Any) -> sympy.Expr:
+    """Drops each `Min` and `Max` that matters only for a size of 0. Export writes a stride of 64 as `Min(64, 64*s)`."""
+
+    def settled(bound: sympy.Expr) -> sympy.Expr:
+        sign = 1 if type(bound).__name__ == "Max" else -1
+        from_one = {symbol: 1 + sympy.Dummy(nonnegative=True) for symbol in bound.free_symbols}
+        for term in bound.args:
+            if all(sympy.expand((sign * (term - other)).xreplace(from_one)).is_nonnegative for other in bound.args):
+                return term
+        return bound
+
+    return sympy.sympify(stride).replace(lambda term: type(term).__name__ in ("Min", "Max"), settled)
+
+
 def polynomial(size: Any, variables: dict[sympy.Expr, sympy.Symbol]) -> sympy.Expr:
     """Each symbol, and each term such as `s // 2`, becomes a variable. New ones are added to `variables`."""
     size = sympy.sympify(size)

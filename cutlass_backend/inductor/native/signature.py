@@ -13,7 +13,15 @@ from torch import Tensor
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor.aten.symbolic import SYMBOLIC, expression, layout_at
 from cutlass_backend.inductor.compat import traced_values
-from cutlass_backend.inductor.native.polynomials import Point, Traced, formula_of, grid, polynomial, value_at
+from cutlass_backend.inductor.native.polynomials import (
+    Point,
+    Traced,
+    formula_of,
+    grid,
+    polynomial,
+    value_at,
+    without_bounds,
+)
 from cutlass_backend.ir.fusion import Fusion, Layout, Workload
 from cutlass_backend.ir.problem import Geometry, Problem, classify, geometry_of
 from cutlass_backend.kernels.spec import TileOrder
@@ -41,8 +49,8 @@ class Signature:
         variables: dict[sympy.Expr, sympy.Symbol] = {}
         example: dict[sympy.Symbol, int] = {}
 
-        def formula(size: Any) -> sympy.Expr:
-            result = polynomial(expression(size), variables)
+        def formula(size: Any, is_stride: bool = False) -> sympy.Expr:
+            result = polynomial(without_bounds(expression(size)) if is_stride else expression(size), variables)
             if isinstance(size, SYMBOLIC):
                 for meaning, name in list(variables.items())[len(example) :]:
                     example[name] = max(int(meaning.xreplace(traced_values(size))), 2)
@@ -51,8 +59,8 @@ class Signature:
         def layout(value: Any) -> Layout:
             if not isinstance(value, Tensor):
                 return Layout()
-            aligned = layout_at(value).aligned
-            return Layout(tuple(map(formula, value.shape)), tuple(map(formula, value.stride())), aligned)
+            shape, strides = tuple(map(formula, value.shape)), tuple(formula(x, True) for x in value.stride())
+            return Layout(shape, strides, layout_at(value).aligned)
 
         layouts = tuple(map(layout, values))
         return Signature(fusion, layouts, tuple(example.items()), tuple(variables))
@@ -101,8 +109,11 @@ def problems(signature: Signature) -> frozenset[Problem]:
     """A kernel that covers these can run the call at every size. Raises UnsupportedError if the formulas fail."""
     formulas, found = [*map(formula_of, _numbers(signature.geometry))], set()
     for point in signature.points():
-        geometry = geometry_of(signature.at(point))
+        try:
+            geometry = geometry_of(signature.at(point))
+            found.add(classify(signature.fusion, geometry))
+        except UnsupportedError as error:
+            raise UnsupportedError(f"at some values of its dynamic sizes, {error}") from error
         if _numbers(geometry) != [value_at(formula, point) for formula in formulas]:
             raise UnsupportedError("no one formula gives its strides at all of its dynamic sizes")
-        found.add(classify(signature.fusion, geometry))
     return frozenset(found)

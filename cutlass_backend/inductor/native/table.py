@@ -43,7 +43,7 @@ def _check(program: Program, signature: Signature) -> None:
         if not choice.binary or not can_embed(choice.binary.spec.family):
             raise UnsupportedError(f"its winner, {choice.winner}, needs a library of its own")
         if not all(covers(choice.binary.spec.problem, problem) for problem in problems(signature)):
-            raise UnsupportedError("its kernel needs aligned rows, which some of its dynamic sizes do not give")
+            raise UnsupportedError("its kernel needs alignment or strides that some of its dynamic sizes do not give")
 
 
 def _sizes_to_ask(program: Program, signature: Signature) -> list[Sizes]:
