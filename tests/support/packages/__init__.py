@@ -99,7 +99,7 @@ class Result:
     blocks: list[int]
 
 
-def serve(package, calls, folder):
+def run(package, calls, folder):
     """A Result for each call's arguments, from a process that has only torch and the emulated driver."""
     torch.save(calls, folder / "calls.pt")
     command = [sys.executable, "-I", _HERE / "serve.py", driver(), package, folder / "calls.pt", folder / "results.pt"]
