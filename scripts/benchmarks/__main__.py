@@ -10,7 +10,10 @@ from pathlib import Path
 import harness
 import torch
 
-SUITES = ("gemms", "models", "real", "experts", "power", "startup", "host", "dynamic", "threshold", "shortlist")
+SUITES = (
+    *("gemms", "models", "real", "experts", "power", "startup", "host", "dynamic", "threshold", "shortlist"),
+    "packages",
+)
 CONTENDERS = (*harness.COMPILERS, "eager", "aot_eager", "cublaslt")
 _TOO_LONG_TO_PRINT = ("gemms", "profile")
 

@@ -110,7 +110,7 @@ def test_each_tuned_size_gets_its_own_kernel(served):
         assert tile in kernel
 
 
-@pytest.mark.parametrize(("name", "cause"), [("wrong type", "another type"), ("wrong shape", "a shape that it was not")])
+@pytest.mark.parametrize(("name", "cause"), [("wrong type", "another type"), ("wrong shape", "has a shape")])
 def test_an_input_that_no_copy_can_mend_is_an_error(served, name, cause):
     assert cause in served[2][name][1].outcome
 

@@ -31,7 +31,7 @@ def call(*command):
     return done
 
 
-@pytest.mark.parametrize("name", ["finetune", "generate", "mixture_of_experts", "quantised", "standalone_kernel"])
+@pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.py")))
 def test_an_example_runs_on_our_kernels(name):
     Path("example.py").write_text((EXAMPLES / f"{name}.py").read_text())
     done = call(*COMMAND, "explain", "--json", "example.py")

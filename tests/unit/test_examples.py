@@ -9,11 +9,12 @@ from unittest import mock
 import pytest
 import torch
 from torch._inductor import compile_fx as compiler
+from torch._inductor.codecache import AotCodeCompiler
 
 from cutlass_backend import config
 from cutlass_backend.inductor.single import plan_whole
 from cutlass_backend.inductor.trace import trace
-from tests.support import cpu
+from tests.support import cpu, packages
 from tests.support.cases import r
 from tests.support.takeover import take_every_gemm
 
@@ -42,6 +43,15 @@ def run(monkeypatch, tmp_path):
         return variables, [[plan.layouts[0].fusion for plan in plans if plan.task] for plans in graphs if plans]
 
     return call
+
+
+def test_aoti_package(monkeypatch):
+    """It stops where Inductor would compile the package. tests/compile/test_packages.py goes on from there."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with config.patch(min_gemm_size=0), packages.tuner(packages.unbuilt), pytest.raises(packages.Generated) as source:
+        monkeypatch.setattr(AotCodeCompiler, "compile", packages.stop_compiling)
+        runpy.run_path(str(EXAMPLES / "aoti_package.py"), run_name="__main__")
+    assert source.value.args[0].count("invocation.launch(") == 2
 
 
 def test_finetune(run):

@@ -3,7 +3,6 @@
 import math
 import random
 from dataclasses import replace
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -21,12 +20,13 @@ from cutlass_backend.inductor import graph_pass
 from cutlass_backend.inductor.compat import real_tensors
 from cutlass_backend.inductor.native import admission, polynomials, table
 from cutlass_backend.inductor.native.signature import problems
-from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.problem import Sizes
 from cutlass_backend.kernels.spec import TileOrder
 from cutlass_backend.runtime.cublaslt import Algorithm
 from cutlass_backend.runtime.program import Choice
-from tests.support import packages
+from tests.support import cpu, packages
+from tests.support.packages import Generated, stop_compiling
+from tests.support.packages.models import Layer
 
 ROWS = ({0: Dim("rows")}, {})
 
@@ -39,21 +39,13 @@ def layer(x, w):
     return F.linear(x, w).relu()
 
 
-class Generated(BaseException):
-    """It stops Inductor before it compiles the wrapper, and holds the source."""
-
-
 def wrapper(function=layer, shapes=((40, 64), (32, 64)), dynamic=None, choose=packages.unbuilt, settings=None, **given):
     """The body of the package's entry point, and the reasons why GEMMs stayed with Inductor."""
-
-    def stop(graph, code, *_, **__):
-        raise Generated(code)
-
     arguments = tuple(r(*shape) if isinstance(shape, tuple) else shape for shape in shapes)
     program = torch.export.export(packages.Function(function), arguments, dynamic_shapes=dynamic and (dynamic,))
     if settings is None:
         settings = cutlass_backend.aoti_configs(**{"min_gemm_size": 0} | given)
-    with packages.tuner(choose), mock.patch.object(codecache.AotCodeCompiler, "compile", stop):
+    with packages.tuner(choose), mock.patch.object(codecache.AotCodeCompiler, "compile", stop_compiling):
         try:
             torch._inductor.aot_compile(program.module(), arguments, options=settings)
         except Generated as generated:
@@ -69,6 +61,24 @@ def calls(body):
 def test_identical_layers_share_one_function():
     body, reasons = wrapper(lambda x, w, v: layer(layer(x, w), v), [(40, 64), (64, 64), (64, 64)])
     assert (len(calls(body)), len(set(calls(body))), reasons) == (2, 1, [])
+
+
+def test_a_package_fuses_what_torch_compile_does():
+    """In an exported graph the weights are constants, and not inputs."""
+    model, x, found = Layer(64).bfloat16(), r(3, 8, 64), []
+    compiled, fusion_pass = cpu.compiled(model, codegen=False, contenders="lean")
+    torch._dynamo.mark_dynamic(x, 0)
+    with torch.no_grad():
+        compiled(x)
+    cutlass_backend.report(clear=True)
+
+    def choose(workload, options):
+        found.append(workload.fusion)
+        return packages.unbuilt(workload, options)
+
+    body, reasons = wrapper(model, [r(3, 8, 64)], ({0: Dim("batch")},), choose, contenders="lean")
+    assert (len(calls(body)), reasons) == (len(fusion_pass.fusions), [])
+    assert set(found) >= set(fusion_pass.fusions)
 
 
 @pytest.mark.parametrize("every_mode", [False, True])
@@ -181,11 +191,6 @@ def test_cpp_wrapper_calls_cpp_unless_a_size_could_go_to_cublas(choose, is_nativ
         is_native,
         not is_native,
     )
-
-
-def test_torch_has_a_c_function_for_each_type_that_we_check():
-    header = (Path(torch.__file__).parent / "include/torch/csrc/inductor/aoti_torch/c/shim.h").read_text()
-    assert [x for x in DType if f"aoti_torch_dtype_{str(x.native).removeprefix('torch.')}(" not in header] == []
 
 
 def test_only_bounds_that_never_bind_are_dropped():

@@ -6,8 +6,11 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from cutlass_backend import serial
 from cutlass_backend.codegen.render import flatten, render_template
+from cutlass_backend.compat import unset_fake_temporarily
 from cutlass_backend.errors import LaunchError
 from cutlass_backend.inductor.native.polynomials import cpp, formula_of
 from cutlass_backend.inductor.native.signature import Signature
@@ -76,13 +79,20 @@ def _field(code: str, number: int) -> str:
     return f"checked_size({_number(number)})" if code == "i" and formula_of(number).free_symbols else _number(number)
 
 
+def _type_code(dtype: torch.dtype) -> int:
+    """Its number in C++, which stored models rely on too. The C interface lacks names for the newest types."""
+    with unset_fake_temporarily():
+        code: int = torch.ops.prim.dtype(torch.empty(0, dtype=dtype, device="cpu"))
+    return code
+
+
 def _inputs(fusion: Fusion, layouts: tuple[Layout, ...]) -> list[dict[str, Any]]:
     named = Arguments((fusion.product.dtypes,) * fusion.product.parts, tuple(read.dtype for read in fusion.inputs))
     by_value = [False] * fusion.product.tensor_count + [read.by_value for read in fusion.inputs]
     return [
         {
             "number_type": ("double" if dtype.is_float else "long long") if is_number else None,
-            "dtype": str(dtype.native).removeprefix("torch."),
+            "dtype": _type_code(dtype.native),
             "shape": [*map(_number, layout.shape)],
             "strides": [*map(_number, layout.strides)],
             "aligned": layout.aligned,

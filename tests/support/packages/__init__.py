@@ -76,6 +76,15 @@ def tuner(choose=emulated):
         yield seen
 
 
+class Generated(BaseException):
+    """It stops Inductor before it compiles a wrapper, and holds the source."""
+
+
+def stop_compiling(graph, source, *_, **__):
+    """In place of `AotCodeCompiler.compile`."""
+    raise Generated(source)
+
+
 class Function(torch.nn.Module):
     def __init__(self, function):
         super().__init__()
@@ -109,3 +118,12 @@ def run(package, calls, folder):
         Result(outcome, [x[0] for x in launches], {int(x[1]) for x in launches}, [int(x[2]) for x in launches])
         for outcome, launches in torch.load(folder / "results.pt")
     ]
+
+
+def build_cpp_example(folder, libraries):
+    """examples/aoti_run.cpp, built as docs/deployment.md says."""
+    root, program = Path(torch.__file__).parent, folder / "aoti_run"
+    flags = ["-std=c++20", f"-I{root}/include", f"-L{root}/lib", f"-Wl,-rpath,{root}/lib,--no-as-needed"]
+    source = _HERE.parents[2] / "examples/aoti_run.cpp"
+    subprocess.run(["g++", source, "-o", program, *flags, *(f"-l{name}" for name in libraries)], check=True)
+    return program

@@ -11,7 +11,6 @@ import sys
 import tempfile
 
 import torch
-import torch._inductor.codecache
 
 STREAM = 0x5EED
 
