@@ -14,9 +14,11 @@ from cutlass_backend.ir.problem import Access, Problem
 def _access(access: Access, inputs: Sequence[Access]) -> str:
     if access.by_value:
         return f"ByValue<{access.dtype.value}>"
+    if access.draws:
+        return "Uniform"
     if reduction := access.reduction:
         over = "Rows" if reduction.over_rows else "Columns"
-        return f"Partials<Combine::k{reduction.combine.name.title()}, Over::k{over}>"
+        return f"Partials<Combine::k{reduction.combine.name.title().replace('_', '')}, Over::k{over}>"
     steps = ", ".join(f"Step::{step.value}" for step in (access.batch, access.row, access.column))
     plain = f"InMemory<{access.dtype.value}, {steps}, Align::{access.align.value}>"
     if access.period:

@@ -31,6 +31,7 @@ class Input:
     by_value: bool = False  # a number or a 0-d CPU tensor
     row_index: int | None = None  # for a gathered matrix: the input that says which of its rows each row reads
     period: int | None = None  # if it has only this many columns, which repeat
+    draws: bool = False  # it is a seed. The epilogue reads philox.py's numbers for it, in the product's order
 
     @property
     def is_full(self) -> bool:
@@ -115,6 +116,10 @@ class Fusion:
     def has_heads(self) -> bool:
         """Whether it reads across columns, or writes an output whose columns are not the product's."""
         return bool(heads.nodes_in(self.epilogue)) or any(out.every > 1 or out.by_head for out in self.outputs)
+
+    @property
+    def draws(self) -> bool:
+        return any(read.draws for read in self.inputs)
 
     @property
     def is_direct(self) -> bool:

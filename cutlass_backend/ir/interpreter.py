@@ -1,6 +1,7 @@
 """What a fusion means, in eager PyTorch. It is the oracle for kernels and for the matcher."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutlass_backend.ir import heads, indexing
+from cutlass_backend.ir import heads, indexing, philox
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.fusion import Fusion, Input, Output
 from cutlass_backend.ir.operands import Arguments, Operand, Part
@@ -22,6 +23,8 @@ def spread(read: Input, value: Any, shape: Sequence[int], device: torch.device) 
     if read.by_value:
         number = value.item() if isinstance(value, Tensor) else value
         return torch.full((1, 1, 1), number, dtype=read.dtype.native, device=device)
+    if read.draws:
+        return philox.uniform(value, math.prod(shape)).view(*shape)
     if read.period:
         *rows, n = shape
         return spread(replace(read, period=None), value, (*rows, read.period), device).repeat(1, 1, n // read.period)

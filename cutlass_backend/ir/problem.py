@@ -65,6 +65,7 @@ class Access:
     period: int | None = None
     every: int = 1
     by_head: ByHead | None = None
+    draws: bool = False
 
     @property
     def suits_tma(self) -> bool:
@@ -239,6 +240,8 @@ def _operand_views(part: Part[Layout]) -> Part[View]:
 
 
 def _input_view(read: Input, layout: Layout, sizes: Sizes) -> View:
+    if read.draws:
+        return View(Axis(sizes.m * sizes.n), Axis(sizes.n), Axis(1), False, sizes.m, sizes.n)
     rows = sizes.m if read.row_index is None else layout.shape[0]
     columns = read.period or sizes.n
     sides = zip(read.axes, (sizes.batch, rows, columns), strict=True)
@@ -303,6 +306,8 @@ def _alignment(view: View, dtype: DType) -> Align:
 def _input(read: Input, view: View) -> Access:
     if read.by_value:
         return Access(read.dtype, by_value=True)
+    if read.draws:
+        return Access(DType.F32, Step.STRIDED, Step.STRIDED, Step.STRIDED, draws=True)
     batch, row = _step(view.batch), _step(view.row)
     if batch is Step.UNIT or (batch is Step.NONE and row is Step.STRIDED):  # one kernel for mm and bmm
         batch = Step.STRIDED

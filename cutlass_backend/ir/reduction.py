@@ -17,19 +17,23 @@ GROUP_ROWS, GROUP_COLUMNS = 16, 64  # as in reduction.cuh
 
 
 class Combine(enum.Enum):
-    """NaN survives all of them. But for M2, the value is the reduction's name in torch."""
+    """NaN survives all of them. But for the last two, the value is the reduction's name in torch."""
 
     SUM = "sum"
     PRODUCT = "prod"
     MAX = "amax"
     MIN = "amin"
     M2 = "m2"  # as in Welford's algorithm: the sum of squared distances from the group's own mean
+    SUM_EXP = "sumexp"  # as in an online softmax: the sum of exponentials of distances from the group's own maximum
 
     def apply(self, groups: Tensor) -> Tensor:
         """Reduces the last dimension."""
         if self is Combine.M2:
             shifted = groups - groups[..., :1]
             return (shifted - shifted.mean(-1, keepdim=True)).square().sum(-1)
+        if self is Combine.SUM_EXP:
+            largest = groups.amax(-1, keepdim=True)
+            return (groups - largest.masked_fill(largest.isneginf(), 0)).exp().sum(-1)
         result: Tensor = getattr(torch, self.value)(groups, -1)
         return result
 

@@ -26,6 +26,7 @@ _PER_INSTRUCTION = 6.7  # of the epilogue, for each op and tensor
 _PER_CHUNK = 74.0
 _PER_TMA_CHUNK = 250.0
 _PER_DIRECT_VALUE = 50.0
+_PER_RANDOM_VALUE = 150.0  # counted from its instructions, and not fitted
 _COOPERATIVE_SHARE = 0.56  # of one warpgroup's time for the whole tile
 
 _START = 6600.0
@@ -70,6 +71,7 @@ def _epilogue(problem: Problem, tiling: Tiling) -> float:
     work = _PER_INSTRUCTION * (len(problem.epilogue.ops) + len(problem.inputs) + len(problem.outputs))
     direct = [output for output in problem.outputs if not (output.has_aligned_rows or output.reduction)]
     work += _PER_DIRECT_VALUE * sum(1 / output.every for output in direct)
+    work += _PER_RANDOM_VALUE * sum(read.draws for read in problem.inputs)
     waits = _PER_CHUNK + _PER_TMA_CHUNK * any(access.suits_tma for access in problem.inputs)
     alone = tiling.tile_m / 64 * width * (work / 2 + waits / math.gcd(width, 64))
     return alone if tiling.ping_pong or tiling.tile_m == 64 else alone * _COOPERATIVE_SHARE

@@ -20,7 +20,7 @@ from cutlass_backend.jit import toolchain
 from cutlass_backend.jit.cache import Kind
 from cutlass_backend.jit.job import Job, Target
 from cutlass_backend.jit.pool import Pool
-from tests.support import heads, routed, sweep, table
+from tests.support import launches, routed, sweep, table
 
 
 def build(jobs, **options):
@@ -36,7 +36,8 @@ def small(text="", target=Target.CUBIN):
 def test_lean_and_collective_kernels_build():
     specs = [sweep.trial(*arguments).spec for arguments in [sweep.COLLECTIVE[0], *sweep.LEAN[5:23]]]
     specs += [routed.trial(seed, 1).spec for seed in (0, 1, 2, 3)]
-    specs += [heads.trial(name).spec for name in ("qkv with norms", "chunks", "alternating gate")]
+    specs += [launches.trial(name).spec for name in ("qkv with norms", "chunks", "alternating gate", "loss")]
+    specs += [launches.trial("dropout", family=family).spec for family in ("lean", "sm80")]
     builds, images = build(map(Job.kernel, specs))
     assert all(spec.name.encode() in image for spec, image in zip(specs, images, strict=True))
     assert ctypes.CDLL(str(config.cache_dir / "v1/binaries" / builds[0].key)).cutlass_backend_launch

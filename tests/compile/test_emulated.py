@@ -18,7 +18,7 @@ from cutlass_backend.kernels.spec import KernelSpec, Schedule, TileOrder, Tiling
 from tests import emulator
 from tests.emulator.source import translate
 from tests.gpu.test_sweep import assert_agrees
-from tests.support import heads, sweep
+from tests.support import launches, sweep
 
 
 def check(spec, workload, order, **options):
@@ -54,9 +54,9 @@ def test_kernel_agrees_with_float64(seed):
         check(trial.spec, workload, order, sm_count=4 + 2 * index, seed=index)
 
 
-@pytest.mark.parametrize("name", heads.CASES)
-def test_a_kernel_with_heads_agrees_with_float64(name):
-    trial = heads.trial(name)
+@pytest.mark.parametrize("name", launches.FUNCTIONS)
+def test_the_kernel_for_a_function_agrees_with_float64(name):
+    trial = launches.trial(name)
     check(trial.spec, *trial.runs[0])
 
 

@@ -9,7 +9,7 @@ _ERRORS = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 2**-19}
 _TF32_ERROR = 2**-10
 _GEMMS = {"mm", "addmm", "bmm", "baddbmm"}
 # A compiler may multiply by a rounded reciprocal, even where the quotient is exact.
-_NEVER_EXACT = {"div", "mean", "var_mean", "native_layer_norm", "_softmax"}
+_NEVER_EXACT = {"div", "mean", "var_mean", "native_layer_norm", "_softmax", "prepare_softmax_online"}
 
 
 def _floats(*values):
@@ -66,7 +66,9 @@ class Noise(TorchDispatchMode):
         for x in doubted:
             self._disturb(x)
         # Our custom ops and the random ops that we draw never round, and must not run twice.
-        may_round = arguments and func.namespace == "aten" and torch.Tag.nondeterministic_seeded not in func.tags
+        may_round = (
+            arguments and func.namespace in ("aten", "prims") and torch.Tag.nondeterministic_seeded not in func.tags
+        )
         wide = _in_float64(func, args, kwargs) if may_round else None
         result = func(*args, **kwargs)
 

@@ -10,7 +10,7 @@ from cutlass_backend.ir import interpreter
 from cutlass_backend.ir.problem import geometry_of
 from cutlass_backend.runtime import fallback, kernel
 from cutlass_backend.runtime.dispatch import describe_device
-from tests.support import sweep
+from tests.support import launches, sweep
 from tests.support.gpu import loaded
 from tests.support.numerics import kernels_run_by
 
@@ -86,4 +86,22 @@ def test_the_pointwise_kernel_agrees_with_the_interpreter(seed):
     assert spec.name in kernels_run_by(run, ours, kernel.data_of(fusion, ours))
     for output, expected in zip(outputs, arguments[count:], strict=True):
         assert_agrees(output, expected.double(), fusion.product)
+    assert_guards_intact(outputs, raws)
+
+
+FROM_FUNCTIONS = [(name, seed, "lean") for name in launches.FUNCTIONS for seed in range(2)]
+FROM_FUNCTIONS += [("dropout", 0, "sm80"), ("dropout", 0, "collective"), ("loss", 0, "collective")]
+
+
+@pytest.mark.parametrize(("name", "seed", "family"), FROM_FUNCTIONS)
+def test_the_kernel_for_a_function_agrees_with_float64(name, seed, family):
+    trial = launches.trial(name, seed, family)
+    ((workload, order),) = trial.runs
+    fusion, count = workload.fusion, len(workload.layouts)
+    arguments = Tensors(torch.device("cuda:0")).arguments(workload)
+    outputs, raws = zip(*map(guarded, arguments[count:]), strict=True)
+    launch = loaded(trial.spec).bind(fusion, geometry_of(workload), order)
+    launch(kernel.data_of(fusion, [*arguments[:count], *outputs]))
+    for output, exact in zip(outputs, interpreter.run(fusion, arguments, torch.float64), strict=True):
+        assert_agrees(output, exact, fusion.product)
     assert_guards_intact(outputs, raws)

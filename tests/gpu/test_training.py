@@ -8,8 +8,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import cutlass_backend
+from tests.support.cases import r
+from tests.support.forms import with_gradients
 from tests.support.gpu import forced
-from tests.support.numerics import assert_as_accurate, assert_ours, kernels_run_by
+from tests.support.numerics import assert_as_accurate, assert_ours, assert_right, kernels_run_by
 
 
 class Block(nn.Module):
@@ -122,3 +124,30 @@ def test_200_steps_follow_inductors_loss_curve():
     assert all(entry.taken for entry in cutlass_backend.report())
     assert ours[-1] < ours[0] / 4
     torch.testing.assert_close(ours, theirs, rtol=0.01, atol=0)
+
+
+@pytest.mark.parametrize("family", ["lean", "sm80"])
+def test_dropout_keeps_the_elements_that_inductor_keeps(family):
+    def function(x, w, down):
+        y = F.dropout(F.linear(x, w).sigmoid(), 0.25)
+        return y, F.linear(y, down)
+
+    arguments, results = (r(2, 300, 96) / 8, r(264, 96), r(1024, 264)), []
+    for compiled in (torch.compile(function), forced(function, family)):
+        torch.manual_seed(0)
+        results.append(compiled(*arguments)[0])
+    assert any("_dropout" in name for name in kernels_run_by(compiled, *arguments))
+    assert 0.74 < results[1].ne(0).float().mean() < 0.76
+    if not hasattr(torch._inductor.runtime.triton_helpers, "rand4x"):  # with that, Inductor's own mask varies
+        torch.testing.assert_close(*results, rtol=0.02, atol=0.01)
+
+
+@pytest.mark.parametrize("vocabulary", [32000, 50257])
+def test_cross_entropy_takes_its_statistics_from_the_epilogue(vocabulary):
+    def function(x, w):
+        return F.cross_entropy(F.linear(x, w).float(), target, ignore_index=7)
+
+    target = torch.randint(vocabulary, (1000,), device="cuda").index_fill_(0, torch.arange(50, device="cuda"), 7)
+    compiled, arguments = with_gradients(forced(function)), (r(1000, 128), r(vocabulary, 128) / 4)
+    assert_right(with_gradients(function), compiled, arguments)
+    assert any("_sumexp" in name for name in kernels_run_by(compiled, *arguments))

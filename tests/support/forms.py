@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
+from torch._inductor.inductor_prims import prepare_softmax_online
 from torch.utils._pytree import tree_leaves
 
 from tests.support import cases
@@ -67,6 +68,22 @@ def geglu(x, gate, up, gate_bias, up_bias):
 def chunked(x, w, bias):
     gate, up = F.linear(x, w, bias).chunk(2, -1)
     return F.silu(gate) * up
+
+
+def lora(x, w, down, up, scale=1.5):
+    """As peft writes it. The adapter may have a type of its own."""
+    return (F.linear(x, w) + F.linear(F.linear(x.to(down.dtype), down), up) * scale).to(x.dtype)
+
+
+def adapted(m, dtype=BF16):
+    return *linear(m), r(16, K, dtype=dtype), r(N, 16, dtype=dtype)
+
+
+def loss(x, w, target):
+    """Inductor puts this op in place of a softmax's two reductions, but only on a GPU."""
+    logits = to(F.linear(x, w), F32).flatten(0, 1)
+    largest, total = prepare_softmax_online(logits, 1)
+    return (total.log() - (logits - largest).gather(1, target[:, None])).mean(), largest, total
 
 
 def projections(x, *weights):
@@ -157,6 +174,8 @@ CASES = [
         lambda m: (r(m, K), r(K, N), r(m, 200), r(200, N), r(N)),
         ("summed",),
     ),
+    Case("lora", lambda *xs: lora(*xs).tanh(), adapted, ("summed",)),
+    Case("lora_training", lora, adapted, ("summed",), backward=True),
     Case("siblings", projections, lambda m: (*linear(m), r(64, K), r(72, K)), ("siblings",), alone=True),
     Case(
         "siblings_with_biases",
@@ -178,6 +197,7 @@ CASES = [
     Case("row_product", reduced(lambda y: (1 + to(y, F32) / 64).prod(-1)), linear, ("_prod",)),
     Case("mean_alone", lambda x, w: F.linear(x, w).square().mean(), linear, ("_sum",)),
     Case("fp8_amax", quantised_with_amax, linear, ("_amax",)),
+    Case("loss", loss, lambda m: (r(2, m // 2, K), r(1001, K), scales(m).mul(600).long()), ("_sumexp",)),
     Case("rms_norm", rms_norm, lambda m: (*linear(m), r(2, m // 2, N)), ("_sum",)),
     Case("layer_norm", reduced(lambda y: F.layer_norm(y, (N,))), linear, ("_sum",)),
 ]

@@ -1,17 +1,10 @@
 """Rotary embeddings, norms over heads and gates over alternating columns, in the ways that libraries write them."""
 
-import random
-
 import torch
 import torch.nn.functional as F
 
-from cutlass_backend.ir.problem import classify, geometry_of
-from cutlass_backend.kernels import FAMILIES
-from cutlass_backend.kernels.spec import KernelSpec, TileOrder
-from tests.support import cpu
 from tests.support.cases import r
 from tests.support.forms import to
-from tests.support.sweep import Trial
 
 BATCH, TOKENS, WIDTH = 2, 48, 96
 
@@ -129,14 +122,3 @@ CASES = {
     "contiguous heads": (lambda: contiguous_heads(TOKENS), set()),
     "contiguous heads, odd length": (lambda: contiguous_heads(37), set()),
 }
-
-
-def trial(name, seed=0):
-    """A kernel with a random tiling for the launch that the pass makes of a case, and a run of it."""
-    rng, (function, arguments) = random.Random(f"{name} {seed}"), CASES[name][0]()
-    _, fusion_pass = cpu.rewritten(function, [argument.cpu() for argument in arguments])
-    (workload,) = fusion_pass.plans[0].task.variants[0].workloads
-    problem = FAMILIES["lean"].accept(classify(workload.fusion, geometry_of(workload)), 90)
-    tiling = rng.choice([*FAMILIES["lean"].tilings(problem, 90)])
-    order = TileOrder(rng.choice([1, 2]), rng.random() < 0.5, splits=2 if tiling.splits_k else 1)
-    return Trial(KernelSpec("lean", problem, tiling, fast_math=True), ((workload, order),))

@@ -96,7 +96,7 @@ def _fusion(rng, product, kinds, family):
         small = builder.apply("mul", builder.apply("sigmoid", value), builder.constant(0.1))
         near_one = builder.apply("add", small, builder.constant(0.95))
         for over_rows in rng.sample([True, False], rng.randint(1, 2)):
-            combine = rng.choice(list(Combine))
+            combine = rng.choice([each for each in Combine if each is not Combine.SUM_EXP])
             results.append((near_one if combine is Combine.PRODUCT else value, F32))
             outputs.append(Output(F32, not over_rows, reduction=Reduction(combine, over_rows)))
     epilogue = builder.finish([builder.for_output(*result) for result in results])

@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._inductor.inductor_prims import prepare_softmax_online
 from torch._inductor.utils import run_and_get_code
 
 from cutlass_backend import config
@@ -321,3 +322,37 @@ def test_with_sm80_alone_operands_stay_as_they_are():
     (plan,) = plans_for(lambda a, b: (a @ b).relu(), r(M, 37), r(37, 99), contenders="sm80")
     assert labels(plan) == ["whole", "plain"]
     assert all(arrangement.is_natural for arrangement in plan.layouts)
+
+
+def _statistics(logits):
+    return prepare_softmax_online(logits.float(), -1)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda y: y * 300,
+        lambda y: (y / 30).tanh() * 30,
+        lambda y: y.masked_fill(torch.arange(1001) < 200, -torch.inf),
+    ],
+    ids=["large", "soft-capped", "masked"],
+)
+def test_a_softmaxs_statistics_come_from_the_epilogue(change):
+    fusion_pass = fuse(lambda x, w: _statistics(change(F.linear(x, w))), r(M, K), r(1001, K), contenders="lean")
+    (fusion,) = fusion_pass.fusions
+    assert [out.reduction.combine.value for out in fusion.outputs if out.reduction] == ["amax", "sumexp"]
+
+
+def test_a_loss_saves_a_pass_over_the_logits_and_a_whole_softmax_does_not():
+    def softmax(x, w, _):
+        largest, total = _statistics(logits := F.linear(x, w))
+        return (logits - largest).exp() / total
+
+    arguments = r(2, M // 2, K), r(4096, K), torch.randint(4096, (M,))
+    assert "reduced" in labels(*plans_for(forms.loss, *arguments))
+    assert "reduced" not in labels(*plans_for(softmax, *arguments))
+
+
+def test_a_softmax_over_the_rows_is_left_alone():
+    fusion_pass = fuse(lambda x, w: prepare_softmax_online(F.linear(x, w), 0), r(M, K), r(N, K), contenders="lean")
+    assert "prepare_softmax_online" in fusion_pass.leftovers

@@ -15,7 +15,7 @@ from cutlass_backend.ir.fusion import Layout, Workload
 from cutlass_backend.ir.problem import geometry_of
 from cutlass_backend.ir.product import Form
 from cutlass_backend.kernels import FAMILIES
-from tests.support import cpu, experts, heads
+from tests.support import cpu, experts, heads, launches
 from tests.support.cases import r
 from tests.support.forms import with_gradients
 from tests.support.heads import BATCH, TOKENS, WIDTH, by_halves, project
@@ -56,7 +56,7 @@ def test_it_races_a_kernel_without_heads(name):
 
 @pytest.mark.parametrize("name", ["halves with a bias", "chunks", "pairs", "norm", "qkv with norms"])
 def test_tma_loads_the_tables(name):
-    spec = heads.trial(name).spec
+    spec = launches.trial(name).spec
     by_tma = FAMILIES["lean"].configure(spec.problem, spec.tiling, 90).tma_inputs
     assert sum(by_tma) == 2
 
@@ -150,7 +150,7 @@ def test_siblings_with_different_outputs_join_without_their_heads():
 
 @pytest.mark.parametrize("name", ["qkv with norms", "chunks", "quantised in blocks", "contiguous heads, odd length"])
 def test_the_check_finds_two_exchanged_heads(name):
-    ((workload, _),) = heads.trial(name).runs
+    ((workload, _),) = launches.trial(name).runs
     fusion, arguments = workload.fusion, Tensors(CPU).arguments(workload)
     outputs = fusion.arguments(arguments).outputs
     for output, exact in zip(outputs, interpreter.run(fusion, arguments, torch.float64), strict=True):
@@ -161,7 +161,7 @@ def test_the_check_finds_two_exchanged_heads(name):
 
 
 def test_the_check_sees_siblings_with_and_without_heads():
-    ((workload, _),) = heads.trial("qkv").runs
+    ((workload, _),) = launches.trial("qkv").runs
     inputs = workload.fusion.arguments(Tensors(CPU).arguments(workload)).inputs
     assert [bool(x) for x in inputs if x.dtype is torch.bool] == [True, False, True]
 
@@ -177,7 +177,7 @@ def test_inductors_side_of_the_race_has_the_rotary_embedding():
 
 
 def test_a_product_that_is_no_whole_number_of_heads_is_refused():
-    ((workload, _),) = heads.trial("halves").runs
+    ((workload, _),) = launches.trial("halves").runs
     a, _, *inputs = workload.layouts
     with pytest.raises(UnsupportedError, match="whole number of heads"):
         geometry_of(Workload(workload.fusion, (a, Layout((WIDTH, 192), (1, WIDTH)), *inputs)))

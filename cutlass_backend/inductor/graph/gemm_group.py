@@ -16,10 +16,10 @@ class GemmGroup:
     gemms: tuple[Node, ...]  # in the graph's order
     parts: tuple[Part[Argument], ...]
     sums: frozenset[Node] = frozenset()  # the nodes that add summed products together
-    prologue: tuple[
-        Node, ...
-    ] = ()  # a cast or a gather that the kernel does itself, and the way from it to the operand
+    # A cast or a gather that the kernel does itself, and the way from it to the operand.
+    prologue: tuple[Node, ...] = ()
     without_prologue: "GemmGroup | None" = None  # the group that leaves its prologue to Inductor
+    adapters: frozenset[Node] = frozenset()  # of a sum: thin GEMMs, with their scalings, whose parts hold that scale
 
     @staticmethod
     def of(gemm: Node) -> "GemmGroup":

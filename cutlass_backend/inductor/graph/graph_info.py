@@ -91,8 +91,8 @@ class GraphInfo:
         self.segment = segments(nodes)
         self.claimed: set[Node] = set()  # the nodes that belong to a region
         # A fused call may run sooner or later than the nodes that it replaces. These are the bounds for each node.
-        self.earliest, self.latest = dict(self.position), dict(self.position)
-        self.earliest_unfused = dict(self.position)  # if it stays with Inductor, and is only hoisted for other calls
+        self.earliest, self.latest = dict[Node, float](self.position), dict[Node, float](self.position)
+        self.earliest_unfused = dict(self.earliest)  # if it stays with Inductor, and is only hoisted for other calls
         self.strides = StrideFreedom(nodes)
         # Torch 2.11 to 2.14 compute such a node after the write, and so wrongly, unless a GEMM has had it stored.
         self.outlive_their_sources = _outlive_their_sources(nodes)

@@ -184,6 +184,11 @@ class IndexMap:
         """Whether the tensor's two dimensions are the product's rows and columns."""
         return len(self.shape) == 2 and self.axes == [[], [0], [1]] and not self.window
 
+    @property
+    def is_in_order(self) -> bool:
+        """Whether a dense tensor of this shape would have the product's elements at the product's offsets."""
+        return self.order == tuple(sorted(self.order)) and not (self.has_halves or self.window)
+
     @functools.cached_property
     def axes(self) -> list[list[int]] | None:
         """The dimensions that make up the batch, the rows and the columns. None if one dimension spans two axes."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Container, Iterable, Iterator
 import torch
 from torch.fx import Graph, Node
 
-from cutlass_backend.inductor.aten import pointwise
+from cutlass_backend.inductor.aten import dropout, pointwise
 from cutlass_backend.inductor.aten.symbolic import SYMBOLIC, value_of
 from cutlass_backend.inductor.aten.views import is_view
 from cutlass_backend.inductor.compat import OperatorBase
@@ -24,7 +24,8 @@ def is_movable(node: Node) -> bool:
         return node.op == "get_attr"
     if isinstance(value_of(node), SYMBOLIC):  # arithmetic on sizes is plain Python
         return node.target in _SIZE_QUERIES or not isinstance(node.target, OperatorBase)
-    return is_view(node) or pointwise.is_pointwise(node) or pointwise.constant_of(node) is not None
+    is_constant = pointwise.constant_of(node) is not None
+    return is_view(node) or pointwise.is_pointwise(node) or is_constant or dropout.draws_from_a_seed(node)
 
 
 def inputs_first(nodes: Iterable[Node], follow: Callable[[Node], bool] = lambda _: True) -> Iterator[Node]:

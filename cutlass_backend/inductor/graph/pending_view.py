@@ -1,9 +1,12 @@
 """Views that a fused call needs and the graph lacks. They become nodes only if the call is made.
 
-Small tensors are made in the same way, although their steps are not views: a masked index, or a table for each head.
+Small tensors are made in the same way, although their steps are not views: a masked index, a table for each head, or an
+adapter's scaled weights.
 """
 
 import functools
+import inspect
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,18 +18,18 @@ from cutlass_backend.inductor.aten.symbolic import value_of
 from cutlass_backend.inductor.aten.views import base, is_indexing_view
 from cutlass_backend.inductor.compat import fake_mode_of
 
-# An op, and its arguments after the first.
+# An op and its arguments after the first. In place of the op there may be a function, which is first given `call`.
 Step = tuple[Any, tuple[Any, ...]]
 
 
 def flag(call: Callable[..., Any], like: Any, value: bool) -> Any:
-    """A step that is no op: it makes a 0-d tensor on the same device."""
+    """A step that makes a 0-d tensor on the same device."""
     return call(torch.ops.aten.full.default, [], value, dtype=torch.bool, device=value_of(like).device)
 
 
 def take_step(call: Callable[..., Any], value: Any, target: Any, args: tuple[Any, ...]) -> Any:
     """`call` applies an op, to nodes or to fake tensors."""
-    return flag(call, value, *args) if target is flag else call(target, value, *args)
+    return target(call, value, *args) if inspect.isfunction(target) else call(target, value, *args)
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,12 @@ Argument = Node | PendingView
 def base_of(argument: Argument) -> Node:
     """The node whose memory the argument shows."""
     return base(argument if isinstance(argument, Node) else argument.source)
+
+
+def is_copy(argument: Argument) -> bool:
+    """Whether one of Inductor's kernels must write it."""
+    steps = argument.steps if isinstance(argument, PendingView) else ()
+    return any(target is not operator.getitem and not getattr(target, "is_view", False) for target, _ in steps)
 
 
 def views_to(node: Node) -> list[Node]:

@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor.aten.symbolic import is_static, named_arguments, shape_of, value_of
-from cutlass_backend.inductor.compat import tree_leaves
+from cutlass_backend.inductor.compat import inductor_prims, tree_leaves
 from cutlass_backend.inductor.graph.index_map import IndexMap
 from cutlass_backend.ir import rounding
 from cutlass_backend.ir.dtypes import DType
@@ -21,11 +21,12 @@ aten = torch.ops.aten
 
 _MEANS = (aten.mean.default, aten.mean.dim)
 _MOMENTS = aten.var_mean.correction
+_SOFTMAX = inductor_prims.prepare_softmax_online  # gives the maximum, and the sum of exp(x - maximum)
 _WITH_INDICES = (aten.max.dim, aten.min.dim)
 COMBINES: dict[object, Combine] = {
     **dict.fromkeys((aten.sum.default, aten.sum.dim_IntList, *_MEANS, _MOMENTS), Combine.SUM),
     **dict.fromkeys((aten.prod.default, aten.prod.dim_int), Combine.PRODUCT),
-    **dict.fromkeys((aten.amax.default, aten.max.default, aten.max.dim), Combine.MAX),
+    **dict.fromkeys((aten.amax.default, aten.max.default, aten.max.dim, _SOFTMAX), Combine.MAX),
     **dict.fromkeys((aten.amin.default, aten.min.default, aten.min.dim), Combine.MIN),
 }
 
@@ -56,6 +57,8 @@ class FusedReduction:
         }
         reduced = [dim for dim in index_map.order if dim in dims]
         kept = [dim for dim in index_map.order if dim not in dims]
+        if node.target is _SOFTMAX and not (kept and index_map.axes and reduced == index_map.axes[2]):
+            raise UnsupportedError("it is a softmax over something other than each row")
         if reduced and not kept:
             return FusedReduction(node, index_map, rows=True, columns=True)
         if reduced and index_map.axes and kept == sorted(kept) and index_map.axes[2] in (kept, reduced):
@@ -79,6 +82,10 @@ class FusedReduction:
         return self.node.target is _MOMENTS
 
     @property
+    def is_softmax(self) -> bool:
+        return self.node.target is _SOFTMAX
+
+    @property
     def results(self) -> list[Node]:
         """The tensors that it gives."""
         if isinstance(value_of(self.node), torch.Tensor):
@@ -88,14 +95,15 @@ class FusedReduction:
     @property
     def outputs(self) -> list[Output]:
         """Its tensors of partial results, laid out so that a warp's stores are adjacent."""
-        combines = [self.combine, *[Combine.M2] * self.has_variance]
+        combines = [self.combine, *[Combine.M2] * self.has_variance, *[Combine.SUM_EXP] * self.is_softmax]
         column_major = self.columns and not self.index_map.has_halves
         return [Output(DType.F32, column_major, reduction=Reduction(each, not self.columns)) for each in combines]
 
     @property
     def observer(self) -> rounding.Observer:
-        """A variance at a large mean consists of its values' last bits."""
-        return rounding.EXACT if self.has_variance else DType.of(value_of(self.results[0]).dtype)
+        """A variance at a large mean consists of its values' last bits, and so does a softmax of large values."""
+        is_exact = self.has_variance or self.is_softmax
+        return rounding.EXACT if is_exact else DType.of(value_of(self.results[0]).dtype)
 
     def term(self, builder: Builder, value: int) -> int:
         """What is reduced, given the value of its source."""

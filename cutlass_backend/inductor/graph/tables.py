@@ -8,7 +8,7 @@ import torch
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor.aten.symbolic import shape_of, strides_of, value_of
 from cutlass_backend.inductor.graph.index_map import IndexMap
-from cutlass_backend.inductor.graph.pending_view import Argument, PendingView, Step, then
+from cutlass_backend.inductor.graph.pending_view import Argument, Step, is_copy, then
 from cutlass_backend.ir.fusion import MATRIX, Input, Levels
 from cutlass_backend.ir.heads import PAIR, UNIT
 
@@ -47,11 +47,6 @@ def in_window(argument: Argument, index_map: IndexMap) -> tuple[Argument, tuple[
     in_runs = index_map.frame.reshaped((*index_map.shape[:-1], width // count, count))
     assert in_runs
     return table, in_runs.locate(value_of(table))
-
-
-def is_copy(argument: Argument) -> bool:
-    copies = (aten.clone.default, aten.constant_pad_nd.default, aten.repeat.default)
-    return isinstance(argument, PendingView) and any(target in copies for target, _ in argument.steps)
 
 
 def period_of(argument: Argument, read: Input) -> int | None:

@@ -24,6 +24,9 @@ def finish(reduction: FusedReduction, partials: Sequence[Node], call: Call) -> d
         totals = [call(aten.div.Tensor, totals[0], reduction.count)]
     if reduction.has_variance:
         totals.insert(0, _variance(reduction, partials[0], partials[1], totals[0], call))
+    if reduction.is_softmax:
+        rescaling = call(aten.exp.default, call(aten.sub.Tensor, partials[0], totals[0]))
+        totals.append(call(aten.sum.dim_IntList, call(aten.mul.Tensor, partials[1], rescaling), [-1], True))
     replacements = {}
     for result in reduction.results:
         total, wanted = totals[0 if result is reduction.node else value_of(result.args[1])], value_of(result)

@@ -10,14 +10,15 @@ import torch
 from torch.fx import Node
 
 from cutlass_backend.inductor.aten import halves, pointwise
-from cutlass_backend.inductor.aten.gemms import GEMM_OPS, operands, part_of, product_of
-from cutlass_backend.inductor.aten.symbolic import SYMBOLIC, expression, same_shape, shape_of, strides_of, value_of
+from cutlass_backend.inductor.aten.gemms import GEMM_OPS, operands, product_of
+from cutlass_backend.inductor.aten.symbolic import SYMBOLIC, expression, value_of
 from cutlass_backend.inductor.aten.views import RESHAPES, is_view
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.graph_info import GraphInfo, is_generated
 from cutlass_backend.inductor.graph.index_map import piece_of
 from cutlass_backend.inductor.graph.pending_view import Argument
 from cutlass_backend.inductor.graph.region import Rules
+from cutlass_backend.inductor.match.sums import can_join, is_multiplied, kind_of, summed
 from cutlass_backend.ir.fusion import Half
 from cutlass_backend.ir.operands import Operand, Part
 from cutlass_backend.ir.product import MAX_PARTS, Form
@@ -45,30 +46,6 @@ def value_numbers(info: GraphInfo) -> dict[Node, Node]:
             arguments = key((node.args, tuple(node.kwargs.items())))
             numbers[node] = first.setdefault((node.target, info.segment[node], arguments), node)
     return numbers
-
-
-def _kind(gemm: Node) -> Hashable:
-    """What the parts of one kernel have in common: types, which way their operands lie, and any groups."""
-    values = map(value_of, operands(gemm))
-    return (*((value.dtype, value.dim(), strides_of(value)[-1] == 1) for value in values), part_of(gemm).a.offsets)
-
-
-def _addends(node: Node) -> list[Node]:
-    """The inputs that reach the node's value with nothing done to them but addition."""
-    if node.target in GEMM_OPS:
-        return GEMM_OPS[node.target].addends(node)
-    if node.target in RESHAPES or (pointwise.is_cast(node) and value_of(node).dtype is torch.float32):
-        return node.all_input_nodes[:1]
-    is_sum = node.target is aten.add.Tensor and node.kwargs.get("alpha", 1) == 1 and node.args[0] is not node.args[1]
-    return node.all_input_nodes if is_sum else []
-
-
-def _sums_above(gemm: Node) -> list[Node]:
-    """The GEMM, and the chain of additions that alone use it."""
-    path = [gemm]
-    while len(path) < _REACH and len(path[-1].users) == 1 and path[-1] in _addends(user := next(iter(path[-1].users))):
-        path.append(user)
-    return path
 
 
 def _may_meet(first: Node, second: Node) -> bool:
@@ -105,48 +82,20 @@ class Forms:
     def ending_in(self, gemm: Node, rules: Rules) -> Iterator[GemmGroup]:
         """The groups whose last GEMM this is. The matcher then checks that their products fit into one epilogue."""
         if Form.SUMMED in rules.forms and not rules.round_every_op:  # one accumulator cannot round each term
-            yield from self._summed(gemm)
-        if Form.GATED in rules.forms:
+            yield from summed(gemm, self._info)
+        if Form.GATED in rules.forms and is_multiplied(gemm):
             yield from self._gated(gemm)
             yield from self._chunked(gemm)
-
-    def _can_join(self, other: Node, gemm: Node) -> bool:
-        info = self._info
-        return (
-            other not in info.claimed
-            and info.position[other] < info.position[gemm]
-            and info.segment[other] == info.segment[gemm]
-            and same_shape(shape_of(value_of(other)), shape_of(value_of(gemm)))
-            and _kind(other) == _kind(gemm)
-        )
-
-    def _summed(self, gemm: Node) -> Iterator[GemmGroup]:
-        """`a @ b + c @ d`, with the most terms first."""
-
-        def is_term(node: Node) -> bool:
-            return node.target in GEMM_OPS and GEMM_OPS[node.target].adds_product(node)
-
-        if not is_term(gemm):
-            return
-        path = _sums_above(gemm)
-        tree = list(path)
-        for node in itertools.islice(tree, 2 * _REACH):  # it grows as it is walked
-            tree += [x for x in _addends(node) if len(x.users) == 1 and x not in tree]
-        others = [x for x in tree if is_term(x) and self._can_join(x, gemm) and set(_sums_above(x)) & set(path)]
-        others.sort(key=self._info.position.__getitem__)
-        for count in range(min(len(others), MAX_PARTS - 1), 0, -1):
-            gemms = (*others[-count:], gemm)
-            paths = [_sums_above(part) for part in gemms]
-            common = [node for node in path if all(node in each for each in paths)]
-            if common:
-                sums = frozenset(node for each in paths for node in each[: each.index(common[0]) + 1])
-                product = replace(product_of(gemm), form=Form.SUMMED, parts=len(gemms))
-                yield GemmGroup(product, gemms, tuple(map(part_of, gemms)), sums)
 
     def _gated(self, gemm: Node) -> Iterator[GemmGroup]:
         """`f(a @ b, a @ c)`."""
         for other in self._neighbours[gemm]:
-            if self._can_join(other, gemm) and product_of(other) == product_of(gemm) and _may_meet(other, gemm):
+            if (
+                can_join(other, gemm, self._info)
+                and kind_of(other) == kind_of(gemm)
+                and product_of(other) == product_of(gemm)
+                and _may_meet(other, gemm)
+            ):
                 yield _gate((other, gemm), operands(other)[1], operands(gemm)[1])
 
     def _chunked(self, gemm: Node) -> Iterator[GemmGroup]:

@@ -14,8 +14,8 @@ from dataclasses import dataclass, replace
 from torch.fx import Node
 
 from cutlass_backend.errors import UnsupportedError, log
-from cutlass_backend.inductor.aten import halves, heads, pointwise, rows
-from cutlass_backend.inductor.aten.symbolic import bytes_of, value_of
+from cutlass_backend.inductor.aten import dropout, halves, heads, pointwise, rows
+from cutlass_backend.inductor.aten.symbolic import bytes_of, same_shape, shape_of, value_of
 from cutlass_backend.inductor.aten.views import base, is_given, is_view, readers
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.graph_info import GraphInfo
@@ -44,7 +44,7 @@ class Match:
     short: Region | None = None  # without the work that a neighbouring kernel could do in passing
     reduced: Region | None = None  # the whole, and the reductions of its values
     plain: Region | None = None  # the GEMM alone
-    headless: Region | None = None  # without the work that needs heads, if the whole has any
+    simpler: Region | None = None  # without heads and without drawing a mask, if the whole has either
 
 
 def _products_meet(epilogue: Epilogue) -> bool:
@@ -58,6 +58,7 @@ def _products_meet(epilogue: Epilogue) -> bool:
 class Matcher:
     def __init__(self, group: GemmGroup, info: GraphInfo, rules: Rules) -> None:
         rules = replace(rules, heads=rules.heads and group.product.accumulators == 1)
+        rules = replace(rules, dropout=rules.dropout and not group.product.groups)
         self._group, self._gemm, self._info, self._rules = group, group.gemms[0], info, rules
         self._producers, self._translator = Producers(group, info, rules), Translator(group, rules)
 
@@ -71,7 +72,9 @@ class Matcher:
             raise UnsupportedError("its products do not meet")
         shorter = self._trim(whole.members, self._neighbour_could_compute, keep=group.nodes)
         inductors = self._trim(whole.members, self._neighbour_could_compute, keep=group.gemms)
-        match = Match(whole, BaselineRegion(group, inductors, self._absorbed(inductors)))
+        match = Match(
+            whole, BaselineRegion(group, inductors, self._absorbed(inductors) | dropout.nodes_behind(inductors))
+        )
         if len(shorter) < len(whole.members):
             with contextlib.suppress(UnsupportedError):
                 match = replace(match, short=self._complete(shorter))
@@ -120,7 +123,7 @@ class Matcher:
         info, gemms = self._info, self._group.gemms
         members: dict[Node, IndexMap] = {}
         seen, frontier = set(gemms), [(info.position[gemm], gemm) for gemm in gemms]
-        first_exit = len(info.position)  # the position of the first user that stays outside
+        first_exit: float = len(info.position)  # the position of the first user that stays outside
         while frontier and len(members) <= 2 * MAX_OPS and len(self._translator.inputs) <= 2 * MAX_INPUTS:
             _, node = heapq.heappop(frontier)
             try:
@@ -128,18 +131,28 @@ class Matcher:
                 # An input that is computed after such a user might depend on the region itself.
                 if placement.readiness(placement.needs(node, members), self._gemm, members, info)[0] >= first_exit:
                     raise UnsupportedError("one of its inputs is not ready in time")
-                self._translator.add(node, index_map)
+                masks = dict.fromkeys(self._masks_for(node, index_map, members), index_map)
+                for each in (*masks, node):
+                    self._translator.add(each, index_map)
             except UnsupportedError as error:
                 if node in gemms:
                     raise
                 log.debug("%s is not fused into %s: %s", node, self._gemm, error)
                 first_exit = min(first_exit, info.earliest[node])
                 continue
-            members[node] = index_map
+            members |= masks | {node: index_map}
             for user in node.users.keys() - seen if self._rules.epilogues else ():
                 seen.add(user)
                 heapq.heappush(frontier, (info.position[user], user))
         return members
+
+    def _masks_for(self, node: Node, index_map: IndexMap, members: Members) -> list[Node]:
+        """The masks of dropout that the node reads, and that the epilogue can draw and store itself."""
+        rules = self._rules
+        if not (rules.dropout and rules.epilogues and index_map.is_in_order) or rules.round_every_op or is_view(node):
+            return []
+        masks = (x for x in node.all_input_nodes if x not in members and dropout.mask_of(x) and self._is_free(x))
+        return [x for x in masks if same_shape(shape_of(value_of(x)), index_map.shape)]
 
     def _map_of(self, node: Node, members: Members) -> IndexMap:
         """Raises UnsupportedError if the node cannot join these members."""
@@ -167,19 +180,20 @@ class Matcher:
         return maps[0].after(node, maps[1:], windows=self._rules.heads)
 
     def _trim(self, members: Members, should_go: _Verdict, keep: Container[Node]) -> dict[Node, IndexMap]:
-        """Drops nodes from the region's ends while `should_go` says so. Views at an end always go, and so does
-        what no kernel could store.
-        """
+        """Drops nodes from the region's ends while `should_go` says so."""
         kept, stored, count = dict(members), set(results_of(members)), None
         while count != len(kept):  # dropping one branch has its source stored, which may make another branch wasteful
             count = len(kept)
             for node in reversed(list(kept)):
                 is_end = node not in keep and not any(user in kept for user in node.users)
-                window = kept[node].window
-                if is_end and (is_view(node) or (window and not window.every) or should_go(node, kept, stored)):
+                if is_end and (self._is_no_end(node, kept[node]) or should_go(node, kept, stored)):
                     del kept[node]
                     stored.update(base(source) for source in node.all_input_nodes if source in kept)
         return kept
+
+    def _is_no_end(self, node: Node, index_map: IndexMap) -> bool:
+        """Whether the node is of use only on the way to another member."""
+        return is_view(node) or bool(index_map.window and not index_map.window.every) or bool(dropout.mask_of(node))
 
     def _neighbour_could_compute(self, node: Node, members: Members, stored: Container[Node]) -> bool:
         """Whether one of Inductor's kernels reads the node anyway, and could compute it in passing."""

@@ -16,6 +16,7 @@ from cutlass_backend.inductor.graph.region import Region, outside_users
 from cutlass_backend.ir.epilogue import MAX_OPS
 
 _MAX_SPAN = 256  # nodes from a call's first GEMM to its last
+_JUST_AFTER = 2**-20  # between positions: a call comes after the node that it waits for, which may be in a call too
 
 
 def needs(node: Node, inside: Container[Node]) -> list[Node]:
@@ -23,26 +24,29 @@ def needs(node: Node, inside: Container[Node]) -> list[Node]:
     return [] if is_view(node) else [source for source in node.all_input_nodes if source not in inside]
 
 
-def readiness(sources: Iterable[Node], first: Node, inside: Container[Node], info: GraphInfo) -> tuple[int, set[Node]]:
-    """The position after which the first GEMM and `sources` can all be had, and the nodes that must move up for that.
+def readiness(
+    sources: Iterable[Node], first: Node, inside: Container[Node], info: GraphInfo
+) -> tuple[float, set[Node]]:
+    """The place at which the first GEMM and `sources` can all be had, and the nodes that must move up for that.
 
     Views, pointwise ops and sums of sizes can run as soon as their inputs have, wherever the graph lists them.
     """
-    start = place = info.position[first]
+    start = info.position[first]
+    place: float = start
     stack, moved = list(sources), set[Node]()
     while stack:
         node = stack.pop()
         if node in inside:
             return len(info.position), moved
         if not is_movable(node) or node in info.claimed or info.position[node] < start or len(moved) > 4 * MAX_OPS:
-            place = max(place, info.latest[node], info.latest[base(node)])
+            place = max(place, max(info.latest[node], info.latest[base(node)]) + _JUST_AFTER)
         elif node not in moved:
             moved.add(node)
             stack += node.all_input_nodes
     return place, moved
 
 
-def _place(region: Region, info: GraphInfo) -> tuple[int, set[Node]]:
+def _place(region: Region, info: GraphInfo) -> tuple[float, set[Node]]:
     inside = region.shared.union(region.members)
     sources = [source for node in inside for source in needs(node, inside)]
     if any(operand in inside for gemm in region.group.gemms for operand in operands(gemm)):
@@ -54,12 +58,13 @@ def _replaced(region: Region) -> list[Node]:
     return [*region.members, *(node for reduced in region.reductions for node in (reduced.node, *reduced.results))]
 
 
-def _run_at(region: Region, place: int, info: GraphInfo) -> int:
+def _run_at(region: Region, place: float, info: GraphInfo) -> int:
     """A sum of products runs where its last GEMM did."""
-    return max(place, info.position[region.group.gemms[-1]]) if region.group.product.form.sums_products else place
+    last = region.group.gemms[-1 if region.group.product.form.sums_products else 0]
+    return max(int(place), info.position[last])
 
 
-def _memory_changes(region: Region, place: int, info: GraphInfo) -> list[Change]:
+def _memory_changes(region: Region, place: float, info: GraphInfo) -> list[Change]:
     """A fused call needs all of its arguments in memory at once, and makes all of its results at once.
 
     Inductor alone might never have stored some of them. In return the call's own products need no memory, and an input
@@ -79,7 +84,7 @@ def _memory_changes(region: Region, place: int, info: GraphInfo) -> list[Change]
     return [change for node, lifetime in lifetimes.items() for change in memory.with_lifetime(node, lifetime)]
 
 
-def _check_memory(region: Region, place: int, info: GraphInfo) -> None:
+def _check_memory(region: Region, place: float, info: GraphInfo) -> None:
     first, now = info.position[region.gemm], _run_at(region, place, info)
     if info.position[region.group.gemms[-1]] - first > _MAX_SPAN:
         raise UnsupportedError("its GEMMs are too far apart")

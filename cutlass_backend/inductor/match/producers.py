@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from cutlass_backend.inductor.aten import halves, pointwise, rows
+from cutlass_backend.inductor.aten import dropout, halves, pointwise, rows
 from cutlass_backend.inductor.aten.gemms import GEMM_OPS, operands, side_inputs
 from cutlass_backend.inductor.aten.symbolic import bytes_of, value_of
 from cutlass_backend.inductor.aten.views import RESHAPES, base, is_given, is_view
@@ -18,6 +18,8 @@ _MAX_DEPTH = 32  # of a chain of producers, which the translator follows by recu
 
 def tensors_read(node: Node) -> list[Node]:
     """The tensors that an epilogue reads for this node. A GEMM's operands are not among them."""
+    if dropout.mask_of(node):
+        return []
     sources = side_inputs(node) if node.target in GEMM_OPS else node.all_input_nodes
     return [source for source in sources if isinstance(value_of(source), Tensor)]
 
@@ -57,6 +59,8 @@ class Producers:
             return False
         if node.target in RESHAPES or (node.target is torch.ops.aten.slice.Tensor and halves.half_of(node)):
             return self.is_full(node) and self.is_full(node.all_input_nodes[0])
+        if dropout.mask_of(node):  # it is drawn only as a member
+            return False
         epilogue = () if node in self._operands else members
         is_gather = self._rules.indexes_rows and rows.gather_of(node) and self.is_full(node)
         if not (pointwise.is_pointwise(node) or is_gather) or node in info.claimed or info.is_stored(node, epilogue):

@@ -1,23 +1,31 @@
 """What each contender costs outside its own kernels, so that regions of different sizes can be compared."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 
+import torch
 from torch.fx import Node
 
 from cutlass_backend.autotune.task import Overhead
+from cutlass_backend.inductor.aten.dropout import mask_of
 from cutlass_backend.inductor.aten.gemms import GEMM_OPS
+from cutlass_backend.inductor.aten.pointwise import is_pointwise
 from cutlass_backend.inductor.aten.symbolic import Values, bytes_of, layout_at, value_of
 from cutlass_backend.inductor.aten.views import base, is_view, readers
-from cutlass_backend.inductor.graph import tables
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.graph_info import GraphInfo, is_generated
-from cutlass_backend.inductor.graph.pending_view import Argument
+from cutlass_backend.inductor.graph.pending_view import Argument, is_copy
 from cutlass_backend.inductor.graph.region import Members, Region, results_of
 from cutlass_backend.inductor.plan.layouts import LayoutChoice, is_column_major
 
 # Inductor's reductions over rows ran at 52% to 75% of an H200's peak bandwidth, in ViT's backward pass.
 _REDUCTION_SLOWDOWN = 1.5
+
+# An H200 moves this much while it draws one number, by the count of Philox's multiplications.
+_BYTES_PER_RANDOM_NUMBER = 11
+
+_REACH = 32  # nodes
 
 
 def _stored_sources(nodes: Iterable[Node], is_computed: Callable[[Node], bool]) -> set[Node]:
@@ -56,8 +64,15 @@ def storing_inputs(region: Region, info: GraphInfo, values: Values) -> Overhead:
             sources = _stored_sources([node], lambda each: not info.is_stored(each))
             if not any(source.target in GEMM_OPS for source in sources):  # or that GEMM's epilogue stores it
                 total += Overhead(2 * bytes_of(value_of(node), values))
-    copied = sum(bytes_of(value_of(table)) for table in filter(tables.is_copy, region.inputs))
+    operands = [x for part in region.group.parts for x in (part.a.data, part.b.data)]
+    copied = sum(bytes_of(value_of(x), values) for x in filter(is_copy, [*operands, *region.inputs]))
     return total + Overhead(2 * copied, launches=bool(copied))
+
+
+def drawing(region: Region, whole: Region, values: Values) -> Overhead:
+    """For the masks of dropout that the region reads, and that the whole would draw itself."""
+    masks = [node for node in region.inputs if isinstance(node, Node) and node in whole.members and mask_of(node)]
+    return Overhead(sum(bytes_of(value_of(mask), values) for mask in masks) * _BYTES_PER_RANDOM_NUMBER)
 
 
 def layouts(choice: LayoutChoice, values: Values) -> Overhead:
@@ -103,6 +118,17 @@ def finishing(region: Region) -> Overhead:
     )
 
 
+def _is_only_sampled(node: Node, apart_from: Container[Node]) -> bool:
+    """Whether Inductor computes only the few elements that a gather picks, as a loss picks the target's logit."""
+    below = [node]
+    for each in itertools.islice(below, _REACH):  # it grows as it is walked
+        if each.target is not torch.ops.aten.gather.default:
+            if not (is_view(each) or is_pointwise(each)):
+                return False
+            below += [user for user in each.users if user not in apart_from]
+    return len(below) <= _REACH
+
+
 def reducing(reduced: Region, whole: Region, info: GraphInfo) -> Overhead:
     """The passes over memory that Inductor needs for the reductions of `reduced`, after `whole` has run.
 
@@ -114,7 +140,7 @@ def reducing(reduced: Region, whole: Region, info: GraphInfo) -> Overhead:
     for each in reduced.reductions:
         read = _stored_sources([each.node], computed.__contains__).intersection(whole.results)
         others = [reader for node in read for reader in readers(node) if reader not in taken]
-        if each.rows or not any(map(info.can_fuse_producers, others)):
+        if each.rows or not any(info.can_fuse_producers(x) and not _is_only_sampled(x, taken) for x in others):
             passes.setdefault((each.rows, each.columns), set()).update(read)
     size = sum(bytes_of(value_of(node)) for read in passes.values() for node in read)
     return Overhead(round(size * _REDUCTION_SLOWDOWN), launches=len(passes))

@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 
 from cutlass_backend.autotune.task import INDUCTOR, Task
 from cutlass_backend.errors import UnsupportedError, log
-from cutlass_backend.inductor.aten.gemms import is_gemm_like, operands, part_of
+from cutlass_backend.inductor.aten.gemms import is_gemm_like, operands, part_of, product_of
 from cutlass_backend.inductor.aten.symbolic import Values, concrete, is_static, value_of
 from cutlass_backend.inductor.aten.views import base
 from cutlass_backend.inductor.compat import inductor_config, may_reorder_effects
@@ -22,6 +22,7 @@ from cutlass_backend.inductor.match.casts import with_cast
 from cutlass_backend.inductor.match.forms import Forms
 from cutlass_backend.inductor.match.gathers import with_gather
 from cutlass_backend.inductor.match.matcher import Match, Matcher
+from cutlass_backend.inductor.match.sums import is_multiplied
 from cutlass_backend.inductor.plan import siblings, sizes
 from cutlass_backend.inductor.plan.contenders import Contenders
 from cutlass_backend.inductor.plan.gemm_plan import GemmPlan
@@ -78,7 +79,6 @@ class _Planner:
         plan.sizes = part_sizes(part_of(gemm).map(lambda node: [concrete(size) for size in value_of(node).shape]))
         if a.device.type != "cuda" and not self._any_device:
             raise UnsupportedError(f"it runs on {a.device.type}, not on a CUDA device")
-        group = GemmGroup.of(gemm)
         if options.contenders == (INDUCTOR,):
             raise UnsupportedError("Inductor is the only contender")
         if wants_eager(gemm):
@@ -94,13 +94,13 @@ class _Planner:
         if plan.sizes.volume == 0:
             raise UnsupportedError("the GEMM is empty")
 
-        if not group.product.a.in_kernels:
+        if is_multiplied(gemm) and not product_of(gemm).a.in_kernels:
             if "cublaslt" not in options.contenders or not importlib.util.find_spec("nvmath"):
                 raise UnsupportedError(
                     f"its operands are {a.dtype}, which needs the contender cublaslt and nvmath-python"
                 )
-            return self._take(plan, group, replace(rules, epilogues=False))
-        if mixed := with_cast(gemm, self.info):
+            return self._take(plan, GemmGroup.of(gemm), replace(rules, epilogues=False))
+        if is_multiplied(gemm) and (mixed := with_cast(gemm, self.info)):
             return self._take(plan, mixed, rules)
         for joint in self.forms.ending_in(gemm, rules) if rules.epilogues else ():
             if any(map(self._reads_what_must_be_stored_in_time, joint.gemms)):
@@ -109,7 +109,7 @@ class _Planner:
                 return self._take(plan, joint, rules)
             except UnsupportedError as error:
                 log.debug("%s are not %s: %s", joint.gemms, joint.product.form.name.lower(), error)
-        return self._take(plan, group, rules)
+        return self._take(plan, GemmGroup.of(gemm), rules)
 
     def _reads_what_must_be_stored_in_time(self, gemm: Node) -> bool:
         return not self.info.outlive_their_sources.isdisjoint(map(base, gemm.all_input_nodes))
@@ -132,14 +132,14 @@ class _Planner:
         return sizes.why_too_small(largest, self._options, saves_a_pass)
 
     def _match(self, group: GemmGroup, rules: Rules, contenders: Contenders) -> Match:
-        """With heads if a contender has a kernel for them. Such a kernel has few tilings, so it races one without."""
+        """A kernel with heads has few tilings, and one that draws has a long epilogue. So each races a simpler one."""
         match = self._match_with_rows(group, rules, contenders)
-        if not match.whole.fusion.has_heads:
+        if not (match.whole.fusion.has_heads or match.whole.fusion.draws):
             return match
-        headless = self._match_with_rows(group, replace(rules, heads=False), contenders)
-        if not _has_kernel(match, contenders) or not headless.whole.members.keys() <= match.whole.members.keys():
-            return headless
-        return replace(match, headless=headless.whole)
+        simpler = self._match_with_rows(group, replace(rules, heads=False, dropout=False), contenders)
+        if not _has_kernel(match, contenders) or not simpler.whole.members.keys() <= match.whole.members.keys():
+            return simpler
+        return replace(match, simpler=simpler.whole)
 
     def _match_with_rows(self, group: GemmGroup, rules: Rules, contenders: Contenders) -> Match:
         """With the gathers and scatters around the group, as far as a contender has a kernel for them."""
@@ -155,7 +155,8 @@ class _Planner:
     def _take(self, plan: GemmPlan, group: GemmGroup, rules: Rules) -> None:
         """Changes nothing if it raises UnsupportedError."""
         info, contenders, traced = self.info, self.contenders(plan.gemm), sizes.sizes_at(group, {})
-        rules = replace(rules, heads=not self._settings.deterministic)  # only a race can show that they pay
+        if self._settings.deterministic:  # only a race could show that these pay
+            rules = replace(rules, heads=False, dropout=False)
         calls = self._calls_to_tune(plan.gemm, group)
         match = self._match(group, rules, contenders)
         saves_a_pass = _saves_a_pass(match)

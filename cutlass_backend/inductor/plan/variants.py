@@ -43,7 +43,7 @@ class Variants:
         for label, region in self._regions():
             is_common = region.group.product.parts == 1 and not region.reductions and not region.fusion.has_heads
             offers = self._variants(region, label) if is_common else self._supported(region, label)
-            known = {variant.workloads for variant in found} if match.headless else ()
+            known = {variant.workloads for variant in found} if match.simpler else ()
             found |= {variant: offers[variant] for variant in offers if variant.workloads not in known}
         if not found:
             natural = LayoutChoice("", match.whole, match.whole.fusion)
@@ -52,11 +52,11 @@ class Variants:
             raise UnsupportedError("no contender has a kernel for it")
         if not self._contenders.raced:
             chosen = self._unraced(found)
-            headless = {variant: found[variant] for variant in found if found[variant].region is match.headless}
+            simpler = {variant: found[variant] for variant in found if found[variant].region is match.simpler}
             found = {chosen: found[chosen]}
-            if headless and found[chosen].fusion.has_heads:
-                spare = self._unraced(headless)
-                found[replace(spare, backup=True)] = headless[spare]
+            if simpler and found[chosen].fusion.has_heads:
+                spare = self._unraced(simpler)
+                found[replace(spare, backup=True)] = simpler[spare]
         if match.plain:
             plain = self._variants(match.plain.with_group(GemmGroup.of(match.plain.gemm)), "plain")
             bare = self._unraced(plain) if plain else None
@@ -72,8 +72,8 @@ class Variants:
         if apart := match.whole.group.without_prologue:
             step = "gather" if match.whole.group.product.index_slots else "cast"
             yield f"whole, {step} apart", match.whole.with_group(apart)
-        if match.headless:
-            yield "without heads", match.headless
+        if match.simpler:
+            yield "without heads" if match.whole.fusion.has_heads else "mask apart", match.simpler
         if match.short:
             yield "short", match.short
 
@@ -114,6 +114,7 @@ class Variants:
         region, match = choice.region, self._match
         total = overheads.layouts(choice, values) + overheads.storing_inputs(region, self._info, values)
         total += overheads.finishing(region) if region.reductions else self._overhead_of_leaving(region.members, values)
+        total += overheads.drawing(region, match.whole, values)
         if not region.group.prologue:
             total += overheads.prologue(match.whole.group, values)
         elif region.group.product.index_slots:  # an index is usually computed in passing, and now must be stored

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from torch.fx import Node
 
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.inductor.aten import rows
+from cutlass_backend.inductor.aten import dropout, rows
 from cutlass_backend.inductor.aten.symbolic import value_of
 from cutlass_backend.inductor.graph import tables
 from cutlass_backend.inductor.graph.reduction import FusedReduction
@@ -82,4 +82,5 @@ def assemble(
     elif any(members[node].had_window for node in results):
         raise UnsupportedError("a result only passed through a window")
     fusion = replace(fusion, inputs=tuple(read for _, read in inputs))
+    absorbed |= dropout.nodes_behind(members)
     return Region(group, own, absorbed, tuple(x for x, _ in inputs), tuple(results), fusion, tuple(reductions), shared)

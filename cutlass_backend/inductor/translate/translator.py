@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.fx import Node
 
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.inductor.aten import gemms, halves, heads, pointwise, rows
+from cutlass_backend.inductor.aten import dropout, gemms, halves, heads, pointwise, rows
 from cutlass_backend.inductor.aten.symbolic import SYMBOLIC, concrete, same_shape, shape_of, value_of
 from cutlass_backend.inductor.aten.views import is_view
 from cutlass_backend.inductor.graph import tables
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.index_map import IndexMap, piece_of
-from cutlass_backend.inductor.graph.pending_view import Argument
+from cutlass_backend.inductor.graph.pending_view import Argument, PendingView
 from cutlass_backend.inductor.graph.region import Rules
 from cutlass_backend.inductor.translate.across import Across
 from cutlass_backend.ir.dtypes import DType
@@ -76,11 +76,15 @@ class Translator:
         if value_of(node).device != self._device:
             raise UnsupportedError("an op changes device")
         builder, read = self.builder, functools.partial(self._read, index_map=index_map, piece=piece)
+        if node in self.group.adapters:
+            return builder.constant(-0.0)
         if node in self.group.gemms:
             read = functools.partial(self._read_for_gemm, node, index_map=index_map, piece=piece)
             result = gemms.describe_op(node).emit(node, builder, read, self._product(node, piece))
         elif gather := rows.gather_of(node):
             return self._gathered(node, gather, index_map, piece)
+        elif mask := dropout.mask_of(node):
+            return self._mask(mask)
         elif combine := heads.combine_of(node):
             source = node.all_input_nodes[0]
             result = self.across.reduced(self.values[source, None], self._maps[source], combine, heads.is_mean(node))
@@ -91,14 +95,26 @@ class Translator:
             result = builder.apply("mul", linear, builder.apply("sigmoid", gate))
         else:
             result = pointwise.emit(node, builder, read)
+        if self.group.adapters and self.group.sums.issuperset((node, *node.users)):
+            return result  # it already holds the adapters' terms, which eager may keep in fp32
         if self.rules.round_every_op or self.dtype_of(node).is_fp8:
             return builder.cast(result, self.dtype_of(node))
         return builder.rounding(result, self.dtype_of(node))
 
+    def _mask(self, mask: dropout.Mask) -> int:
+        """Inductor compares in fp32, although the graph casts the numbers to the activations' type."""
+        return self.builder.apply("gt", self._uniform(mask), self.builder.constant(mask.threshold))
+
+    def _uniform(self, mask: dropout.Mask) -> int:
+        seed = PendingView(mask.seeds, ((torch.ops.aten.select.int, (0, mask.index)),))
+        result = self.builder.input(self._position(seed, Input(DType.I64, draws=True)), DType.F32)
+        self._origins.setdefault(result, lambda part: part._uniform(mask))
+        return result
+
     def _product(self, gemm: Node, piece: Half | None) -> int:
-        """Summed products share one accumulator. The first GEMM stands for it, and each of the others adds -0."""
-        product = self.group.product
-        index = 1 if piece is Half.RIGHT else self.group.gemms.index(gemm)
+        """Summed products share one accumulator. One GEMM stands for it, and each of the others adds -0."""
+        product, own = self.group.product, [each for each in self.group.gemms if each not in self.group.adapters]
+        index = 1 if piece is Half.RIGHT else own.index(gemm)
         if product.form.sums_products and index:
             return self.builder.constant(-0.0)
         return self.builder.accumulator(product.accumulator, index)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cutlass_backend/element.cuh>
+#include <cutlass_backend/philox.cuh>
 
 namespace cutlass_backend::math {
 

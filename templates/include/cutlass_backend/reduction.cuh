@@ -9,7 +9,7 @@ namespace cutlass_backend {
 
 constexpr int kGroupRows = 16, kGroupColumns = 64;
 
-enum class Combine { kSum, kProduct, kMax, kMin, kM2 };
+enum class Combine { kSum, kProduct, kMax, kMin, kM2, kSumExp };
 enum class Over { kRows, kColumns };
 
 template <Combine How>
@@ -47,6 +47,18 @@ struct Patch {
   int batch, row, column, m, n, lane;
 };
 
+// Replaces the values past the output's edge with some that change no result.
+template <class Access, int N>
+CB_DEVICE void mask(const Patch& patch, Values<float, N>& values) {
+  __syncwarp();  // keeps this a branch, which few patches take, and not a select for every value
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    const bool outside = Access::kOverRows ? patch.row + pair_row(i / 2, patch.lane) >= patch.m
+                                           : patch.column + pair_column(i / 2, patch.lane) + i % 2 >= patch.n;
+    if (outside) values[i] = Access::identity();
+  }
+}
+
 // Reduces the patches of one set of 16 rows, which must come from left to right.
 template <class Access>
 class Reducer {
@@ -55,7 +67,8 @@ class Reducer {
   template <int N>
   CB_DEVICE void take(const Bound& partials, const Patch& patch, Values<float, N> values, bool ends_group) {
     static_assert(N >= 4 && kGroupColumns % (2 * N) == 0, "a patch is 8, 16, 32 or 64 columns wide");
-    if (Access::kOverRows ? patch.row + kGroupRows > patch.m : patch.column + 2 * N > patch.n) mask(patch, values);
+    if (Access::kOverRows ? patch.row + kGroupRows > patch.m : patch.column + 2 * N > patch.n)
+      mask<Access>(patch, values);
     if constexpr (Access::kOverRows) {
       over_rows(partials, patch, values);
     } else {
@@ -66,17 +79,6 @@ class Reducer {
   }
 
  private:
-  template <int N>
-  CB_DEVICE static void mask(const Patch& patch, Values<float, N>& values) {
-    __syncwarp();  // keeps this a branch, which few patches take, and not a select for every value
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const bool outside = Access::kOverRows ? patch.row + pair_row(i / 2, patch.lane) >= patch.m
-                                             : patch.column + pair_column(i / 2, patch.lane) + i % 2 >= patch.n;
-      if (outside) values[i] = Access::identity();
-    }
-  }
-
   // Two lanes, `distance` apart, each end up with the result for one of two values.
   CB_DEVICE static float exchange(float lower, float upper, int lane, int distance) {
     const bool is_upper = lane & distance;
@@ -194,6 +196,60 @@ class Reducer<Partials<Combine::kM2, Over::kColumns>> {
 
  private:
   Moments rows_[2] = {};
+};
+
+// The sum of exp(value - largest), as an online softmax keeps it. While all values are -inf, the sum is 0.
+struct Exponentials {
+  float largest = Combiner<Combine::kMax>::identity(), sum = 0.f;
+
+  // A value may be added once the largest is at least as large.
+  CB_DEVICE void raise_to(float value) {
+    const float before = largest;
+    largest = math::maximum(largest, value);
+    sum *= weight(before);
+  }
+  CB_DEVICE void add(float value) { sum += weight(value); }
+  // Adds the sum of the lane that is `distance` away. Called by a whole warp.
+  CB_DEVICE void merge(int distance) {
+    raise_to(__shfl_xor_sync(~0u, largest, distance));
+    sum += __shfl_xor_sync(~0u, sum, distance);
+  }
+
+ private:
+  CB_DEVICE float weight(float value) const { return fast::exp(value - (largest < -kLargestFloat ? 0.f : largest)); }
+  static constexpr float kLargestFloat = 3.4028235e38f;
+};
+
+template <>
+class Reducer<Partials<Combine::kSumExp, Over::kColumns>> {
+  using Access = Partials<Combine::kSumExp, Over::kColumns>;
+  using Max = Partials<Combine::kMax, Over::kColumns>;
+
+ public:
+  // Four lanes share two rows.
+  template <int N>
+  CB_DEVICE void take(const Bound& partials, const Patch& patch, Values<float, N> values, bool ends_group) {
+    if (patch.column + 2 * N > patch.n) mask<Max>(patch, values);
+    float largest[2] = {values[0], values[2]};
+#pragma unroll
+    for (int i = 0; i < N; ++i) largest[i / 2 % 2] = Max::combine(largest[i / 2 % 2], values[i]);
+    rows_[0].raise_to(largest[0]), rows_[1].raise_to(largest[1]);
+#pragma unroll
+    for (int i = 0; i < N; ++i) rows_[i / 2 % 2].add(values[i]);
+    if (!ends_group) return;
+#pragma unroll
+    for (int pair = 0; pair < 2; ++pair) {
+      const int row = patch.row + pair_row(pair, patch.lane), group = patch.column / kGroupColumns;
+      rows_[pair].merge(1), rows_[pair].merge(2);
+      if (patch.lane % 4 == 0 && row < patch.m && group * kGroupColumns < patch.n) {
+        *Access::address(partials, patch.batch, row, group) = rows_[pair].sum;
+      }
+      rows_[pair] = {};
+    }
+  }
+
+ private:
+  Exponentials rows_[2];
 };
 
 }  // namespace cutlass_backend

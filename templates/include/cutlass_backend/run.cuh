@@ -38,7 +38,7 @@ CB_DEVICE Run<Access> load_run(const Bound& tensor, Place place, bool whole) {
     if constexpr (Access::kInMemory) {
       run.elements[i] = *Access::address(tensor, place.batch, place.row, place.column + min(i, place.length - 1));
     } else {
-      run.elements[i] = Access::load(tensor, 0, 0, 0);
+      run.elements[i] = Access::load(tensor, place.batch, place.row, place.column + i);
     }
   }
   return run;

@@ -132,3 +132,22 @@ def large_mean(d):
     dim = d.one_of(0, 1)
     require(y.shape[dim] > 1)
     return d.let(f"torch.stack(torch.var_mean({y}{d.one_of('', '.float()')}, {dim}))")
+
+
+@step(2)
+def adapted(d):
+    """LoRA, with the adapter in the model's type or in fp32."""
+    x, n, rank = activations(d), d.size(), d.one_of(8, 8, 16, 3)
+    dtype, (y,) = d.one_of(d.dtype, d.dtype, torch.float32), _alike(d, x, [n])
+    down = d.let(f"F.linear({x}.to({dtype}), {d.input([rank, x.shape[-1]], dtype)})")
+    term = d.let(f"F.linear({down}, {d.input([n, rank], dtype)}) * {d.one_of(2, 0.5, -1, 1, 3)}")
+    return d.let(f"({d.one_of(f'{y} + {term}', f'{term} + {y}')}).to({d.dtype})")
+
+
+@step(1)
+def softmax_statistics(d):
+    """With the op that Inductor uses for them on a GPU."""
+    require(not d.training)
+    y = _project(d, activations(d), d.one_of(20, 72, 136))
+    both = f"torch.ops.prims.prepare_softmax_online({y}.float(), {d.one_of(-1, -1, -1, 0)})"
+    return d.let(f"torch.stack({both})")

@@ -5,6 +5,7 @@
 
 #include <cutlass_backend/access.cuh>
 #include <cutlass_backend/lean/chunk.cuh>
+#include <cutlass_backend/philox.cuh>
 
 namespace cutlass_backend::lean {
 
@@ -185,6 +186,26 @@ struct ColumnVectorPort : Port<G> {
   }
 };
 
+// Random numbers. A shuffle tells the compiler that all lanes have one seed, so Philox's keys take no registers.
+template <class G>
+struct RandomPort : Port<G> {
+  using T = float;
+  i64 held;
+
+  CB_DEVICE void begin(const Slot& slot, const Strip<G>&) { held = Uniform::seed(slot.bound); }
+  CB_DEVICE Fragment<G, T> read(const Slot& slot, const Strip<G>& strip, int chunk, char*) const {
+    const Origin at = strip.locate(chunk);
+    const i64 seed = __shfl_sync(~0u, unsigned(held), 0) | i64(__shfl_sync(~0u, int(held >> 32), 0)) << 32;
+    Fragment<G, T> values;
+#pragma unroll
+    for (int i = 0; i < G::kChunkValues; ++i) {
+      const int row = at.row + pair_row(i / 2, strip.lane), column = at.column + pair_column(i / 2, strip.lane) + i % 2;
+      values[i] = Uniform::draw(seed, slot.bound.view, at.batch, row, column);
+    }
+    return values;
+  }
+};
+
 // Any other tensor: each thread loads or stores its own elements.
 template <class G, class Access>
 struct DirectPort : Port<G> {
@@ -261,9 +282,10 @@ using InputPort = Select<kIndexed<Access>                 ? 0
                          : Tma                            ? 1
                          : kRowVector<Access>             ? 2
                          : Access::kColumn == Step::kNone ? 3
-                                                          : 4,
+                         : kSame<Access, Uniform>         ? 4
+                                                          : 5,
                          GatherPort<G, Access>, TmaPort<G, Access>, RowVectorPort<G, Access>,
-                         ColumnVectorPort<G, Access>, DirectPort<G, Access>>;
+                         ColumnVectorPort<G, Access>, RandomPort<G>, DirectPort<G, Access>>;
 
 template <class G, class Access, bool Tma>
 using OutputPort = Select<kIndexed<Access>   ? 0

@@ -169,13 +169,17 @@ __global__ void compare(const __grid_constant__ Application<Functor> it, int whi
     if constexpr (kReduces<Access>) {
       const int count = Access::kOverRows ? min(kGroupRows, m - top) : min(kGroupColumns, n - left);
       Moments moments{value};
+      Exponentials exponentials;
+      exponentials.raise_to(value), exponentials.add(value);
       for (i64 i = 1; i < count; ++i) {
         const float next = first[Access::kOverRows ? i * n : i];
         value = Access::combine(value, next);
         moments.add(next);
+        exponentials.raise_to(next), exponentials.add(next);
         slack += 1e-5f * fabsf(next);  // a sum in another order rounds differently
       }
       if constexpr (Access::kCombine == Combine::kM2) value = moments.m2(count);
+      if constexpr (Access::kCombine == Combine::kSumExp) value = exponentials.sum;
     }
     const Spot spot = Access::kHeadRows ? Access::spot(row, left, n) : Spot{row_of<Access>(it.inputs, row), column};
     const auto got = *Access::address(output, batch, spot.row, spot.column);

@@ -91,6 +91,15 @@ struct Operand : InMemory<T, Step::kStrided, KMajor ? Step::kStrided : Step::kUn
   }
 };
 
+template <class T, class Element>
+Bound make_vector(int length, Element element) {
+  std::vector<T> values(length);
+  for (int i = 0; i < length; ++i) values[i] = element(i);
+  Bound vector{{poisoned(length * sizeof(T))}, {{}, {1}, {}, length, 1}};
+  require(cudaMemcpy(vector.datum.pointer, values.data(), length * sizeof(T), cudaMemcpyHostToDevice));
+  return vector;
+}
+
 // Integers are positive.
 template <class Access>
 Bound make_input(int batch, int m, int n) {
@@ -102,20 +111,14 @@ Bound make_input(int batch, int m, int n) {
                                kReal            ? kReals
                                : kSame<T, bool> ? kBits
                                                 : kIntegers);
+  } else if constexpr (kSame<Access, Uniform>) {
+    const Datum seed = make_vector<i64>(1, [](int) { return 0x123456789; }).datum;
+    return {seed, {{i64(m) * n}, {n}, {1}, m, n}};
   } else {
     Bound scalar{};
     kReal ? void(scalar.datum.real = 1.5) : void(scalar.datum.integer = 1);
     return scalar;
   }
-}
-
-template <class T, class Element>
-Bound make_vector(int length, Element element) {
-  std::vector<T> values(length);
-  for (int i = 0; i < length; ++i) values[i] = element(i);
-  Bound vector{{poisoned(length * sizeof(T))}, {{}, {1}, {}, length, 1}};
-  require(cudaMemcpy(vector.datum.pointer, values.data(), length * sizeof(T), cudaMemcpyHostToDevice));
-  return vector;
 }
 
 // Groups that grow in size. The second is empty, and a few rows or terms are in none.

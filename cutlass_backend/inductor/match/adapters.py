@@ -1,0 +1,103 @@
+"""LoRA's up-projection, `scale * (h @ b)`, as a few more terms of the large GEMM that it is added to."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from cutlass_backend.inductor.aten import pointwise
+from cutlass_backend.inductor.aten.gemms import operands, part_of
+from cutlass_backend.inductor.aten.symbolic import shape_of, strides_of, value_of
+from cutlass_backend.inductor.aten.views import RESHAPES
+from cutlass_backend.inductor.graph.pending_view import Argument, PendingView
+from cutlass_backend.ir.operands import Part
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+_MAX_RANK = 256
+_MAX_NODES = 8
+_SCALES = (2**-10, 2**10)  # their sizes: far from where bf16 overflows or loses digits
+
+
+def _factor(node: Node) -> float | None:
+    """What a node multiplies its first input by, if that is all it does apart from reshaping and casting it."""
+    if node.target is aten.mul.Tensor and isinstance(node.args[1], int | float):
+        return float(node.args[1])
+    is_float_cast = pointwise.is_cast(node) and value_of(node).dtype in (torch.float32, torch.bfloat16)
+    return 1 if node.target in RESHAPES or is_float_cast else None
+
+
+def _in_bf16_pieces(call: Callable[..., Any], matrix: Any, k_dim: int, lows: tuple[bool, ...]) -> Any:
+    """An fp32 matrix is the sum of a high and a low bf16 one. This lays such pieces end to end along K.
+
+    (high, low, high) times (high, high, low) then has 16 good bits.
+    """
+    bits = call(aten.bitwise_and.Scalar, call(aten.view.dtype, matrix, torch.int32), -(2**16))
+    high = call(aten.view.dtype, bits, torch.float32)
+    low = call(aten.sub.Tensor, matrix, high)
+    pieces = call(aten.cat.default, [low if is_low else high for is_low in lows], k_dim)
+    return call(prims.convert_element_type.default, pieces, torch.bfloat16)
+
+
+def _laid_like(call: Callable[..., Any], matrix: Any, is_row_major: bool) -> Any:
+    order = [0, 1] if is_row_major else [1, 0]
+    dense = call(aten.clone.default, call(aten.permute.default, matrix, order), memory_format=torch.contiguous_format)
+    return call(aten.permute.default, dense, order)
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A thin `mm` that must be changed before it can share an accumulator: it is scaled, or is in fp32."""
+
+    nodes: tuple[Node, ...]  # the GEMM, and the reshapes, scalings and casts that alone use it
+    scale: float
+
+    @property
+    def gemm(self) -> Node:
+        return self.nodes[0]
+
+    @staticmethod
+    def of(gemm: Node) -> "Adapter | None":
+        if gemm.target is not aten.mm.default:
+            return None
+        rank, nodes, scale = shape_of(value_of(operands(gemm)[0]))[1], [gemm], 1.0
+        while len(nodes) < _MAX_NODES and len(nodes[-1].users) == 1:
+            if (factor := _factor(user := next(iter(nodes[-1].users)))) is None:
+                break
+            nodes, scale = [*nodes, user], scale * factor
+        is_thin = isinstance(rank, int) and rank <= _MAX_RANK and _SCALES[0] <= abs(scale) <= _SCALES[1]
+        is_wide = value_of(gemm).dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
+        return Adapter(tuple(nodes), scale) if is_thin and (scale != 1 or is_wide) else None
+
+    @staticmethod
+    def ending_in(node: Node) -> "Adapter | None":
+        source = node
+        for _ in range(_MAX_NODES):
+            if _factor(source) is None:
+                break
+            source = source.all_input_nodes[0]
+        adapter = Adapter.of(source) if source is not node else None
+        return adapter if adapter and adapter.nodes[-1] is node else None
+
+    def part_like(self, gemm: Node) -> Part[Argument] | None:
+        """Its operands with the scale in them, in the type and the layouts of another GEMM's. None if there are none.
+
+        fp16 has too little range to take a scale, or the low piece of an fp32.
+        """
+        theirs = [value_of(operand) for operand in operands(gemm)]
+        if part_of(gemm).a.offsets or any(x.dim() != 2 or x.dtype is not torch.bfloat16 for x in theirs):
+            return None
+        if (dtype := value_of(self.gemm).dtype) not in (torch.bfloat16, torch.float32):
+            return None
+        arguments: list[Argument] = []
+        for side, operand, like in zip("ab", operands(self.gemm), theirs, strict=True):
+            steps: list[Any] = [(aten.mul.Tensor, (self.scale,))] * (side == "b" and self.scale != 1)
+            if dtype is torch.float32:
+                steps.append((_in_bf16_pieces, (1, (False, True, False)) if side == "a" else (0, (False, False, True))))
+            is_row_major = strides_of(like)[-1] == 1
+            if steps or is_row_major != (strides_of(value_of(operand))[-1] == 1):
+                steps.append((_laid_like, (is_row_major,)))
+            arguments.append(PendingView(operand, tuple(steps)) if steps else operand)
+        return Part.of(*arguments)

@@ -1,0 +1,92 @@
+"""LoRA's up-projection in the large GEMM: what is folded, what is left alone, and that both stay right."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from cutlass_backend.ir.product import Form
+from tests.support import cpu, heads
+from tests.support.cases import r
+from tests.support.forms import F32, K, M, N, adapted, lora, with_gradients
+from tests.support.numerics import assert_right, relative_error
+
+
+def fuse(function, *arguments, **options):
+    module, fusion_pass = cpu.rewritten(function, arguments, **options)
+    assert_right(function, module, arguments)
+    return fusion_pass
+
+
+def depths(fusion_pass):
+    """The K of each launch that sums products."""
+    return [
+        plan.sizes.k for plan in fusion_pass.plans if plan.task and plan.layouts[0].fusion.product.form is Form.SUMMED
+    ]
+
+
+@pytest.mark.parametrize("scale", [2, 0.3, -1.5])
+def test_the_scale_goes_into_the_thin_weights_and_not_into_the_kernel(scale):
+    fusion_pass = fuse(lambda *xs: lora(*xs, scale), *adapted(M))
+    assert (depths(fusion_pass), "mm" in fusion_pass.leftovers) == ([K + 16], False)
+    assert [str(fusion.epilogue) for fusion in fusion_pass.fusions] == ["acc", "acc"]
+
+
+def test_an_fp32_adapter_keeps_more_digits_than_bf16_has():
+    def function(x, w, h, up):
+        return F.linear(x, w) + F.linear(h, up) * 0.3
+
+    h = torch.randn(M, 16) * 100
+    x, w, h, up = r(M, K), r(N, K) * 0, torch.cat([h, -h + torch.randn_like(h)], 1), torch.randn(N, 16).repeat(1, 2)
+    compiled, fusion_pass = cpu.compiled(function)
+    got, exact = compiled(x, w, h, up), function(x.double(), w.double(), h.double(), up.double())
+    assert depths(fusion_pass) == [K + 3 * 32]
+    assert relative_error(got, exact) < 0.01 < 0.1 < relative_error(function(x, w, h.bfloat16(), up.bfloat16()), exact)
+
+
+def test_fp32_adapters_are_folded_forward_and_backward():
+    compiled, fusion_pass = cpu.compiled(lora, codegen=False)
+    assert_right(with_gradients(lora), with_gradients(compiled), adapted(M, F32))
+    assert depths(fusion_pass) == [K + 48, N + 48]
+
+
+def test_dynamic_rows():
+    compiled, fusion_pass = cpu.compiled(lora, codegen=False)
+    for rows in (M, 70):
+        arguments = adapted(rows)
+        torch._dynamo.mark_dynamic(arguments[0], 1)
+        assert_right(lora, compiled, arguments)
+    assert depths(fusion_pass) == [K + 16]
+
+
+def test_adapted_projections_keep_their_rotary_embedding_and_share_the_read_of_x():
+    def function(x, cos, sin, *weights):
+        q, k, v = (lora(x, *weights[i : i + 3]).unflatten(-1, (-1, 32)).transpose(1, 2) for i in (0, 3, 6))
+        return heads.by_halves(q, cos, sin), heads.by_halves(k, cos, sin), v
+
+    weights = [weight for _ in "qkv" for weight in adapted(M)[1:]]
+    fusion_pass = fuse(function, r(2, 48, K), r(48, 32), r(48, 32), *weights)
+    launches = sorted((fusion.product.form.name, fusion.has_heads) for fusion in fusion_pass.fusions)
+    assert launches == [("SIBLINGS", False), ("SUMMED", False), ("SUMMED", True), ("SUMMED", True)]
+
+
+NEAR_MISSES = {
+    "the term is read elsewhere": lambda y, z: (y + (term := z * 2), term),
+    "the product is read elsewhere": lambda y, z: (y + z * 2, z),
+    "a scale for each column": lambda y, z: y + z * torch.arange(N).to(z),
+    "both are scaled": lambda y, z: y * 3 + z * 2,
+    "subtracted": lambda y, z: y - z * 2,
+    "a huge scale": lambda y, z: y + z * 1e6,
+    "an activation": lambda y, z: y + z.relu() * 2,
+}
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_a_near_miss_is_left_alone(name):
+    def function(x, w, down, up):
+        return NEAR_MISSES[name](F.linear(x, w), F.linear(F.linear(x, down), up))
+
+    assert depths(fuse(function, *adapted(M))) == []
+
+
+def test_fp16_has_too_little_range_for_a_scale():
+    assert depths(fuse(lora, *(x.half() / 4 for x in adapted(M)))) == []
