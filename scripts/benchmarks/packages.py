@@ -16,22 +16,24 @@ import cutlass_backend
 _SHAPE = (16, 512, 1024)
 _REPEATS, _ALLOWED = 10, 1.02
 
-_MODELS = {
-    "mlp": lambda width: nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)),
-    "layer": lambda width: _Layer(width),
-}
+
+def _mlp(width):
+    return nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
 
 
 class _Layer(nn.Module):
     def __init__(self, width):
         super().__init__()
-        self.qkv, self.out, self.mlp = nn.Linear(width, 3 * width), nn.Linear(width, width), _MODELS["mlp"](width)
+        self.qkv, self.out, self.mlp = nn.Linear(width, 3 * width), nn.Linear(width, width), _mlp(width)
         self.first_norm, self.second_norm = nn.LayerNorm(width), nn.LayerNorm(width)
 
     def forward(self, x):
         heads = self.qkv(self.first_norm(x)).unflatten(-1, (3, -1, 64)).permute(2, 0, 3, 1, 4)
         x = x + self.out(nn.functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
         return x + self.mlp(self.second_norm(x))
+
+
+_MODELS = {"mlp": _mlp, "layer": _Layer}
 
 
 def _repeated(run):
