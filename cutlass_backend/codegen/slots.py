@@ -1,14 +1,13 @@
 """Tells C++ the order of a call's arguments. As a script it prints slots.h, which a test keeps current."""
 
-from cutlass_backend.ir.epilogue import MAX_INPUTS, MAX_OUTPUTS
 from cutlass_backend.ir.operands import SLOTS, Role, Slot
-from cutlass_backend.ir.product import MAX_PART_TENSORS, MAX_PARTS, Form, Product, Ragged
+from cutlass_backend.ir.product import MAX_PART_TENSORS, MAX_PARTS, MAX_TENSORS, Form, Product, Ragged
 
 _DATA = [f"k{slot.side.upper()}" for slot in SLOTS if slot.role is Role.DATA]
 
 
 def routing(product: Product) -> str:
-    """The C++ type that says where a product's offsets and index are. See routing.cuh."""
+    """The C++ type that says where a product's offsets, index and scales are. See routing.cuh."""
     offsets, (index, *_) = Slot("a", Role.OFFSETS), (*product.index_slots, None)
     groups, gather = "NoGroups", "NoGather"
     if product.groups:
@@ -18,7 +17,11 @@ def routing(product: Product) -> str:
     if index:
         dtype = product.dtypes.by_slot()[index]
         gather = f"Gather<k{index.side.upper()}, {dtype.value}, {product.slots.index(index)}>"
-    return "Dense" if product.has_only_data else f"Routing<{groups}, {gather}>"
+    scales = [
+        f"Scales<{each.block_rows}, {each.block_k}, {product.slots.index(slot)}>" if each else "NoScales"
+        for slot, each in ((Slot("a", Role.SCALES), product.a_scales), (Slot("b", Role.SCALES), product.b_scales))
+    ]
+    return "Dense" if product.has_only_data else f"Routing<{', '.join([groups, gather, *scales])}>"
 
 
 def header() -> str:
@@ -40,7 +43,7 @@ enum class Ragged {{ kNone, {", ".join(ragged.value for ragged in Ragged)} }};
 constexpr int {", ".join(f"{name} = {index}" for index, name in enumerate(_DATA))};
 constexpr int kOperands = {len(_DATA)};
 constexpr int kMaxPartTensors = {MAX_PART_TENSORS};
-constexpr int kMaxTensors = kMaxPartTensors + {MAX_INPUTS} + {MAX_OUTPUTS};
+constexpr int kMaxTensors = {MAX_TENSORS};
 
 }}  // namespace cutlass_backend
 """

@@ -21,6 +21,7 @@ class DType(enum.Enum):
     I16 = "i16"
     I32 = "i32"
     I64 = "i64"
+    I4 = "i4"  # only for weights, which int4.py describes
     # Only cuBLASLt takes these.
     F64 = "f64"
     C64 = "c64"
@@ -38,7 +39,7 @@ class DType(enum.Enum):
 
     @property
     def bits(self) -> int:
-        return 8 * self.native.itemsize
+        return 4 if self is DType.I4 else 8 * self.native.itemsize
 
     def bytes_for(self, elements: int) -> int:
         """How many bytes hold this many elements."""
@@ -87,8 +88,9 @@ _TO_TORCH = {
     DType.I16: torch.int16,
     DType.I32: torch.int32,
     DType.I64: torch.int64,
+    DType.I4: torch.int32,
     DType.F64: torch.float64,
     DType.C64: torch.complex64,
     DType.C128: torch.complex128,
 }
-_FROM_TORCH = {native: dtype for dtype, native in _TO_TORCH.items()}
+_FROM_TORCH = {native: dtype for dtype, native in _TO_TORCH.items() if dtype is not DType.I4}

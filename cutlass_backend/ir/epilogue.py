@@ -12,7 +12,7 @@ from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.ops import OPS, Typing
 
 MAX_OPS = 128
-MAX_INPUTS = 16  # as kMaxTensors in abi.h has it
+MAX_INPUTS = 16
 MAX_OUTPUTS = 6
 
 Number = bool | int | float

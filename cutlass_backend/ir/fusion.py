@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from cutlass_backend.ir import heads
+from cutlass_backend.ir import heads, int4
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.epilogue import Epilogue
 from cutlass_backend.ir.operands import Arguments, Part
@@ -39,8 +39,9 @@ class Input:
         return all(levels and all(levels) for levels in self.axes[1:])
 
 
-# The axes of a vector with one element for each row, and of a matrix.
+# The axes of a vector with one element for each row, of one for each column, and of a matrix.
 ROWS: tuple[Levels, ...] = ((), ((0,),), ())
+COLUMNS: tuple[Levels, ...] = ((), (), ((0,),))
 MATRIX: tuple[Levels, ...] = ((), ((0,),), ((1,),))
 
 
@@ -204,6 +205,8 @@ def multiplied_shapes(part: Part[Sequence[Any]]) -> tuple[Sequence[Any], Sequenc
     With ragged K, both get a batch dimension for the groups, because the result has one.
     """
     a, b = part.a, part.b
+    if int4.is_packed(b.data):
+        return a.data, int4.matrix_shape(b.data)
     (*a_batch, m, a_k), (*b_batch, b_k, n) = a.data, b.data
     if a.offsets is not None and not b_batch:
         a_batch = b_batch = [*a.offsets]

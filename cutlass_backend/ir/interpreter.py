@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutlass_backend.ir import heads, indexing, philox
+from cutlass_backend.ir import heads, indexing, int4, philox
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.fusion import Fusion, Input, Output
 from cutlass_backend.ir.operands import Arguments, Operand, Part
@@ -67,8 +67,9 @@ def _saturated(values: Tensor, dtype: DType) -> Tensor:
 def _matrix(operand: Operand[Tensor], scales: Scales | None, dtype: torch.dtype, rows: int, k: int) -> Tensor:
     """The values that an operand stands for. `rows` and `k` say which dimension is which."""
     values = operand.data
-    if scales:
-        assert operand.scales is not None
+    if scales and operand.scales is not None and int4.is_packed(values.shape):
+        values = int4.weights(values, operand.scales).to(dtype)
+    elif scales and operand.scales is not None:
         factors = operand.scales.to(dtype)
         for dim, block in ((rows, scales.block_rows), (k, scales.block_k)):
             factors = factors.index_select(dim, torch.arange(values.shape[dim], device=values.device) // block)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.ir import heads
+from cutlass_backend.ir import heads, int4
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.epilogue import Epilogue
 from cutlass_backend.ir.fusion import (
@@ -228,6 +228,18 @@ def _check_limits(sizes: Sizes) -> None:
         raise UnsupportedError(f"{sizes} is past the limit of 2^31 for a size, or of 2^34 output elements")
 
 
+def _int4_views(weights: Operand[Layout]) -> Operand[View]:
+    """Both count in words: a row of the data is a row of tiles, and a scale with its zero is one element."""
+    data, scales = weights.data, weights.scales
+    assert scales
+    (rows, steps, *_), (groups, n, _), (group_stride, *pair_strides) = data.shape, scales.shape, scales.strides
+    is_tiled = data.strides[2:] == (int4.TILE_SHAPE[1], 1) and (steps == 1 or data.strides[1] == int4.TILE_TERMS)
+    if not is_tiled or pair_strides != [2, 1] or group_stride % 2 or not scales.aligned:
+        raise UnsupportedError("int4 weights or their scales are not contiguous")
+    words = View(Axis(), Axis(data.strides[0]), Axis(1), data.aligned, rows, steps * int4.TILE_TERMS)
+    return Operand(words, View(Axis(), Axis(1), Axis(group_stride // 2), True, n, groups))
+
+
 def _operand_views(part: Part[Layout]) -> Part[View]:
     """Kernels index both operands by (row, k), so `b` is transposed. A vector is a matrix of one column."""
 
@@ -236,7 +248,8 @@ def _operand_views(part: Part[Layout]) -> Part[View]:
             return View(Axis(), Axis(*layout.strides), Axis(), layout.aligned, layout.shape[0], 1)
         return matrix_view(layout).transposed if is_b else matrix_view(layout)
 
-    return Part(part.a.map(lambda layout: view(layout, False)), part.b.map(lambda layout: view(layout, True)))
+    b = _int4_views(part.b) if int4.is_packed(part.b.data.shape) else part.b.map(lambda layout: view(layout, True))
+    return Part(part.a.map(lambda layout: view(layout, False)), b)
 
 
 def _input_view(read: Input, layout: Layout, sizes: Sizes) -> View:

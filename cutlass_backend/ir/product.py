@@ -12,7 +12,8 @@ from cutlass_backend.ir.operands import Operand, Part, Role, Slot
 T = TypeVar("T")
 
 MAX_PARTS = 3
-MAX_PART_TENSORS = 8  # of all parts together. With the epilogue's, they fill the 4 KB of a kernel's parameters.
+MAX_PART_TENSORS = 12  # of all parts together
+MAX_TENSORS = 30  # with the epilogue's. They fill the 4 KB of a kernel's parameters.
 
 
 class Form(enum.Enum):
@@ -64,7 +65,10 @@ _TRAITS = {
 
 @dataclass(frozen=True)
 class Scales:
-    """One factor for each block of an operand's data. The factors lie as the blocks do; the last may be ragged."""
+    """One factor for each block of an operand's data. The factors lie as the blocks do; the last may be ragged.
+
+    Those of int4 weights come with zeros: see int4.py.
+    """
 
     dtype: DType
     block_rows: int  # along M for `a`, and along N for `b`
@@ -151,6 +155,11 @@ class Product:
     def has_only_data(self) -> bool:
         """Whether each operand is one tensor, as a library's GEMM takes it."""
         return self.roles == {Role.DATA}
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it has no groups and no indices."""
+        return self.roles <= {Role.DATA, Role.SCALES}
 
     @property
     def tensor_count(self) -> int:

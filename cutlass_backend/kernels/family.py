@@ -7,13 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.ir.epilogue import MAX_INPUTS, MAX_OUTPUTS
 from cutlass_backend.ir.operands import Role
 from cutlass_backend.ir.problem import Problem, Sizes
-from cutlass_backend.ir.product import MAX_PART_TENSORS, Form
+from cutlass_backend.ir.product import MAX_PART_TENSORS, MAX_TENSORS, Form
 from cutlass_backend.kernels.spec import Device, TileOrder, Tiling
-
-_MAX_TENSORS = MAX_PART_TENSORS + MAX_INPUTS + MAX_OUTPUTS
 
 
 class Compiler(enum.Enum):
@@ -76,8 +73,8 @@ class Family(abc.ABC):
         if product.tensor_count > MAX_PART_TENSORS:
             raise UnsupportedError(f"its operands are more than {MAX_PART_TENSORS} tensors")
         copies = product.parts if product.form.separate_outputs else 1
-        if product.tensor_count + copies * len(problem.inputs + problem.outputs) > _MAX_TENSORS:
-            raise UnsupportedError(f"it has more than {_MAX_TENSORS} tensors")
+        if product.tensor_count + copies * len(problem.inputs + problem.outputs) > MAX_TENSORS:
+            raise UnsupportedError(f"it has more than {MAX_TENSORS} tensors")
         if min(problem.a.start, problem.b.start) < self.operand_alignment:
             raise UnsupportedError(
                 f"the address or the pitch of an operand is not a multiple of {self.operand_alignment} bytes"

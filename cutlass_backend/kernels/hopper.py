@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from cutlass_backend.ir import int4
+from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.problem import Problem
 from cutlass_backend.ir.product import Product
 from cutlass_backend.kernels.spec import Tiling
@@ -17,7 +19,8 @@ def with_ragged_ends(problem: Problem) -> Problem:
 
 
 def tile_k(problem: Problem) -> int:
-    return problem.product.multiplied.elements_in(LINE_BYTES)
+    product = problem.product
+    return int4.TILE_TERMS if product.a is DType.I4 else product.multiplied.elements_in(LINE_BYTES)
 
 
 def stage_bytes(problem: Problem, tiling: Tiling) -> int:

@@ -55,8 +55,9 @@ def _step(problem: Problem, sizes: Sizes, tiling: Tiling) -> float:
     b_bytes = min(n, sizes.n) / tiling.cluster_m * product.b.bytes_for(hopper.tile_k(problem))
     rows, columns = tiling.grid(sizes)
     stages = (hopper.SHARED_BYTES - 16 * 1024) // stage
+    lines = product.multiplied.bytes_for(hopper.tile_k(problem)) // hopper.LINE_BYTES
     limits = (
-        m * n / 32,  # the tensor cores
+        m * n / 32 * lines,  # the tensor cores
         (a_bytes + b_bytes) * _PER_L2_BYTE,
         (a_bytes * (columns == 1) + b_bytes * (rows == 1)) * _PER_STREAMED_BYTE,
         _LOAD_LATENCY / stages,

@@ -84,6 +84,7 @@ class KernelSpec:
         gathers = bool(product.index_slots) or any(read.row_index is not None for read in problem.inputs)
         parts += ["grouped"] * bool(product.groups) + ["gather"] * gathers
         parts += ["scatter"] * any(output.row_index is not None for output in problem.outputs)
+        parts += ["blockscaled"] * bool(product.a_scales and product.b_scales)
         parts += ["dropout"] * any(read.draws for read in problem.inputs)
         parts += ["heads"] * bool(problem.head_widths)
         reductions = [output.reduction.combine.value for output in problem.outputs if output.reduction]

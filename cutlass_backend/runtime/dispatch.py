@@ -11,6 +11,8 @@ from torch import Tensor
 
 from cutlass_backend.compat import sm_carveout
 from cutlass_backend.errors import CutlassBackendError, LaunchError, ToolchainError, UnsupportedError, log, warn_once
+from cutlass_backend.ir import int4
+from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.fusion import ALIGNMENT, Fusion, Half, Layout, multiplied_shapes, product_shape
 from cutlass_backend.ir.operands import Arguments, Part, Role
 from cutlass_backend.ir.problem import classify, measure
@@ -61,7 +63,9 @@ def _checked_shape(product: Product, part: Part[Tensor]) -> tuple[int, ...]:
             name = f"{slot.side}'s {slot.role.value.replace('_', ' ')}"
             raise LaunchError(f"{name} has shape {tuple(tensor.shape)}; expected a vector")
     ranks = {None: [(2, 2), (3, 3)], Ragged.ROWS: [(2, 3)], Ragged.K: [(2, 2)]}[product.ragged]
-    if (part.a.data.dim(), part.b.data.dim()) not in ranks:
+    is_int4 = product.b is DType.I4
+    fits = part.a.data.dim() == 2 and part.b.data.shape[2:] == int4.TILE_SHAPE
+    if not (fits if is_int4 else (part.a.data.dim(), part.b.data.dim()) in ranks):
         raise LaunchError(f"cannot multiply shapes {tuple(part.a.data.shape)} and {tuple(part.b.data.shape)}")
     a, b = multiplied_shapes(part.map(_shape))
     if a[-1] != b[-2] or (len(a) == 3 and a[0] != b[0]):
@@ -73,8 +77,8 @@ def _checked_shape(product: Product, part: Part[Tensor]) -> tuple[int, ...]:
     for name, operand, scales in (("a", part.a, product.a_scales), ("b", part.b, product.b_scales)):
         if scales and operand.scales is not None:
             blocks = (scales.block_rows, scales.block_k) if name == "a" else (scales.block_k, scales.block_rows)
-            *batch, height, width = operand.data.shape
-            expected = (*batch, math.ceil(height / blocks[0]), math.ceil(width / blocks[1]))
+            *batch, height, width = b if is_int4 else operand.data.shape
+            expected = (*batch, math.ceil(height / blocks[0]), math.ceil(width / blocks[1]), *[2] * is_int4)
             if operand.scales.shape != expected:
                 raise LaunchError(f"the scales of {name} have shape {tuple(operand.scales.shape)}; expected {expected}")
     return product_shape(a, b)

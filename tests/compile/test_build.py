@@ -36,7 +36,10 @@ def small(text="", target=Target.CUBIN):
 def test_lean_and_collective_kernels_build():
     specs = [sweep.trial(*arguments).spec for arguments in [sweep.COLLECTIVE[0], *sweep.LEAN[5:23]]]
     specs += [routed.trial(seed, 1).spec for seed in (0, 1, 2, 3)]
-    specs += [launches.trial(name).spec for name in ("qkv with norms", "chunks", "alternating gate", "loss")]
+    specs += [
+        launches.trial(name).spec
+        for name in ("qkv with norms", "chunks", "alternating gate", "loss", "int4", "gated blocks")
+    ]
     specs += [launches.trial("dropout", family=family).spec for family in ("lean", "sm80")]
     builds, images = build(map(Job.kernel, specs))
     assert all(spec.name.encode() in image for spec, image in zip(specs, images, strict=True))

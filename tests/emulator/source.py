@@ -14,6 +14,11 @@ def _difference(name: str) -> str:
     return f"%0 = encode(Type::{name}, {high}) << 16 | encode(Type::{name}, {low})"
 
 
+def _fused(shift: int) -> str:
+    x, y, z = (f"decode(Type::BF16, %{operand} >> {shift})" for operand in range(3))
+    return f"encode(Type::BF16, {x} * {y} + {z})"
+
+
 # Each inline assembly statement, and the C++ that does the same. The approximate instructions are exact here.
 _PTX = {
     "cvt.rn.bf16x2.f32 %0, %1, %2;": _packed("BF16", 16),
@@ -28,6 +33,7 @@ _PTX = {
         "%0 = decode(Type::F16, %2), %1 = decode(Type::F16, %2 >> 16)"
     ),
     "sub.bf16x2 %0, %0, %1;": _difference("BF16"),
+    "fma.rn.bf16x2 %0, %0, %1, %2;": f"%0 = {_fused(16)} << 16 | {_fused(0)}",
     "sub.f16x2 %0, %0, %1;": _difference("F16"),
     "lop3.b32 %0, %0, %1, %2, 0xea;": "%0 = (%0 & %1) | %2",
     "max.NaN.f32 %0, %0, %1;": "%0 = isnan(%0) || isnan(%1) ? NAN : fmaxf(%0, %1)",

@@ -7,6 +7,8 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 
+from tests.support.quantised import int4_in_eager_ops
+
 # A collective is told from the others by the name of its process group.
 TAGS = [f"t{number}" for number in range(16)]
 _GROUP = c10d.ProcessGroup(0, 2)
@@ -66,8 +68,13 @@ def _all_reduce(x, kind, group):
 
 @contextlib.contextmanager
 def recording():
-    """Yields the collectives and effects in the order in which they run. Collectives send nothing meanwhile."""
-    with torch.library._scoped_library("_c10d_functional", "IMPL") as library:
+    """Yields the collectives and effects in the order in which they run. Collectives send nothing meanwhile.
+
+    It also gives the CPU a kernel for the GPU's int4 weights.
+    """
+    scoped = torch.library._scoped_library
+    with scoped("_c10d_functional", "IMPL") as library, scoped("aten", "IMPL") as aten:
+        aten.impl("_weight_int4pack_mm", int4_in_eager_ops, "CPU")
         for device in ("CPU", "CUDA"):
             library.impl("all_reduce", _all_reduce, device)
             library.impl("all_reduce_", _all_reduce_, device)

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import cutlass_backend
-from tests.support import forms
+from tests.support import forms, quantised
 from tests.support.cases import r
 from tests.support.forms import BY_NAME, F32, K, M, N
 from tests.support.gpu import forced
@@ -88,3 +88,12 @@ def test_few_rows_race_swapped():
     (entry,) = cutlass_backend.report()
     assert "whole, swapped" in {trial.variant for trial in entry.finalists}
     assert [trial.failure for trial in entry.trials if trial.failure] == []
+
+
+@pytest.mark.parametrize("rows", [16, 208])
+@pytest.mark.parametrize("name", quantised.CASES)
+def test_quantised_operands_agree_with_torchs_own_kernels(name, rows):
+    function, arguments, word = quantised.CASES[name]
+    compiled, arguments = forced(function), arguments(rows)
+    assert_right(function, compiled, arguments)
+    assert_ran([word], compiled, arguments, alone=True)

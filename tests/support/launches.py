@@ -1,15 +1,18 @@
 """Kernels for the launches that the pass makes of small functions, to run with no tuner in between."""
 
+import itertools
 import random
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch._inductor import inductor_prims
 
+from cutlass_backend.inductor.trace import trace
 from cutlass_backend.ir.problem import classify, geometry_of
 from cutlass_backend.kernels import FAMILIES
 from cutlass_backend.kernels.spec import KernelSpec, TileOrder
-from tests.support import cpu, forms, heads
+from tests.support import cpu, forms, heads, quantised
 from tests.support.cases import r
 from tests.support.sweep import Trial
 
@@ -30,6 +33,11 @@ def _case(name):
     return lambda: (forms.BY_NAME[name].function, forms.BY_NAME[name].arguments(forms.M))
 
 
+def _quantised(name, rows):
+    function, arguments, _ = quantised.CASES[name]
+    return lambda: (function, arguments(rows))
+
+
 # name: what makes a function and its arguments
 FUNCTIONS = {
     **{name: make for name, (make, _) in heads.CASES.items()},
@@ -37,15 +45,19 @@ FUNCTIONS = {
     "loss": _case("loss"),
     "masked softmax": lambda: (_masked_softmax, (r(100, 64), r(130, 64), r(130))),
     "lora": _case("lora"),
+    **{name: _quantised(name, rows) for name, rows in zip(quantised.CASES, itertools.cycle([208, 16]))},
 }
 
 
 def trial(name, seed=0, family="lean"):
     """A kernel with a random tiling for the function's largest launch, and a run of it."""
     rng, (function, arguments) = random.Random(f"{name} {seed}"), FUNCTIONS[name]()
-    _, fusion_pass = cpu.rewritten(function, [argument.cpu() for argument in arguments], contenders=[family])
-    plan = max((plan for plan in fusion_pass.plans if plan.task), key=lambda plan: plan.sizes.volume)
+    fusion_pass, graph = cpu.cpu_pass(contenders=[family]), trace(function, [x.cpu() for x in arguments]).graph
+    plans = [plan for plan in fusion_pass.plan(graph, fusion_pass.options) if plan.task]
+    plan = max(plans, key=lambda plan: plan.sizes.volume)
     (workload,) = plan.task.variants[0].workloads
+    if plan.sizes.m <= 16:
+        workload = replace(workload, fusion=replace(workload.fusion, swapped=True))
     problem = FAMILIES[family].accept(classify(workload.fusion, geometry_of(workload)), 90)
     tiling = rng.choice([*FAMILIES[family].tilings(problem, 90)])
     order = TileOrder(rng.choice([1, 2]), rng.random() < 0.5, splits=2 if tiling.splits_k else 1)

@@ -146,8 +146,8 @@ fancy_gemm.register_fake(lambda a, b: a @ b)
         (torch._grouped_mm, (meta(2, 16, 16), meta(16, 32), meta(2, dtype=torch.int32)), "groups are of columns"),
         (
             lambda x, w, scales: torch._weight_int4pack_mm(x, w, 32, scales),
-            (meta(8, 128), meta(2, 1, 32, 4, dtype=torch.int32), meta(4, 16, 2)),
-            "int4 weights",
+            (meta(8, 128), meta(2, 2, 32, 2, dtype=torch.int32), meta(4, 16, 2)),
+            "8 inner tiles",
         ),
         (fancy_gemm, (meta(8, 8), meta(8, 8)), "fancy_gemm.default is not supported"),
     ],

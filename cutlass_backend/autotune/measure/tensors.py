@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from cutlass_backend.autotune.measure.routing import Indices, Offsets
+from cutlass_backend.ir import int4
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.fusion import Fusion, Layout, Workload, multiplied_shapes
 from cutlass_backend.ir.operands import Arguments, Operand, Part, Role
 
 _FEW = 256  # rows or columns
-_RANGES = {DType.BOOL: (0, 2), DType.I8: (-8, 9)}
+_RANGES = {DType.BOOL: (0, 2), DType.I8: (-8, 9), DType.I4: (-(2**31), 2**31)}
 
 # What a tensor holds: routing, or random values for a sum of some number of terms. B asks for K terms, and is scaled
 # so that the product's elements are near 1. Every other tensor asks for 1.
@@ -28,7 +29,7 @@ def _contents(part: Part[Layout]) -> Part[Content]:
     (*_, m, k), _ = multiplied_shapes(shapes)
     (*_, a_rows, a_terms), (*_, b_terms, b_rows) = shapes.a.data, shapes.b.data
     a = Operand[Content](1, 1, Indices(a_rows), Indices(a_terms), Offsets(m if len(shapes.b.data) == 3 else k))
-    return Part(a, Operand[Content](k, 1, Indices(b_rows), Indices(b_terms)))
+    return Part(a, Operand[Content](k, k if int4.is_packed(shapes.b.data) else 1, Indices(b_rows), Indices(b_terms)))
 
 
 def _input_contents(fusion: Fusion, layouts: Arguments[Layout]) -> list[Content]:
@@ -99,7 +100,7 @@ class Tensors:
 
         # B is a weight or a saved activation. With few rows or columns, either operand may be the weight.
         a, b = ([tensor for (_, slot), tensor in made.items() if slot == (side, Role.DATA)] for side in "ab")
-        sides = (a[0].shape[-2], b[0].shape[-1])
+        sides = (a[0].shape[-2], int4.matrix_shape(b[0].shape)[1] if product.b is DType.I4 else b[0].shape[-1])
         cold, warm = (a + b, []) if min(sides) <= min(_FEW, max(sides) // 4) else (b, a + given + written)
         self.cold_bytes, self.warm_bytes = (sum(tensor.nbytes for tensor in group) for group in (cold, warm))
         values = [

@@ -1,13 +1,22 @@
 """The GEMM nodes that one kernel multiplies, and the operands that it is given."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch.fx import Node
 
 from cutlass_backend.inductor.aten.gemms import part_of, product_of
-from cutlass_backend.inductor.graph.pending_view import Argument
+from cutlass_backend.inductor.aten.pending_view import Argument
+from cutlass_backend.ir.fusion import Levels
 from cutlass_backend.ir.operands import Part, flatten
 from cutlass_backend.ir.product import Product
+
+
+class Factor(NamedTuple):
+    """A vector that a prologue multiplies an operand by, and that the epilogue multiplies the product by instead."""
+
+    vector: Argument
+    axes: tuple[Levels, ...]
 
 
 @dataclass(frozen=True)
@@ -19,6 +28,7 @@ class GemmGroup:
     # A cast or a gather that the kernel does itself, and the way from it to the operand.
     prologue: tuple[Node, ...] = ()
     without_prologue: "GemmGroup | None" = None  # the group that leaves its prologue to Inductor
+    factor: Factor | None = None
     adapters: frozenset[Node] = frozenset()  # of a sum: thin GEMMs, with their scalings, whose parts hold that scale
 
     @staticmethod

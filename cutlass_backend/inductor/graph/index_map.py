@@ -15,9 +15,9 @@ from torch.fx import Node
 
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor.aten import halves, rows
+from cutlass_backend.inductor.aten.pending_view import Argument, PendingView
 from cutlass_backend.inductor.aten.symbolic import Size, same, same_shape, shape_of, strides_of, value_of
 from cutlass_backend.inductor.aten.views import RESHAPES, is_view
-from cutlass_backend.inductor.graph.pending_view import Argument, PendingView
 from cutlass_backend.inductor.graph.window import Window, joined
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.fusion import ByHead, Half, Levels, Output

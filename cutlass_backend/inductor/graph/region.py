@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 from torch.fx import Node
 
+from cutlass_backend.inductor.aten.pending_view import Argument
 from cutlass_backend.inductor.aten.views import is_view
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.index_map import IndexMap
-from cutlass_backend.inductor.graph.pending_view import Argument
 from cutlass_backend.inductor.graph.reduction import FusedReduction
 from cutlass_backend.ir.fusion import Fusion, Half, Output
 from cutlass_backend.ir.product import Form

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.inductor.aten.gemms import GEMM_OPS
+from cutlass_backend.inductor.aten.gemms import op_of
 from cutlass_backend.inductor.aten.symbolic import bytes_of, layout_at, value_of
 from cutlass_backend.inductor.aten.views import base, is_indexing_view
 from cutlass_backend.inductor.compat import OpOverload, inductor_prims, schema_of
@@ -38,7 +38,7 @@ def _packet(node: Node) -> object:
 
 
 def _ends_order(node: Node) -> bool:
-    return _packet(node) in _ORDER_ENDS or (node.target in GEMM_OPS and GEMM_OPS[node.target].takes_any_strides)
+    return _packet(node) in _ORDER_ENDS or bool((op := op_of(node)) and op.takes_any_strides)
 
 
 def makes_new_tensor(node: Node) -> bool:

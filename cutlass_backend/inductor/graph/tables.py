@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 
 from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.inductor.aten.pending_view import Argument, Step, is_copy, then
 from cutlass_backend.inductor.aten.symbolic import shape_of, strides_of, value_of
 from cutlass_backend.inductor.graph.index_map import IndexMap
-from cutlass_backend.inductor.graph.pending_view import Argument, Step, is_copy, then
 from cutlass_backend.ir.fusion import MATRIX, Input, Levels
 from cutlass_backend.ir.heads import PAIR, UNIT
 

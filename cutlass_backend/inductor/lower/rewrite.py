@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from cutlass_backend.inductor.aten.pending_view import Argument, take_step
 from cutlass_backend.inductor.aten.pointwise import constant_of, is_cast
 from cutlass_backend.inductor.aten.rows import is_empty
 from cutlass_backend.inductor.aten.symbolic import same, shape_of, strides_of, value_of
@@ -17,7 +18,6 @@ from cutlass_backend.inductor.compat import fake_mode_of
 from cutlass_backend.inductor.graph import ordering
 from cutlass_backend.inductor.graph.edits import add_call, add_copy
 from cutlass_backend.inductor.graph.graph_info import segments
-from cutlass_backend.inductor.graph.pending_view import Argument, take_step
 from cutlass_backend.inductor.lower import reductions
 from cutlass_backend.inductor.lower.op import op_for
 from cutlass_backend.inductor.plan.layouts import LayoutChoice

@@ -8,10 +8,10 @@ import torch
 from torch.fx import Node
 
 from cutlass_backend.inductor.aten import pointwise
-from cutlass_backend.inductor.aten.gemms import operands, part_of
+from cutlass_backend.inductor.aten.gemms import operands
+from cutlass_backend.inductor.aten.pending_view import Argument, PendingView
 from cutlass_backend.inductor.aten.symbolic import shape_of, strides_of, value_of
 from cutlass_backend.inductor.aten.views import RESHAPES
-from cutlass_backend.inductor.graph.pending_view import Argument, PendingView
 from cutlass_backend.ir.operands import Part
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -87,7 +87,9 @@ class Adapter:
         fp16 has too little range to take a scale, or the low piece of an fp32.
         """
         theirs = [value_of(operand) for operand in operands(gemm)]
-        if part_of(gemm).a.offsets or any(x.dim() != 2 or x.dtype is not torch.bfloat16 for x in theirs):
+        if gemm.target not in (aten.mm.default, aten.addmm.default) or any(
+            x.dim() != 2 or x.dtype is not torch.bfloat16 for x in theirs
+        ):
             return None
         if (dtype := value_of(self.gemm).dtype) not in (torch.bfloat16, torch.float32):
             return None

@@ -10,13 +10,13 @@ import torch
 from torch.fx import Node
 
 from cutlass_backend.inductor.aten import halves, pointwise
-from cutlass_backend.inductor.aten.gemms import GEMM_OPS, operands, product_of
+from cutlass_backend.inductor.aten.gemms import op_of, operands, part_of, product_of
+from cutlass_backend.inductor.aten.pending_view import Argument
 from cutlass_backend.inductor.aten.symbolic import SYMBOLIC, expression, value_of
 from cutlass_backend.inductor.aten.views import RESHAPES, is_view
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.graph_info import GraphInfo, is_generated
 from cutlass_backend.inductor.graph.index_map import piece_of
-from cutlass_backend.inductor.graph.pending_view import Argument
 from cutlass_backend.inductor.graph.region import Rules
 from cutlass_backend.inductor.match.sums import can_join, is_multiplied, kind_of, summed
 from cutlass_backend.ir.fusion import Half
@@ -59,9 +59,9 @@ def _may_meet(first: Node, second: Node) -> bool:
     return any(len(below) > _REACH for below in reached) or not set(reached[0]).isdisjoint(reached[1])
 
 
-def _gate(gemms: tuple[Node, ...], first: Argument, second: Argument) -> GemmGroup:
+def _gate(gemms: tuple[Node, ...], first: Operand[Argument], second: Operand[Argument]) -> GemmGroup:
     group = GemmGroup.of(gemms[0])
-    parts = tuple(Part(group.parts[0].a, Operand(b)) for b in (first, second))
+    parts = tuple(Part(group.parts[0].a, b) for b in (first, second))
     return GemmGroup(replace(group.product, form=Form.GATED, parts=2), gemms, parts)
 
 
@@ -70,10 +70,14 @@ class Forms:
         self._info, self.numbers = info, value_numbers(info)
         self._neighbours: dict[Node, list[Node]] = {}  # for each GEMM, the last few before it that have the same A
         self._by_operand = defaultdict[Node, list[Node]](list)
-        for gemm in (node for node in gemms if node.target in GEMM_OPS):
+        for gemm in filter(op_of, gemms):
             earlier = self._by_operand[self.numbers[operands(gemm)[0]]]
             self._neighbours[gemm] = earlier[: -MAX_PARTS - 1 : -1]
             earlier.append(gemm)
+
+    def identity(self, operand: Operand[Argument]) -> Hashable:
+        """Equal for operands that are the same views and casts of the same tensors."""
+        return operand.map(lambda x: self.numbers[x] if isinstance(x, Node) else (self.numbers[x.source], x.steps))
 
     def sharing_a(self, gemm: Node) -> list[Node]:
         """The GEMMs that have this one's A, or the first few of them."""
@@ -83,20 +87,17 @@ class Forms:
         """The groups whose last GEMM this is. The matcher then checks that their products fit into one epilogue."""
         if Form.SUMMED in rules.forms and not rules.round_every_op:  # one accumulator cannot round each term
             yield from summed(gemm, self._info)
-        if Form.GATED in rules.forms and is_multiplied(gemm):
+        if Form.GATED in rules.forms and is_multiplied(gemm) and not product_of(gemm).is_mixed:
             yield from self._gated(gemm)
             yield from self._chunked(gemm)
 
     def _gated(self, gemm: Node) -> Iterator[GemmGroup]:
         """`f(a @ b, a @ c)`."""
-        for other in self._neighbours[gemm]:
-            if (
-                can_join(other, gemm, self._info)
-                and kind_of(other) == kind_of(gemm)
-                and product_of(other) == product_of(gemm)
-                and _may_meet(other, gemm)
-            ):
-                yield _gate((other, gemm), operands(other)[1], operands(gemm)[1])
+        for other in filter(is_multiplied, self._neighbours[gemm]):
+            is_alike = kind_of(other) == kind_of(gemm) and product_of(other) == product_of(gemm)
+            shares_a = self.identity(part_of(other).a) == self.identity(part_of(gemm).a)
+            if is_alike and shares_a and can_join(other, gemm, self._info) and _may_meet(other, gemm):
+                yield _gate((other, gemm), part_of(other).b, part_of(gemm).b)
 
     def _chunked(self, gemm: Node) -> Iterator[GemmGroup]:
         """`f(*(a @ b).chunk(2, -1))`, which is a gate whose two weights are the halves of `b`."""
@@ -105,6 +106,6 @@ class Forms:
             if node is gemm or node.target in RESHAPES or pointwise.is_pointwise(node):
                 below += itertools.islice(node.users, _REACH)
         is_cut = any(halves.is_split(node) or halves.is_glu(node) or halves.half_of(node) for node in below)
-        if is_cut and halves.width_of_half(value_of(gemm)):
+        if is_cut and halves.width_of_half(value_of(gemm)) and not product_of(gemm).b_scales:
             _, b = operands(gemm)
-            yield _gate((gemm,), piece_of(b, Half.LEFT), piece_of(b, Half.RIGHT))
+            yield _gate((gemm,), *(Operand(piece_of(b, half)) for half in Half))

@@ -6,11 +6,11 @@ import torch
 from torch.fx import Node
 
 from cutlass_backend.inductor.aten import rows
+from cutlass_backend.inductor.aten.pending_view import Argument, PendingView
 from cutlass_backend.inductor.aten.symbolic import bytes_of, same_shape, shape_of, strides_of, value_of
 from cutlass_backend.inductor.aten.views import RESHAPES, readers
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.graph_info import GraphInfo
-from cutlass_backend.inductor.graph.pending_view import Argument, PendingView
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.operands import Role
 from cutlass_backend.ir.product import Index
@@ -57,6 +57,8 @@ def with_gather(group: GemmGroup, info: GraphInfo) -> GemmGroup | None:
     first = group.parts[0]
     for side in "ab" if len(group.parts) == 1 else "a" * group.product.form.shares_a:
         operand = getattr(first, side)
+        if not isinstance(operand.data, Node) or operand.scales:
+            continue
         chain = _chain_to(operand.data)
         gather = rows.gather_of(chain[0])
         if not gather or (transposed := _is_transposed(chain)) is None or not _serves_only(chain, group, info):

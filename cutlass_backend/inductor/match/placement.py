@@ -7,11 +7,11 @@ from torch.fx import Node
 
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor.aten.gemms import operands
+from cutlass_backend.inductor.aten.pending_view import base_of
 from cutlass_backend.inductor.aten.views import base, is_view
 from cutlass_backend.inductor.graph.graph_info import GraphInfo, is_generated
 from cutlass_backend.inductor.graph.memory import Change
 from cutlass_backend.inductor.graph.ordering import is_movable
-from cutlass_backend.inductor.graph.pending_view import base_of
 from cutlass_backend.inductor.graph.region import Region, outside_users
 from cutlass_backend.ir.epilogue import MAX_OPS
 

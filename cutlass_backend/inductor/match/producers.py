@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from cutlass_backend.inductor.aten import dropout, halves, pointwise, rows
-from cutlass_backend.inductor.aten.gemms import GEMM_OPS, operands, side_inputs
+from cutlass_backend.inductor.aten.gemms import op_of, operands, side_inputs
 from cutlass_backend.inductor.aten.symbolic import bytes_of, value_of
 from cutlass_backend.inductor.aten.views import RESHAPES, base, is_given, is_view
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
@@ -20,7 +20,7 @@ def tensors_read(node: Node) -> list[Node]:
     """The tensors that an epilogue reads for this node. A GEMM's operands are not among them."""
     if dropout.mask_of(node):
         return []
-    sources = side_inputs(node) if node.target in GEMM_OPS else node.all_input_nodes
+    sources = side_inputs(node) if op_of(node) else node.all_input_nodes
     return [source for source in sources if isinstance(value_of(source), Tensor)]
 
 
@@ -67,7 +67,7 @@ class Producers:
             return False
         # Combining a GEMM's output with another matrix is work for that GEMM's own epilogue.
         full = [x for x in tensors_read(node) if self.is_full(x)]
-        return len(full) < 2 or not any(base(x).target in GEMM_OPS for x in full)
+        return len(full) < 2 or not any(op_of(base(x)) for x in full)
 
     def _is_cheap_to_read(self, source: Node, node: Node) -> bool:
         """Whether the epilogue should rather read `source` than `node`, which is computed from it."""

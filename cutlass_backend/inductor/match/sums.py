@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor.aten import pointwise
-from cutlass_backend.inductor.aten.gemms import GEMM_OPS, operands, part_of, product_of
+from cutlass_backend.inductor.aten.gemms import op_of, part_of, product_of, unscaled_part_of
 from cutlass_backend.inductor.aten.symbolic import same_shape, shape_of, strides_of, value_of
 from cutlass_backend.inductor.aten.views import RESHAPES
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
@@ -32,8 +32,9 @@ def is_multiplied(gemm: Node) -> bool:
 
 def kind_of(gemm: Node) -> Hashable:
     """What the parts of one kernel have in common: types, which way their operands lie, and any groups."""
-    values = map(value_of, operands(gemm))
-    return (*((value.dtype, value.dim(), strides_of(value)[-1] == 1) for value in values), part_of(gemm).a.offsets)
+    part = unscaled_part_of(gemm)
+    values = map(value_of, (part.a.data, part.b.data))
+    return (*((value.dtype, value.dim(), strides_of(value)[-1] == 1) for value in values), part.a.offsets)
 
 
 def can_join(other: Node, gemm: Node, info: GraphInfo) -> bool:
@@ -50,8 +51,8 @@ def _addends(node: Node) -> list[Node]:
     """The inputs that reach the node's value with nothing done to them but addition, or an adapter's scaling."""
     if adapter := Adapter.ending_in(node):
         return [adapter.gemm]
-    if node.target in GEMM_OPS:
-        return GEMM_OPS[node.target].addends(node)
+    if op := op_of(node):
+        return op.addends(node)
     if node.target in RESHAPES or (pointwise.is_cast(node) and value_of(node).dtype is torch.float32):
         return node.all_input_nodes[:1]
     is_sum = node.target is aten.add.Tensor and node.kwargs.get("alpha", 1) == 1 and node.args[0] is not node.args[1]
@@ -67,7 +68,7 @@ def _sums_above(gemm: Node) -> list[Node]:
 
 
 def _is_term(node: Node) -> bool:
-    return node.target in GEMM_OPS and GEMM_OPS[node.target].adds_product(node)
+    return bool((op := op_of(node)) and op.adds_product(node))
 
 
 def _are_alike(first: Node, second: Node) -> bool:

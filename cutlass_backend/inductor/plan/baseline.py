@@ -1,7 +1,7 @@
 """Compiles Inductor's own code for a region. It is the baseline that our kernels must beat."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,7 +11,8 @@ from cutlass_backend.autotune.measure.routing import Indices, Offsets
 from cutlass_backend.autotune.measure.tensors import Content, Request, Tensors
 from cutlass_backend.errors import UnsupportedError, cause_of
 from cutlass_backend.inductor.aten import pointwise, rows
-from cutlass_backend.inductor.aten.gemms import operand_slots, operands, part_of
+from cutlass_backend.inductor.aten.gemms import describe_op, operands, unscaled_part_of
+from cutlass_backend.inductor.aten.pending_view import Argument
 from cutlass_backend.inductor.aten.symbolic import SYMBOLIC, Values, concrete, layout_at, value_of
 from cutlass_backend.inductor.compat import inductor, inductor_config, inductor_meta_from_config
 from cutlass_backend.inductor.graph import ordering
@@ -25,7 +26,7 @@ _SETTINGS = {"post_grad_custom_post_pass": None, "triton.cudagraphs": False, "cp
 def _routing(region: BaselineRegion, values: Values) -> dict[Node, Content]:
     """The offsets, indices and masks of rows that the region reads. Random values would not do for them."""
 
-    def shape(node: Node) -> tuple[int, ...]:
+    def shape(node: Argument) -> tuple[int, ...]:
         return layout_at(value_of(node), values).shape
 
     contents: dict[Node, Content] = {}
@@ -34,8 +35,8 @@ def _routing(region: BaselineRegion, values: Values) -> dict[Node, Content]:
     for move in sorted(moves, key=lambda move: -shape(move.matrix)[0]):  # an index must fit its shortest matrix
         contents[move.index] = Indices(shape(move.matrix)[0])
     contents |= {masked.mask: Indices(1) for masked in map(rows.mask_of, region.group.prologue) if masked}
-    part = part_of(region.group.gemms[0])
-    if part.a.offsets:
+    part = unscaled_part_of(region.group.gemms[0])
+    if isinstance(part.a.offsets, Node):
         (m, k), is_ragged_k = shape(part.a.data), len(shape(part.b.data)) == 2
         contents[part.a.offsets] = Offsets(k if is_ragged_k else m)
     return contents
@@ -75,7 +76,7 @@ class _Extraction:
             return copies[prologue.index(node)]
         # Inductor's pattern for int8 weights includes the other operand's reshape, so that is copied too.
         if prologue and node.target is torch.ops.aten.reshape.default:
-            return self._call(node, slice(0, 1), [self._placeholder(node.all_input_nodes[0], terms)])
+            return self._call(node, {0: self._placeholder(node.all_input_nodes[0], terms)})
         return self._placeholder(node, terms)
 
     def _placeholder(self, node: Node, content: Content = 1) -> Node:
@@ -85,12 +86,12 @@ class _Extraction:
             self._placeholders.append(self._graph.placeholder(f"input{len(self._placeholders)}"))
         return self._placeholders[-1]
 
-    def _call(self, node: Node, slots: slice = slice(0, 0), given: Sequence[Node] = ()) -> Node:
-        """A copy of the node, with `given` as its arguments in `slots`."""
-        others = (node.args[: slots.start], node.args[slots.stop :], node.kwargs)
-        before, after, kwargs = torch.fx.map_arg(others, self._copy)
+    def _call(self, node: Node, given: Mapping[int, Node] | None = None) -> Node:
+        """A copy of the node, with `given` as its arguments at those positions."""
+        args = [(given or {}).get(i) or torch.fx.map_arg(x, self._copy) for i, x in enumerate(node.args)]
+        kwargs = torch.fx.map_arg(node.kwargs, self._copy)
         assert callable(node.target)
-        return self._graph.call_function(node.target, (*before, *given, *after), dict(kwargs))
+        return self._graph.call_function(node.target, tuple(args), dict(kwargs))
 
     def _is_computed(self, node: Node) -> bool:
         region = self._region
@@ -103,7 +104,7 @@ class _Extraction:
             if isinstance(value, SYMBOLIC):
                 copy = concrete(value, self._values)
             elif node in self._operands:
-                copy = self._call(node, operand_slots(node), self._operands[node])
+                copy = self._call(node, dict(zip(describe_op(node).operands, self._operands[node], strict=True)))
             elif self._is_computed(node):
                 copy = self._call(node)
             elif value.device != self.device:  # a scalar on the host

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 
 from torch.fx import Node
 
+from cutlass_backend.inductor.aten.pending_view import Argument, base_of
 from cutlass_backend.inductor.aten.symbolic import Values, bytes_of, layout_at, shape_of, value_of
 from cutlass_backend.inductor.graph.graph_info import is_generated
-from cutlass_backend.inductor.graph.pending_view import Argument, base_of
 from cutlass_backend.inductor.graph.region import Region
 from cutlass_backend.inductor.graph.strides import StrideFreedom, makes_new_tensor
 from cutlass_backend.ir.dtypes import DType
@@ -125,6 +125,9 @@ def layout_choices(
     natural = LayoutChoice(label, region, fusion)
     if not product.a.in_kernels or product.parts > 1 or not fusion.is_direct:
         yield from _with_padding(natural, strides) if product.a.in_kernels and not fusion.has_heads else [natural]
+        is_block_scaled = product.a_scales and product.parts == 1 and not (fusion.has_heads or fusion.indexes_rows)
+        if is_block_scaled and not region.reductions and _has_few_rows(natural, sizes):
+            yield replace(natural, label=f"{label}, swapped", fusion=replace(fusion, swapped=True))
         return
     (positions,) = fusion.positions.parts
     k_dims = {positions.a.data: -1, positions.b.data: -2}

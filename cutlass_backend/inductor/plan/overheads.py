@@ -9,13 +9,13 @@ from torch.fx import Node
 
 from cutlass_backend.autotune.task import Overhead
 from cutlass_backend.inductor.aten.dropout import mask_of
-from cutlass_backend.inductor.aten.gemms import GEMM_OPS
+from cutlass_backend.inductor.aten.gemms import op_of
+from cutlass_backend.inductor.aten.pending_view import Argument, is_copy
 from cutlass_backend.inductor.aten.pointwise import is_pointwise
 from cutlass_backend.inductor.aten.symbolic import Values, bytes_of, layout_at, value_of
 from cutlass_backend.inductor.aten.views import base, is_view, readers
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.graph_info import GraphInfo, is_generated
-from cutlass_backend.inductor.graph.pending_view import Argument, is_copy
 from cutlass_backend.inductor.graph.region import Members, Region, results_of
 from cutlass_backend.inductor.plan.layouts import LayoutChoice, is_column_major
 
@@ -62,7 +62,7 @@ def storing_inputs(region: Region, info: GraphInfo, values: Values) -> Overhead:
     for node in {base(argument) for argument in region.inputs if isinstance(argument, Node)}:
         if is_generated(node) and inside.issuperset(readers(node)):
             sources = _stored_sources([node], lambda each: not info.is_stored(each))
-            if not any(source.target in GEMM_OPS for source in sources):  # or that GEMM's epilogue stores it
+            if not any(map(op_of, sources)):  # or that GEMM's epilogue stores it
                 total += Overhead(2 * bytes_of(value_of(node), values))
     operands = [x for part in region.group.parts for x in (part.a.data, part.b.data)]
     copied = sum(bytes_of(value_of(x), values) for x in filter(is_copy, [*operands, *region.inputs]))

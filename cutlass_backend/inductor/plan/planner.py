@@ -10,8 +10,9 @@ from torch.fx import Graph, Node
 
 from cutlass_backend.autotune.task import INDUCTOR, Task
 from cutlass_backend.errors import UnsupportedError, log
-from cutlass_backend.inductor.aten.gemms import is_gemm_like, operands, part_of, product_of
-from cutlass_backend.inductor.aten.symbolic import Values, concrete, is_static, value_of
+from cutlass_backend.inductor.aten.gemm_op import traced_shape
+from cutlass_backend.inductor.aten.gemms import is_gemm_like, operands, product_of, unscaled_part_of
+from cutlass_backend.inductor.aten.symbolic import Values, is_static, value_of
 from cutlass_backend.inductor.aten.views import base
 from cutlass_backend.inductor.compat import inductor_config, may_reorder_effects
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
@@ -76,7 +77,7 @@ class _Planner:
     def fill(self, plan: GemmPlan) -> None:
         gemm, options, rules = plan.gemm, self._options, self._rules
         a = value_of(operands(gemm)[0])
-        plan.sizes = part_sizes(part_of(gemm).map(lambda node: [concrete(size) for size in value_of(node).shape]))
+        plan.sizes = part_sizes(unscaled_part_of(gemm).map(traced_shape))
         if a.device.type != "cuda" and not self._any_device:
             raise UnsupportedError(f"it runs on {a.device.type}, not on a CUDA device")
         if options.contenders == (INDUCTOR,):
@@ -200,7 +201,7 @@ def plan_graph(graph: Graph, options: Options, rules: Rules, any_device: bool = 
                 plan.reason = str(error)
     plans.reverse()
     if Form.SIBLINGS in rules.forms:
-        plans = siblings.join(plans, planner.info, planner.forms.numbers, planner.contenders, options)
+        plans = siblings.join(plans, planner.info, planner.forms.identity, planner.contenders, options)
     for plan in (plan for plan in plans if plan.reason):  # one that is too small on its own is not tuned on its own
         plan.task = None
     return plans

@@ -3,14 +3,14 @@
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import Any
 
 from torch.fx import Node
 
 from cutlass_backend.autotune.task import Overhead, Variant
 from cutlass_backend.errors import UnsupportedError, log
+from cutlass_backend.inductor.aten.pending_view import Argument
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.graph_info import GraphInfo
 from cutlass_backend.inductor.graph.region import BaselineRegion, Region
@@ -20,7 +20,7 @@ from cutlass_backend.inductor.plan.contenders import Contenders
 from cutlass_backend.inductor.plan.gemm_plan import GemmPlan
 from cutlass_backend.inductor.plan.layouts import LayoutChoice
 from cutlass_backend.inductor.plan.uniform import with_one_fusion
-from cutlass_backend.ir.operands import Part
+from cutlass_backend.ir.operands import Operand, Part
 from cutlass_backend.ir.product import MAX_PARTS, Form
 from cutlass_backend.options import Options
 
@@ -29,7 +29,7 @@ def _can_join(choice: LayoutChoice) -> bool:
     fusion = choice.fusion
     is_simple = not any(out.reduction or out.half or out.column_major for out in fusion.outputs)
     product = fusion.product
-    is_ordinary = product.has_only_data and not fusion.indexes_rows and product.parts == 1 and not product.is_mixed
+    is_ordinary = product.is_dense and not fusion.indexes_rows and product.parts == 1 and not product.is_mixed
     return is_simple and is_ordinary and choice.is_natural
 
 
@@ -115,7 +115,7 @@ def _leave_headless_to_joint(plan: GemmPlan) -> None:
 def join(
     plans: Sequence[GemmPlan],
     info: GraphInfo,
-    numbers: Mapping[Any, Node],
+    identity: Callable[[Operand[Argument]], Hashable],
     contenders_for: Callable[[Node], Contenders],
     options: Options,
 ) -> list[GemmPlan]:
@@ -123,7 +123,7 @@ def join(
     groups = defaultdict[Hashable, list[GemmPlan]](list)
     for plan in plans:
         if plan.task and _can_join(first := plan.layouts[_headless(plan)]):
-            a = numbers[first.region.group.parts[0].a.data]
+            a = identity(first.region.group.parts[0].a)
             groups[a, info.segment[plan.gemm], first.fusion, str(plan.tuned_at)].append(plan)
     joints = {}
     for group in groups.values():

@@ -8,9 +8,9 @@ from torch.fx import Node
 
 from cutlass_backend.inductor.aten import symbolic
 from cutlass_backend.inductor.aten.gemms import operands
+from cutlass_backend.inductor.aten.pending_view import Argument
 from cutlass_backend.inductor.aten.symbolic import Values, concrete, expression, value_of
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
-from cutlass_backend.inductor.graph.pending_view import Argument
 from cutlass_backend.ir.problem import Sizes, joined, part_sizes
 from cutlass_backend.ir.product import MAX_PARTS
 from cutlass_backend.options import Options, TuneSize
@@ -56,8 +56,8 @@ def why_too_small(sizes: Sizes, options: Options, saves_a_pass: bool) -> str | N
 
 def _dimensions(gemm: Node) -> dict[str, Any]:
     """The likeliest to count tokens comes first. That is K in a weight's gradient, where M is fixed."""
-    a, b = map(value_of, operands(gemm))
-    return {"m": a.shape[-2], "k": a.shape[-1], "n": b.shape[-1], "batch": a.shape[0] if a.dim() == 3 else 1}
+    a, n = value_of(operands(gemm)[0]), value_of(gemm).shape[-1]
+    return {"m": a.shape[-2], "k": a.shape[-1], "n": n, "batch": a.shape[0] if a.dim() == 3 else 1}
 
 
 def named_calls(gemm: Node, wanted: Sequence[TuneSize]) -> list[Values]:

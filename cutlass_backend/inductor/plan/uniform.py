@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.inductor.graph.pending_view import Argument, PendingView, base_of, flag
+from cutlass_backend.inductor.aten.pending_view import Argument, PendingView, base_of, flag
 from cutlass_backend.inductor.graph.region import Region
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.epilogue import MAX_INPUTS, Builder, Epilogue

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from cutlass_backend.inductor.aten.pending_view import Argument
 from cutlass_backend.inductor.graph import tables, window
 from cutlass_backend.inductor.graph.index_map import IndexMap
-from cutlass_backend.inductor.graph.pending_view import Argument
 from cutlass_backend.inductor.graph.window import Window
 from cutlass_backend.ir import heads
 from cutlass_backend.ir.dtypes import DType

@@ -10,12 +10,12 @@ from torch.fx import Node
 
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor.aten import dropout, gemms, halves, heads, pointwise, rows
+from cutlass_backend.inductor.aten.pending_view import Argument, PendingView
 from cutlass_backend.inductor.aten.symbolic import SYMBOLIC, concrete, same_shape, shape_of, value_of
 from cutlass_backend.inductor.aten.views import is_view
 from cutlass_backend.inductor.graph import tables
-from cutlass_backend.inductor.graph.gemm_group import GemmGroup
+from cutlass_backend.inductor.graph.gemm_group import Factor, GemmGroup
 from cutlass_backend.inductor.graph.index_map import IndexMap, piece_of
-from cutlass_backend.inductor.graph.pending_view import Argument, PendingView
 from cutlass_backend.inductor.graph.region import Rules
 from cutlass_backend.inductor.translate.across import Across
 from cutlass_backend.ir.dtypes import DType
@@ -117,7 +117,14 @@ class Translator:
         index = 1 if piece is Half.RIGHT else own.index(gemm)
         if product.form.sums_products and index:
             return self.builder.constant(-0.0)
-        return self.builder.accumulator(product.accumulator, index)
+        value = self.builder.accumulator(product.accumulator, index)
+        return self.builder.apply("mul", value, self._factor(self.group.factor)) if self.group.factor else value
+
+    def _factor(self, factor: Factor) -> int:
+        read = Input(self.dtype_of(factor.vector), factor.axes)
+        result = self.builder.input(self._position(factor.vector, read), read.dtype)
+        self._origins.setdefault(result, lambda part: part._factor(factor))
+        return result
 
     def _read(self, node: Node, index_map: IndexMap, piece: Half | None) -> int:
         """The value of an op's operand. `index_map` is the op's."""

@@ -5,12 +5,12 @@ import math
 from collections.abc import Iterator
 
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.ir import heads
+from cutlass_backend.ir import heads, int4
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.fusion import ALIGNMENT
 from cutlass_backend.ir.operands import Role
 from cutlass_backend.ir.problem import Problem
-from cutlass_backend.ir.product import Form, Product
+from cutlass_backend.ir.product import Form, Product, Scales
 from cutlass_backend.ir.reduction import GROUP_COLUMNS
 from cutlass_backend.kernels import hopper, hopper_energy, hopper_model
 from cutlass_backend.kernels.family import Family, Shortlist
@@ -33,8 +33,17 @@ _CLUSTERS = ((2, 1), (1, 2), (1, 1))
 def _is_multipliable(product: Product) -> bool:
     a, b = product.a, product.b
     if product.is_mixed:
-        return b.is_half and (a.is_fp8 or a is DType.I8)
+        return b.is_half and (a.is_fp8 or a in (DType.I8, DType.I4))
     return (a.is_fp8 and b.is_fp8) or (a is b and a in (DType.BF16, DType.F16, DType.F32, DType.I8))
+
+
+def _has_its_scales(product: Product) -> bool:
+    """FP8 operands may both have a scale for each step. int4 weights must have theirs."""
+    a, b = product.a_scales, product.b_scales
+    if product.a is DType.I4:
+        return a in [Scales(DType.BF16, 1, group) for group in int4.GROUPS] and not b and product.b is DType.BF16
+    blocks = [Scales(DType.F32, rows, 128) for rows in (1, 128)]
+    return not (a or b) or (hopper.promotes(product) and a in blocks and b in blocks)
 
 
 def _column_unit(problem: Problem) -> int:
@@ -58,7 +67,7 @@ def _suits(product: Product, schedule: Schedule, tile_m: int) -> bool:
 class Lean(Family):
     name = "lean"
     forms = frozenset({Form.SINGLE, Form.GATED, Form.SUMMED, Form.SIBLINGS})
-    roles = frozenset({Role.DATA, Role.ROW_INDEX, Role.K_INDEX, Role.OFFSETS})
+    roles = frozenset({Role.DATA, Role.SCALES, Role.ROW_INDEX, Role.K_INDEX, Role.OFFSETS})
     reduces = True
     indexes_rows = True
     knows_heads = True
@@ -80,6 +89,8 @@ class Lean(Family):
         product = problem.product
         if not _is_multipliable(product):
             raise UnsupportedError(f"it has no kernel for {product.a.native} times {product.b.native} in this form")
+        if not _has_its_scales(product) or (product.a_scales and not product.is_dense):
+            raise UnsupportedError("it has no kernel for these block scales")
         for operand, dtype in ((problem.a, product.a), (problem.b, product.b)):
             if not (operand.k_major or dtype.is_half):
                 raise UnsupportedError(f"an operand of {dtype.native} must be contiguous along K")

@@ -45,7 +45,9 @@ def _slabs(tiling: Tiling) -> int:
 def _registers(product: Product, tiling: Tiling) -> int:
     """That a consumer thread needs for the main loop's data."""
     slabs = _slabs(tiling)
-    return (slabs + hopper.promotes(product)) * tiling.tile_n // 2 + 16 * slabs * product.is_mixed
+    return (slabs + hopper.promotes(product)) * tiling.tile_n // 2 + (
+        32 if product.a is DType.I4 else 16
+    ) * slabs * product.is_mixed
 
 
 def has_registers(product: Product, tiling: Tiling) -> bool:
@@ -60,6 +62,19 @@ def _mma(product: Product, tiling: Tiling) -> str:
     types = ("F32" if product.accumulator.is_float else "S32") + a + b
     source = "RS" if product.is_mixed else "SS" if product.b.is_half else "SS_TN"
     return f"MMA_64x{tiling.tile_n}x{product.b.elements_in(32)}_{types}_{source}"
+
+
+def _scale_bytes(problem: Problem, tiling: Tiling) -> int:
+    """Of one stage, as StageScales in scales.cuh counts them."""
+    product, k = problem.product, hopper.tile_k(problem)
+    sides = [
+        (product.a_scales, tiling.tile_m),
+        *[(product.b_scales, tiling.tile_n // product.accumulators)] * product.accumulators,
+    ]
+    words = sum(
+        rows // math.gcd(rows, each.block_rows) * k // math.gcd(k, each.block_k) for each, rows in sides if each
+    )
+    return 16 * math.ceil(words / 4)
 
 
 def _widest_chunk(problem: Problem, tiling: Tiling) -> int:
@@ -96,7 +111,9 @@ def _fit(problem: Problem, tiling: Tiling, inputs: tuple[bool, ...], outputs: tu
             continue
         rings = 16 * chunk_n * (input_depth * sum(read) + output_depth * sum(written)) // 8  # bytes, of one warp
         buffers = warps * (rings + 8 * input_depth) + (8 * (product.groups.count + 2) if product.groups else 0)
-        stages = min((hopper.SHARED_BYTES - buffers - 8) // (stage + 16), _MAX_STAGES)  # a barrier is 8 bytes
+        stages = min(
+            (hopper.SHARED_BYTES - buffers - 8) // (stage + _scale_bytes(problem, tiling) + 16), _MAX_STAGES
+        )  # a barrier is 8 bytes
         if stages >= _MIN_STAGES:
             fits.append(Buffers(stages, chunk_n, input_depth, output_depth, inputs, outputs))
     # Measured on an H200 at K = 1024: chunks of 16 cost up to 25%, and a single output buffer up to 7%, while a stage

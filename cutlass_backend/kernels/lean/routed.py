@@ -82,4 +82,4 @@ def allows(problem: Problem, tiling: Tiling) -> bool:
         # Only TMA can multicast, and three consumers leave the producer too few registers to gather.
         if sharers > 1 or hopper.consumers(tiling) == 3 or (role is Role.K_INDEX and rows % 64):
             return False
-    return product.has_only_data or not tiling.splits_k
+    return product.is_dense or not tiling.splits_k

@@ -17,6 +17,10 @@ struct e4m3 {
 struct e5m2 {
   unsigned char bits;
 };
+// A word of eight int4 weights. Only an operand can have this type.
+struct i4 {
+  unsigned bits;
+};
 using f32 = float;
 using u8 = unsigned char;
 using i8 = signed char;

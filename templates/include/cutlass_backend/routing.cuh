@@ -1,5 +1,6 @@
-// How a product's rows or terms are routed: cut into groups by offsets, or gathered through an index.
-// ir/product.py gives the meaning. Offsets and indices are in the slots that follow a part's operands.
+// How a product's rows or terms are routed: cut into groups by offsets, or gathered through an index. And
+// how they are scaled. ir/product.py gives the meaning. Scales, indices and offsets are in the slots that follow a
+// part's operands.
 #pragma once
 
 #include <cutlass_backend/abi.h>
@@ -25,9 +26,20 @@ struct Gather {
 };
 using NoGather = Gather<-1, int, 0>;
 
-template <class Groups, class Gather>
+template <int BlockRows, int BlockK, int ScalesSlot>
+struct Scales {
+  static constexpr bool kScaled = ScalesSlot > 0;
+  static constexpr int kBlockRows = BlockRows, kBlockK = BlockK, kSlot = ScalesSlot;
+};
+using NoScales = Scales<1, 1, 0>;
+
+template <class Groups, class Gather, class OfA = NoScales, class OfB = NoScales>
 struct Routing : Groups, Gather {
-  static constexpr int kSlots = kOperands + Groups::kGrouped + Gather::kGathers;  // of one part
+  using AScales = OfA;
+  using BScales = OfB;
+  static constexpr bool kScaled = OfA::kScaled || OfB::kScaled;
+  static constexpr int kSlots =
+      kOperands + OfA::kScaled + OfB::kScaled + Groups::kGrouped + Gather::kGathers;  // of a part
 };
 using Dense = Routing<NoGroups, NoGather>;
 

@@ -14,7 +14,7 @@ enum class Ragged { kNone, kRows, kK };
 // operands' data. routing.cuh says what follows them.
 constexpr int kA = 0, kB = 1;
 constexpr int kOperands = 2;
-constexpr int kMaxPartTensors = 8;
-constexpr int kMaxTensors = kMaxPartTensors + 16 + 6;
+constexpr int kMaxPartTensors = 12;
+constexpr int kMaxTensors = 30;
 
 }  // namespace cutlass_backend

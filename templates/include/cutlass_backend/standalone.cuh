@@ -48,6 +48,8 @@ template <class Product>
 void make_part(const Work& work, int n, int k, Bound* part) {
   const int a_batch = Product::kGrouped ? 1 : work.batch, b_batch = Product::kRaggedK ? 1 : work.batch;
   part[kA] = Product::A::make(a_batch, work.m, k, 1), part[kB] = Product::B::make(b_batch, n, k, work.k);
+  make_scales<typename Product::AScales>(part, a_batch, work.m, k),
+      make_scales<typename Product::BScales>(part, b_batch, n, k);
   if constexpr (Product::kGrouped)
     part[Product::kOffsetsSlot] = make_offsets(work.batch, Product::kRaggedK ? k : work.m);
   if constexpr (Product::kGathers) {
@@ -67,7 +69,7 @@ void make_tensors(const Work& work, int copy, Application<Functor>* all, Indices
   for (int part = 0; part < it.parts; ++part) {
     Bound* const slots = it.operands + part * Product::kSlots;
     make_part<Product>(work, n, kSummed ? work.extents[part] : work.k, slots);
-    if (!kSummed) slots[kA] = all[0].operands[kA];
+    for (const int slot : {kA, Product::AScales::kSlot}) slots[slot] = kSummed ? slots[slot] : all[0].operands[slot];
   }
   // With ragged rows, only an input that is the same for all rows of a group can differ from group to group.
   const auto batch_of = [&](Step row) { return row == Step::kNone ? work.batch : batch; };

@@ -64,7 +64,11 @@ struct SM90_U32x4_STSM_N {
 template <class T>
 struct SM80_CP_ASYNC_CACHEGLOBAL_ZFILL {
   static_assert(sizeof(T) == 16);
-  static void copy(const T& from, T& to, bool reads) { emulator::cp_async(&from, &to, reads); }
+  static void copy(const T& from, T& to, bool reads) { emulator::cp_async(&from, &to, 16, reads); }
+};
+template <class T>
+struct SM80_CP_ASYNC_CACHEALWAYS {
+  static void copy(const T& from, T& to) { emulator::cp_async(&from, &to, sizeof(T), true); }
 };
 inline void cp_async_fence() { emulator::commit_copies(emulator::Copy::kCpAsync); }
 template <int Newest>

@@ -35,7 +35,7 @@ struct Corner {
 void tma_load(const void* map, const void* barrier, unsigned ranks, void* to, Corner corner);
 void tma_store(const void* map, const void* from, Corner corner);
 void tma_prefetch(const void* map, Corner corner);
-void cp_async(const void* from, void* to, bool reads);
+void cp_async(const void* from, void* to, unsigned bytes, bool reads);
 void arrive_after_cp_async(const void* barrier);
 
 // A thread puts these copies into groups, and can wait until only its newest groups are in flight.

@@ -9,6 +9,7 @@ namespace {
 struct Piece {
   unsigned offset, bytes;
   char* global;
+  unsigned size = 16;  // a cp.async may move less
 };
 
 const TensorMap& checked_map(const void* address, Corner corner) {
@@ -48,7 +49,7 @@ void land(Block& block, const Piece& piece, bool rounds_to_tf32) {
     const bool is_finite = ~word & 0x7f800000;
     if (rounds_to_tf32 && is_finite) word = (word + 0xfff + (word >> 13 & 1)) & ~0x1fff;
   }
-  memcpy(shared_at(block, piece.offset, 16), words, 16);
+  memcpy(shared_at(block, piece.offset, piece.size), words, piece.size);
 }
 
 bool have_landed(const Copies& copies, unsigned end) {
@@ -103,10 +104,10 @@ void tma_store(const void* map, const void* from, Corner corner) {
   });
 }
 
-void cp_async(const void* from, void* to, bool reads) {
-  const Piece piece{shared_offset("a cp.async", to, 16, 16), reads ? 16u : 0u, (char*)from};
-  if (reads) check_global("a cp.async", from, 16, false, 16);
-  memset(to, kPoison, 16);
+void cp_async(const void* from, void* to, unsigned bytes, bool reads) {
+  const Piece piece{shared_offset("a cp.async", to, bytes, bytes), reads ? bytes : 0u, (char*)from, bytes};
+  if (reads) check_global("a cp.async", from, bytes, false, bytes);
+  memset(to, kPoison, bytes);
   start_copy(Copy::kCpAsync, [piece](Block& block) { land(block, piece, false); });
 }
 

@@ -23,7 +23,10 @@ struct Geometry : Config, Config::Route {
   static constexpr int kTileWarps = Config::kPingPong ? 4 : kConsumerWarps;  // that work on one tile
   static constexpr int kClusterSize = Config::kClusterM * Config::kClusterN;
 
-  static constexpr int kTileK = 128 / sizeof(typename Config::B);  // the widest swizzle
+  // A step is as deep as the widest swizzle, or as a tile of int4.
+  static constexpr bool kInt4 = kSame<typename Config::A, i4>;
+  static constexpr bool kWidensA = kInt4 || sizeof(typename Config::A) < sizeof(typename Config::B);
+  static constexpr int kTileK = kInt4 ? 128 : 128 / sizeof(typename Config::B);
   static constexpr int kGroupM = Config::kTileM / (kTileWarps / 4);
   static constexpr int kSlabs = kGroupM / kSlabM;
 

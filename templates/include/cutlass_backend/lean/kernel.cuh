@@ -19,9 +19,10 @@ class Kernel {
     EmptyBarrier counters_open;
   };
 
-  // Shared memory: the operands' stages, the epilogue's buffers, the barriers, the table of groups.
-  static constexpr int kRingBytes = G::kStages * Stage<G>::kBytes;
-  static constexpr int kGroupsAt = kRingBytes + Tail::kBytes + sizeof(Barriers);
+  // Shared memory: the operands' stages, the epilogue's buffers, the stages' scales, the barriers, the table of groups.
+  static constexpr int kRingBytes = G::kStages * Stage<G>::kBytes, kScalesAt = kRingBytes + Tail::kBytes;
+  static constexpr int kBarriersAt = kScalesAt + G::kStages * StageScales<G>::kWords * sizeof(uint32_t);
+  static constexpr int kGroupsAt = kBarriersAt + sizeof(Barriers);
   static constexpr int kSharedBytes = kGroupsAt + G::kGrouped * sizeof(GroupTable<G>);
   static_assert(kSharedBytes <= 227 * 1024);
 
@@ -62,7 +63,7 @@ class Kernel {
 
   CB_DEVICE static void run(const Arguments& arguments) {
     extern __shared__ __align__(1024) char shared[];
-    Barriers& barriers = *reinterpret_cast<Barriers*>(shared + kRingBytes + Tail::kBytes);
+    Barriers& barriers = *reinterpret_cast<Barriers*>(shared + kBarriersAt);
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // the shuffle tells the compiler that it is uniform
     GroupTable<G>& groups = *reinterpret_cast<GroupTable<G>*>(shared + kGroupsAt);
     const Scheduler<G> scheduler = make_scheduler(arguments, groups);
@@ -97,6 +98,7 @@ class Kernel {
       } else if (warp == 0 && cute::elect_one_sync()) {
         producer.run(barriers.pipeline, shared);
       }
+      if (G::kScaled && warp == 2) producer.run_scales(barriers.pipeline, scales_in(shared));
       if (G::kSplitsK && warp == 1) open_counters(arguments.workspace, scheduler, barriers.counters_open);
     } else {
       if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
@@ -105,6 +107,8 @@ class Kernel {
   }
 
  private:
+  CB_DEVICE static uint32_t* scales_in(char* shared) { return reinterpret_cast<uint32_t*>(shared + kScalesAt); }
+
   CB_DEVICE static Scheduler<G> make_scheduler(const Arguments& arguments, const GroupTable<G>& groups) {
     const DenseScheduler<G> dense{arguments.work, arguments.division, static_cast<int>(blockIdx.x % G::kClusterSize)};
     if constexpr (G::kGrouped) {
@@ -138,7 +142,7 @@ class Kernel {
     const int group = warp / 4, lane = threadIdx.x % 32;
     const int first_row = (G::kPingPong ? 0 : group * G::kGroupM) + warp % 4 * kChunkM;
     const unsigned stride = scheduler.stride();
-    Mainloop<G> loop(barriers.pipeline, shared, first_row, lane);
+    Mainloop<G> loop(barriers.pipeline, shared, scales_in(shared), first_row, lane);
     Tail epilogue(arguments.slots + kPartSlots, shared + kRingBytes, barriers.epilogue, warp);
     typename G::Accumulators acc;
 

@@ -1,30 +1,31 @@
 // Multiplies the ring's stages by WGMMA. One consumer warpgroup runs it.
 #pragma once
 
-#include <cutlass_backend/lean/operand.cuh>
 #include <cutlass_backend/lean/pipeline.cuh>
+#include <cutlass_backend/lean/widening.cuh>
+#include <cutlass_backend/reduction.cuh>
 
 namespace cutlass_backend::lean {
 
 template <class G>
 class Mainloop {
-  using A = typename Stage<G>::A;
+  using A = typename Stage<G>::PlainA;  // for its descriptors, which a widened A does not use
   using B = typename Stage<G>::B;
   using Accumulators = typename G::Accumulators;
   using Slab = typename G::Slab;
+  using Scales = StageScales<G>;
 
-  static constexpr int kMmaK = G::kTileK / 4;
-  static constexpr bool kCastsA = sizeof(typename G::A) < sizeof(typename G::B);
+  static constexpr int kMmaK = 32 / sizeof(typename G::B);
 
-  static_assert(!G::kPingPong || !(kCastsA || G::kPromotes));
+  static_assert(!G::kPingPong || !(G::kWidensA || G::kPromotes));
 
   // `near_end` comes a few microseconds early: longer than a read from memory takes, shorter than a line lasts in L2.
   static constexpr int kLead = 12;
 
  public:
   // The warp's 16 rows of each slab start at `first_row` of the tile.
-  CB_DEVICE Mainloop(Pipeline<G>& pipeline, const char* stages, int first_row, int lane)
-      : pipeline_(pipeline), stages_(stages), first_row_(first_row), lane_(lane) {}
+  CB_DEVICE Mainloop(Pipeline<G>& pipeline, const char* stages, const uint32_t* scales, int first_row, int lane)
+      : pipeline_(pipeline), stages_(stages), scales_(scales), first_row_(first_row), lane_(lane) {}
 
   // Passes over the other consumer's job.
   CB_DEVICE void skip(int steps) { at_.skip(steps); }
@@ -36,8 +37,8 @@ class Mainloop {
     const auto signal = [&](int step) {
       if (step == signal_step) near_end();
     };
-    if constexpr (kCastsA) {
-      run_casting(steps, acc, signal);
+    if constexpr (G::kWidensA) {
+      run_widening(steps, acc, signal);
     } else if constexpr (G::kPromotes) {
       run_promoting(steps, acc, signal);
     } else {
@@ -73,7 +74,7 @@ class Mainloop {
   }
 
   // FP8 tensor cores keep 22 bits of a sum. So each step starts from zero, and is then *promoted*: added to the total
-  // in fp32. Meanwhile the tile's other consumers keep the tensor cores busy.
+  // in fp32, times any block scales. Meanwhile the tile's other consumers keep the tensor cores busy.
   template <class Signal>
   CB_DEVICE void run_promoting(int steps, Accumulators& acc, Signal signal) {
 #pragma unroll
@@ -89,44 +90,60 @@ class Mainloop {
         for (int k = 0; k < G::kTileK; k += kMmaK) multiply(partial, k > 0, a(slab, k), b(k));
         cute::warpgroup_commit_batch();
         cute::warpgroup_wait<0>();
-        if (slab + 1 == G::kSlabs) pipeline_.release(at_.stage, lane_);
+        if (!G::kScaled && slab + 1 == G::kSlabs) pipeline_.release(at_.stage, lane_);
         fence(partial);
 #pragma unroll
-        for (int i = 0; i < G::kTileN / 2; ++i) acc[slab][i] += partial[i];
+        for (int i = 0; i < G::kTileN / 2; ++i) acc[slab][i] += partial[i] * scale(slab, i);
         fence(acc[slab]);
       }
+      if constexpr (G::kScaled) __syncwarp(), pipeline_.release(at_.stage, lane_);
       signal(step);
     }
   }
 
-  // An 8-bit A goes through registers, where it is cast to B's type.
+  // The product of both operands' scales for a thread's value i. The compiler loads and multiplies each only once.
+  CB_DEVICE float scale(int slab, int i) const {
+    if constexpr (!G::kScaled) return 1.f;
+    const int lane = Scales::B::kRowsEach == 1 ? lane_ : 0;  // all lanes have the same block of B, or it is a column
+    const int row = first_row_ + slab * kSlabM + pair_row(i / 2, lane_), column = pair_column(i / 2, 0) + i % 2;
+    const int of_b =
+        Scales::b_at(column / G::kOutputN) + Scales::B::word(column % G::kOutputN, 0) + pair_column(0, lane);
+    return __uint_as_float(stage_scales()[Scales::A::word(row, 0)]) * __uint_as_float(stage_scales()[of_b]);
+  }
+
+  // While the WGMMAs of one half of a step run, the registers for the other half are filled.
   template <class Signal>
-  CB_DEVICE void run_casting(int steps, Accumulators& acc, Signal signal) {
-    const int row = first_row_ + lane_ / 4, twist = row / 2 % 4;  // the swizzle of 64-byte lines
+  CB_DEVICE void run_widening(int steps, Accumulators& acc, Signal signal) {
+    constexpr int kMmas = G::kTileK / kMmaK / 2;
+    const Widener<G> widener{first_row_, lane_};
+    HalfStep<G> words[2];
+    int previous = 0;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, at_.next()) {
       pipeline_.wait(at_);
-      const char* mine = stages_ + at_.stage * Stage<G>::kBytes + row * A::kLineBytes + lane_ % 4 * 2;
-      uint32_t words[G::kSlabs][4][4];
 #pragma unroll
-      for (int i = 0; i < 16 * G::kSlabs; ++i) {
-        const int slab = i / 16, mma = i / 4 % 4, word = i % 4;
-        const char* pair = mine + (slab * kSlabM + word % 2 * 8) * A::kLineBytes + (mma ^ twist) * 16 + word / 2 * 8;
-        words[slab][mma][word] = cast_pair(*reinterpret_cast<const unsigned short*>(pair));
-        cute::warpgroup_fence_operand(words[slab][mma][word]);
-      }
-      cute::warpgroup_arrive();
+      for (int half = 0; half < 2; ++half) {
+        widener.widen(stages_ + at_.stage * Stage<G>::kBytes, stage_scales(), half, words[half]);
 #pragma unroll
-      for (int i = 0; i < 4 * G::kSlabs; ++i) {
-        const int slab = i % G::kSlabs, mma = i / G::kSlabs;
-        const uint32_t* w = words[slab][mma];
-        multiply(acc[slab], step > 0 || mma > 0, w[0], w[1], w[2], w[3], b(mma * kMmaK));
+        for (int i = 0; i < 4 * kMmas * G::kSlabs; ++i) {
+          cute::warpgroup_fence_operand(words[half][i / 4 / kMmas][i / 4 % kMmas][i % 4]);
+        }
+        cute::warpgroup_arrive();
+#pragma unroll
+        for (int i = 0; i < kMmas * G::kSlabs; ++i) {
+          const int slab = i % G::kSlabs, k = (half * kMmas + i / G::kSlabs) * kMmaK;
+          const uint32_t* w = words[half][slab][i / G::kSlabs];
+          multiply(acc[slab], step > 0 || k > 0, w[0], w[1], w[2], w[3], b(k));
+        }
+        cute::warpgroup_commit_batch();
+        cute::warpgroup_wait<1>();
+        if (half == 0) pipeline_.release(previous, lane_, step > 0);
       }
-      cute::warpgroup_commit_batch();
-      cute::warpgroup_wait<0>();
-      pipeline_.release(at_.stage, lane_);
+      previous = at_.stage;
       signal(step);
     }
+    cute::warpgroup_wait<0>();
+    pipeline_.release(previous, lane_);
   }
 
   // Descriptors in the current stage.
@@ -134,30 +151,7 @@ class Mainloop {
   CB_DEVICE uint64_t b(int k) const { return b_ + stage() + B::advance(0, k); }
   CB_DEVICE uint32_t stage() const { return at_.stage * (Stage<G>::kBytes / 16); }
 
-  // Exactly. An int8 is its low seven bits less its sign bit, and both fit in the mantissa of a power of two.
-  CB_DEVICE static uint32_t cast_pair(unsigned short both) {
-    using To = typename G::B;
-    if constexpr (kSame<typename G::A, i8>) {
-      constexpr uint32_t kPower = kSame<To, bf16> ? 0x43004300 : 0x64006400;
-      const uint32_t bytes = __byte_perm(both, 0, 0x4140), sign = and_or(bytes, 0x00800080, kPower);
-      uint32_t word = and_or(bytes, 0x007f007f, kPower);
-      if constexpr (kSame<To, bf16>) asm("sub.bf16x2 %0, %0, %1;" : "+r"(word) : "r"(sign));
-      if constexpr (kSame<To, f16>) asm("sub.f16x2 %0, %0, %1;" : "+r"(word) : "r"(sign));
-      return word;
-    } else if constexpr (kSame<To, f16>) {
-      return as_f16_pair<typename G::A>(both);
-    } else {
-      float low, high;
-      unpack<typename G::A>(both, low, high);
-      return pack<To>(low, high);
-    }
-  }
-
-  // The compiler would spend two instructions on two constants.
-  CB_DEVICE static uint32_t and_or(uint32_t x, uint32_t mask, uint32_t bits) {
-    asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(x) : "r"(mask), "r"(bits));
-    return x;
-  }
+  CB_DEVICE const uint32_t* stage_scales() const { return scales_ + at_.stage * Scales::kWords; }
 
   template <class... Operands>
   CB_DEVICE static void multiply(Slab& acc, bool accumulate, Operands... operands) {
@@ -181,9 +175,10 @@ class Mainloop {
 
   Pipeline<G>& pipeline_;
   const char* const stages_;
+  const uint32_t* const scales_;
   const int first_row_, lane_;
   const uint64_t a_ = A::descriptor(stages_) + A::advance(first_row_ / kSlabM * kSlabM, 0);
-  const uint64_t b_ = B::descriptor(stages_ + A::kBytes);
+  const uint64_t b_ = B::descriptor(stages_ + Stage<G>::A::kBytes);
   typename Pipeline<G>::Position at_;
 };
 

@@ -9,6 +9,15 @@ namespace cutlass_backend::lean {
 
 using CacheHint = cute::TMA::CacheHintSm90;
 
+template <int Sharers>
+CB_DEVICE void load_box(const Slot& map, uint64_t* barrier, CacheHint hint, char* to, int x, int y, int z) {
+  if constexpr (Sharers > 1) {
+    cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, barrier, 0b11, uint64_t(hint), to, x, y, z);
+  } else {
+    cute::SM90_TMA_LOAD_3D::copy(&map, barrier, uint64_t(hint), to, x, y, z);
+  }
+}
+
 // Rows (along M or N) by TileK elements, in swizzled lines. K-major, a line is one row. Otherwise it is a panel's rows
 // at one k, and the stage is several panels of TileK lines; only 16-bit elements can lie that way.
 // When `Sharers` blocks need the same stage, each loads its share of the lines and multicasts it.
@@ -49,11 +58,7 @@ struct Operand {
     for_each_box(rank, row, k, [&](int offset, int inner, int outer) {
       const int cut = min(max(first_term - outer, 0), kLinesEach);
       const int y = RaggedK ? -cut : outer, z = RaggedK ? outer + cut : batch;
-      if constexpr (Sharers > 1) {
-        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, barrier, 0b11, uint64_t(hint), stage + offset, inner, y, z);
-      } else {
-        cute::SM90_TMA_LOAD_3D::copy(&map, barrier, uint64_t(hint), stage + offset, inner, y, z);
-      }
+      load_box<Sharers>(map, barrier, hint, stage + offset, inner, y, z);
     });
   }
 
@@ -76,11 +81,50 @@ struct Operand {
   }
 };
 
+// An operand whose step is two swizzled lines deep. The second half of the terms follows the first.
+template <class Half, int HalfK>
+struct TwoDeep : Half {
+  static constexpr int kBytes = 2 * Half::kBytes;
+
+  CB_DEVICE static int bytes(int rows) { return 2 * Half::bytes(rows); }
+  CB_DEVICE static void load(const Slot& map, uint64_t* barrier, char* stage, CacheHint hint, int rank, int batch,
+                             int row, int k, int) {
+    Half::load(map, barrier, stage, hint, rank, batch, row, k, 0);
+    Half::load(map, barrier, stage + Half::kBytes, hint, rank, batch, row, k + HalfK, 0);
+  }
+  CB_DEVICE static constexpr int advance(int row, int k) {
+    return k / HalfK * Half::kBytes / 16 + Half::advance(row, k % HalfK);
+  }
+};
+
+constexpr int kInt4TileBytes = 512;
+
+// TMA sees int4 weights as a matrix of words, with a row for every eight of theirs and a column for each term.
+template <int Rows, int Sharers>
+struct Int4Operand {
+  static constexpr int kTilesEach = Rows / 8 / Sharers, kBytes = Rows / 8 * kInt4TileBytes;
+
+  CB_ANYWHERE static constexpr Box box() { return {sizeof(i4), kTilesEach, kInt4TileBytes / sizeof(i4)}; }
+  CB_DEVICE static int bytes(int) { return kBytes; }
+
+  CB_DEVICE static void load(const Slot& map, uint64_t* barrier, char* stage, CacheHint hint, int rank, int, int row,
+                             int k, int) {
+    const int first = Sharers > 1 ? rank * kTilesEach : 0;
+    load_box<Sharers>(map, barrier, hint, stage + first * kInt4TileBytes, k, row / 8 + first, 0);
+  }
+  CB_DEVICE static void prefetch(const Slot& map, int rank, int, int row, int k) {
+    cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&map, k, row / 8 + (Sharers > 1 ? rank * kTilesEach : 0), 0);
+  }
+};
+
 // A stage holds A, then the B of each product that the epilogue reads.
 template <class G>
 struct Stage {
-  using A = Operand<typename G::A, G::kTileM, G::kTileK, G::kAKMajor, G::kClusterN, G::kRaggedK>;
-  using B = Operand<typename G::B, G::kOutputN, G::kTileK, G::kBKMajor, G::kClusterM, G::kRaggedK>;
+  static constexpr int kLineK = 128 / sizeof(typename G::B);
+  using PlainA = Operand<typename G::A, G::kTileM, kLineK, G::kAKMajor, G::kClusterN, G::kRaggedK>;
+  using PlainB = Operand<typename G::B, G::kOutputN, kLineK, G::kBKMajor, G::kClusterM, G::kRaggedK>;
+  using A = Select<G::kInt4, PlainA, Int4Operand<G::kTileM, G::kClusterN>>;
+  using B = Select<G::kInt4, PlainB, TwoDeep<PlainB, kLineK>>;
   static constexpr int kBytes = A::kBytes + G::kProducts * B::kBytes;
 };
 

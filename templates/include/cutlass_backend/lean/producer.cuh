@@ -1,8 +1,10 @@
 // Fills the ring with operands. One thread does that by TMA, and its whole warpgroup helps with a gathered operand.
+// Another warp loads any block scales.
 #pragma once
 
 #include <cutlass_backend/lean/gather.cuh>
 #include <cutlass_backend/lean/pipeline.cuh>
+#include <cutlass_backend/lean/scales.cuh>
 #include <cutlass_backend/lean/scheduler.cuh>
 
 namespace cutlass_backend::lean {
@@ -69,6 +71,28 @@ struct Producer {
     });
     cute::cp_async_wait<0>();
     if constexpr (G::kClusterSize > 1) pipeline.drain(at);
+  }
+
+  // A whole warp calls it.
+  CB_DEVICE void run_scales(Pipeline<G>& pipeline, uint32_t* ring) const {
+    using Scales = StageScales<G>;
+    const int lane = threadIdx.x % 32;
+    auto at = Pipeline<G>::producer_start();
+    for_each_job([&](const Job& job, Origin tile) {
+      for_each_step(job, tile, [&](const Slot* part, int k) {
+        uint32_t* const words = ring + at.stage * Scales::kWords;
+        pipeline.gather(at, [&] {
+          Scales::A::load(part, words, lane, tile.batch, tile.row, k);
+#pragma unroll
+          for (int product = 0; product < G::kProducts; ++product) {
+            Scales::B::load(part + G::kSlots * product, words + Scales::b_at(product), lane, tile.batch, tile.column,
+                            k);
+          }
+        });
+        at.next();
+      });
+    });
+    cute::cp_async_wait<0>();
   }
 
  private:

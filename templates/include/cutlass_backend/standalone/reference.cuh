@@ -28,7 +28,16 @@ CB_DEVICE auto element(const Bound* part, int batch, int row, int term) {
     int& selected = kGathersRows<Product> ? row : term;
     selected = element_of<typename Product::Index>(part[Product::kIndexSlot], selected);
   }
-  return Select<Side, typename Product::A, typename Product::B>::load(part[Side], batch, row, term);
+  using Scales = Select<Side, typename Product::AScales, typename Product::BScales>;
+  const auto value = Select<Side, typename Product::A, typename Product::B>::load(part[Side], batch, row, term);
+  if constexpr (Scales::kScaled) {
+    const float word = ScaleWords::load(part[Scales::kSlot], batch, row / Scales::kBlockRows, term / Scales::kBlockK);
+    float scale, zero;
+    unpack<bf16>(__float_as_uint(word), scale, zero);
+    return kSame<typename Product::A::Element, i32> ? cast<bf16>(value * scale + zero) : value * word;
+  } else {
+    return value;
+  }
 }
 
 // The row of a tensor that goes with a row of the product.

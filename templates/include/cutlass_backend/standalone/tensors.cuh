@@ -91,6 +91,37 @@ struct Operand : InMemory<T, Step::kStrided, KMajor ? Step::kStrided : Step::kUn
   }
 };
 
+// Its rows are tiles of eight, as cutlass_backend/ir/int4.py has them. It loads a nibble less 8.
+template <bool KMajor, int Start, int Whole>
+struct Operand<i4, KMajor, Start, Whole> : InMemory<i32, Step::kNone, Step::kStrided, Step::kUnit, Align::kWhole> {
+  static Bound make(int batch, int rows, int k, int) {
+    if (batch > 1 || rows % 8 || k % 128)
+      require("int4 weights need a multiple of 8 rows and of 128 terms, and no batch");
+    Bound bytes = make_tensor<Operand<u8, true, 16, 16>>(1, rows / 8, 4 * k, {256, 0, 1});
+    bytes.view.row.stride /= 4, bytes.view.columns /= 4;
+    return bytes;
+  }
+  CB_DEVICE static float load(const Bound& tensor, int, int row, int k) {
+    const int lane = row % 8 * 4 + k % 8 / 2,
+              word = *address(tensor, 0, row / 8, k / 128 * 128 + lane * 4 + k / 32 % 4);
+    return (word >> 4 * (k % 2 * 4 + k / 8 % 4) & 15) - 8;
+  }
+};
+
+// Each is an fp32 whose halves are both small bf16 numbers, so it also serves as the scale and the zero of int4.
+using ScaleWords = InMemory<f32, Step::kStrided, Step::kUnit, Step::kStrided, Align::kElement>;
+
+template <class Scales>
+void make_scales(Bound* part, int batch, int rows, int k) {
+  if constexpr (Scales::kScaled) {
+    using Halves = InMemory<bf16, Step::kStrided, Step::kUnit, Step::kStrided, Align::kElement>;
+    const int blocks = ceil_div(rows, Scales::kBlockRows);
+    Bound& scales = part[Scales::kSlot] =
+        make_tensor<Halves>(batch, 2 * blocks, ceil_div(k, Scales::kBlockK), {4, 1, .25f});
+    scales.view.rows /= 2, scales.view.column.stride /= 2, scales.view.batch.stride /= 2;
+  }
+}
+
 template <class T, class Element>
 Bound make_vector(int length, Element element) {
   std::vector<T> values(length);

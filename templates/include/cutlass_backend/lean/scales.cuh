@@ -1,0 +1,50 @@
+// The block scales of one stage. They may have any strides, so one warp copies them a word at a time, by cp.async.
+#pragma once
+
+#include <cutlass_backend/lean/arch.cuh>
+#include <cutlass_backend/lean/geometry.cuh>
+
+namespace cutlass_backend::lean {
+
+CB_ANYWHERE constexpr int gcd(int a, int b) { return b ? gcd(b, a % b) : a; }
+
+// Of an operand's tile. A word is an fp32, or for int4 a scale and a zero. It serves kRowsEach rows, which no tile
+// has in two blocks, and kTermsEach terms.
+template <class Scales, int Rows, int TileK>
+struct ScaleTile {
+  static constexpr int kRowsEach = gcd(Rows, Scales::kBlockRows), kTermsEach = gcd(TileK, Scales::kBlockK);
+  static constexpr int kHeight = Rows / kRowsEach, kWords = Scales::kScaled ? kHeight * (TileK / kTermsEach) : 0;
+
+  CB_DEVICE static constexpr int word(int row, int k) { return k / kTermsEach * kHeight + row / kRowsEach; }
+
+  // By a whole warp. Rows and terms past the operand's edge get the last scale: they are zeros, or are never stored.
+  CB_DEVICE static void load(const Slot* part, uint32_t* words, int lane, int batch, int row, int k) {
+    if constexpr (Scales::kScaled) {
+      const Bound& scales = part[Scales::kSlot].bound;
+      const View& view = scales.view;
+      const uint32_t* const matrix = static_cast<const uint32_t*>(scales.datum.pointer) + batch * view.batch.stride;
+#pragma unroll
+      for (unsigned first = 0; first < kWords; first += 32) {
+        const unsigned i = first + lane;
+        const int y = min(int((row + i % kHeight * kRowsEach) / Scales::kBlockRows), view.rows - 1);
+        const int x = min(int((k + i / kHeight * kTermsEach) / Scales::kBlockK), view.columns - 1);
+        if (first + 32 <= kWords || i < kWords) {
+          cute::SM80_CP_ASYNC_CACHEALWAYS<uint32_t>::copy(matrix[y * view.row.stride + x * view.column.stride],
+                                                          words[i]);
+        }
+      }
+    }
+  }
+};
+
+// They have a ring of their own, which turns with that of the operands.
+template <class G>
+struct StageScales {
+  using A = ScaleTile<typename G::AScales, G::kTileM, G::kTileK>;
+  using B = ScaleTile<typename G::BScales, G::kOutputN, G::kTileK>;
+  static constexpr int kWords = (A::kWords + G::kProducts * B::kWords + 3) / 4 * 4;
+
+  CB_DEVICE static constexpr int b_at(int product) { return A::kWords + product * B::kWords; }
+};
+
+}  // namespace cutlass_backend::lean

@@ -1,0 +1,34 @@
+"""Steps with weights of 8 or 4 bits. Block-scaled FP8 is not among them, because eager has it only on a GPU."""
+
+import torch
+
+from tests.fuzz.steps.parts import activations, require, step
+
+
+@step(2)
+def scaled_weights(d):
+    """Some of the scales vary along K, and then cannot move to the epilogue."""
+    require(d.dtype.itemsize == 2)
+    x, n = activations(d), d.size()
+    k, wide = x.shape[-1], d.one_of(torch.float32, torch.float32, d.dtype)
+    narrow, is_by_column = d.one_of(torch.int8, torch.float8_e4m3fn), d.chance(0.3)
+    w = d.input([k, n] if is_by_column else [n, k], narrow)
+    scale = d.input(d.one_of([w.shape[0], 1], [w.shape[0], 1], w.shape[1:], [], [1, 1]), wide, peak=2)
+    scaled = d.let(f"({d.one_of(f'{w}.to({wide}) * {scale}', f'{scale} * {w}.to({wide})')}).to({d.dtype})")
+    return d.let(f"{x} @ {scaled}" if is_by_column else f"F.linear({x}, {scaled})")
+
+
+@step(1)
+def packed_weights(d):
+    require(d.dtype is torch.bfloat16 and not d.training and not d.special)
+    m, n, k = d.size(varying=0.9), d.one_of(8, 24, 72), d.one_of(128, 256)
+    x = d.input([m, k], plain=True)
+    if d.chance(0.3):
+        return d.let(
+            f"torch._weight_int8pack_mm({x}, {d.input([n, k], torch.int8, plain=True)}, {d.input([n], plain=True)})"
+        )
+    group = d.one_of(32, 64, 128)
+    words = d.input([n // 8, k // 128, 32, 4], torch.int32, plain=True)
+    return d.let(
+        f"torch._weight_int4pack_mm({x}, {words} * 0x12345679, {group}, {d.input([k // group, n, 2], plain=True)} / 16)"
+    )
