@@ -14,7 +14,6 @@ from cutlass_backend.inductor.aten.pointwise import constant_of, is_cast
 from cutlass_backend.inductor.aten.rows import is_empty
 from cutlass_backend.inductor.aten.symbolic import same, shape_of, strides_of, value_of
 from cutlass_backend.inductor.aten.views import is_view
-from cutlass_backend.inductor.compat import fake_mode_of
 from cutlass_backend.inductor.graph import ordering
 from cutlass_backend.inductor.graph.edits import add_call, add_copy
 from cutlass_backend.inductor.graph.graph_info import segments
@@ -65,11 +64,8 @@ class Rewriter:
         graph, region, gemm = self._graph, choice.region, choice.region.gemm
         arguments = [self._node(argument, gemm) for argument in region.arguments]
         # Inductor has each input written with the strides of its value in `wanted`.
-        wanted = [value_of(argument) for argument in region.arguments]
+        wanted = choice.wanted_values()
         for index, relayout in choice.relayouts.items():
-            with fake_mode_of(wanted[index]):
-                shape = wanted[index].shape
-                wanted[index] = wanted[index].new_empty_strided(shape, relayout.strides(region.arguments[index], shape))
             if relayout.by_copy:  # or Inductor might change the layout for the operand's other readers too
                 arguments[index] = add_call(graph, gemm, aten.clone.default, arguments[index])
         slots = [i for i, node in enumerate(arguments) if not isinstance(value_of(node), Tensor)]

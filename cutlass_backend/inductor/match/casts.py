@@ -60,10 +60,10 @@ def with_cast(gemm: Node, info: GraphInfo) -> GemmGroup | None:
     for operand in (b, a):
         chain, scale = _chain_to(operand)
         steps = [node for node in chain if not is_view(node)]
-        is_private = all(
+        is_private = _is_widening(chain[0]) and all(
             list(readers(node)) == [reader] for node, reader in zip(steps, [*steps[1:], gemm], strict=True)
         )
-        if not (_is_widening(chain[0]) and is_private and info.segment[chain[0]] == info.segment[gemm]):
+        if not (is_private and info.segment[chain[0]] == info.segment[gemm]):
             continue
         source, factor = chain[0].all_input_nodes[0], scale and _factor(scale, chain, is_b=operand is b)
         if value_of(source).device == value_of(gemm).device and info.is_stored(source) and (factor or not scale):

@@ -10,13 +10,10 @@ from torch import Tensor
 from cutlass_backend.autotune.task import INDUCTOR, Decision
 from cutlass_backend.compat import sm_carveout
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.inductor.aten.symbolic import value_of
-from cutlass_backend.inductor.compat import fake_mode_of
 from cutlass_backend.inductor.native import source
 from cutlass_backend.inductor.native.signature import Signature, problems
 from cutlass_backend.inductor.native.table import Table, can_embed, tabulate
 from cutlass_backend.inductor.plan.gemm_plan import GemmPlan
-from cutlass_backend.inductor.plan.layouts import LayoutChoice
 from cutlass_backend.ir.problem import geometry_of
 from cutlass_backend.options import Options
 from cutlass_backend.runtime import dispatch
@@ -30,17 +27,6 @@ def contenders_for_a_package(options: Options) -> Options:
     ours = tuple(filter(can_embed, options.contenders))
     kept = tuple(name for name in options.contenders if name in ours or name == INDUCTOR)
     return replace(options, contenders=kept) if ours else options
-
-
-def _wanted_values(choice: LayoutChoice) -> list[Any]:
-    """A fake tensor or a number for each operand and input, in the layouts that the kernel is to read."""
-    arguments = choice.region.arguments
-    values = [*map(value_of, arguments)]
-    for index, relayout in choice.relayouts.items():
-        with fake_mode_of(values[index]):
-            shape = values[index].shape
-            values[index] = values[index].new_empty_strided(shape, relayout.strides(arguments[index], shape))
-    return values
 
 
 def _table(program: Program, values: Sequence[Any]) -> tuple[Signature, Table]:
@@ -59,7 +45,7 @@ def for_a_package(plan: GemmPlan, decision: Decision, options: Options) -> Decis
     if decision.variant is None:
         return decision
     layout = plan.layouts[decision.variant]
-    program, values = Program(layout.fusion, decision.choices, None, options), _wanted_values(layout)
+    program, values = Program(layout.fusion, decision.choices, None, options), layout.wanted_values()
     try:
         signature, _ = _table(program, values)
         example, problem = geometry_of(signature.at(dict(signature.example))).sizes, next(iter(problems(signature)))

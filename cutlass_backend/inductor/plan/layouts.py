@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from torch.fx import Node
 
 from cutlass_backend.inductor.aten.pending_view import Argument, base_of
 from cutlass_backend.inductor.aten.symbolic import Values, bytes_of, layout_at, shape_of, value_of
+from cutlass_backend.inductor.compat import fake_mode_of
 from cutlass_backend.inductor.graph.graph_info import is_generated
 from cutlass_backend.inductor.graph.region import Region
 from cutlass_backend.inductor.graph.strides import StrideFreedom, makes_new_tensor
@@ -42,6 +44,16 @@ class LayoutChoice:
     def is_natural(self) -> bool:
         """Whether every tensor keeps the layout that it has in the graph."""
         return self.fusion == self.region.fusion and not self.relayouts
+
+    def wanted_values(self) -> list[Any]:
+        """A fake tensor or a number for each of the region's arguments, in the layouts that the kernel is to read."""
+        arguments = self.region.arguments
+        values = [*map(value_of, arguments)]
+        for index, relayout in self.relayouts.items():
+            with fake_mode_of(values[index]):
+                shape = values[index].shape
+                values[index] = values[index].new_empty_strided(shape, relayout.strides(arguments[index], shape))
+        return values
 
     def workload(self, values: Values) -> Workload:
         arguments = self.region.arguments
