@@ -8,7 +8,7 @@ import math
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -129,10 +129,13 @@ def _contenders(value: Any) -> tuple[str, ...]:
     return tuple(name for name in known if name in names or "all" in names)
 
 
-def _ranker(value: Any) -> str:
-    if (name := str(value).strip().lower()) not in RANKERS:
-        raise ValueError(f"expected {' or '.join(RANKERS)}")
-    return name
+def _one_of(words: Sequence[str]) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        if (word := str(value).strip().lower()) not in words:
+            raise ValueError(f"expected {' or '.join(words)}")
+        return word
+
+    return parse
 
 
 def _pattern(value: Any) -> str:
@@ -203,11 +206,12 @@ class Options:
     epilogue_fusion: bool = _option(True, _flag)
     aux_inputs: bool = _option(True, _flag)
     fast_math: bool = _option(True, _flag)
+    loss_memory: str = _option("default", _one_of(("default", "low")))
     # Tuning
     max_autotune: bool = _option(False, _flag)
     contenders: tuple[str, ...] = field(default_factory=all_contenders, metadata={"parse": _contenders})
     max_candidates: int | None = _option(None, _candidate_count, "by mode")
-    ranker: str = _option(RANKERS[0], _ranker)
+    ranker: str = _option(RANKERS[0], _one_of(RANKERS))
     split_k: bool = _option(True, _flag)
     allow_kernels: str | None = _option(None, _pattern)
     deny_kernels: str | None = _option(None, _pattern)

@@ -9,15 +9,18 @@ from torch.fx import GraphModule
 from cutlass_backend import config, options
 from cutlass_backend.inductor.compat import compiler, inductor, inductor_config, reset_cudagraph_trees
 from cutlass_backend.inductor.graph_pass import FusionPass
-from cutlass_backend.inductor.hook import HOOK, passes_on, value_for
+from cutlass_backend.inductor.hook import HOOK, JOINT_HOOK, passes_on, value_for
 from cutlass_backend.inductor.joining import start_helpers, users_passes
+from cutlass_backend.inductor.joint_pass import users_joint_passes, with_joint_pass
 
 
 def without_our_pass(patches: Mapping[str, Any]) -> dict[str, Any] | None:
     """Inductor's settings with only the user's own passes on the hook. None if our pass is not on it."""
     hook = patches.get(HOOK, getattr(inductor_config, HOOK))
     passes = users_passes(hook)
-    return None if passes == passes_on(hook) else {**patches, HOOK: value_for(passes)}
+    if passes == passes_on(hook):
+        return None
+    return {**patches, HOOK: value_for(passes), JOINT_HOOK: value_for(users_joint_passes(patches))}
 
 
 @functools.cache
@@ -44,8 +47,9 @@ def split_options(mode: str | None, given: Mapping[str, Any]) -> tuple[options.O
 
 
 def inductor_settings(ours: options.Options, theirs: Mapping[str, Any]) -> dict[str, Any]:
-    """Inductor's settings, with our pass after the user's own."""
-    return {**theirs, HOOK: FusionPass(ours, users_passes(theirs.get(HOOK, getattr(inductor_config, HOOK))))}
+    """Inductor's settings, with our passes after the user's own."""
+    fusion_pass = FusionPass(ours, users_passes(theirs.get(HOOK, getattr(inductor_config, HOOK))))
+    return with_joint_pass({**theirs, HOOK: fusion_pass}, ours)
 
 
 def backend(

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.fx import Graph
 
+from cutlass_backend.errors import warn_once
 from cutlass_backend.inductor import hook
 from cutlass_backend.inductor.compat import inductor
 from cutlass_backend.inductor.graph_pass import FusionPass
@@ -21,6 +22,8 @@ def _register_with_vllm() -> None:
 @dataclass(frozen=True)
 class FrameworkPass(FusionPass):
     def __post_init__(self) -> None:
+        if self.options.loss_memory == "low":
+            warn_once('inductor_pass() sees no joint graph, so loss_memory="low" has no effect in it')
         _register_with_vllm()
 
     def __setstate__(self, state: dict[str, Any]) -> None:

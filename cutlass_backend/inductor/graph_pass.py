@@ -31,7 +31,7 @@ from cutlass_backend.inductor.plan import alternatives
 from cutlass_backend.inductor.plan.first_calls import FirstCalls
 from cutlass_backend.inductor.plan.gemm_plan import GemmPlan
 from cutlass_backend.inductor.plan.planner import plan_graph
-from cutlass_backend.inductor.prepare import decompose, saved
+from cutlass_backend.inductor.prepare import decompose, saved, unused
 from cutlass_backend.inductor.settings import TorchSettings, options_in_effect
 from cutlass_backend.jit import artifacts, folders, receipt
 from cutlass_backend.jit.cache import Cache, Kind
@@ -156,6 +156,7 @@ class FusionPass(GraphPass):
         def are_decided() -> list[bool]:
             return _are_stored(self.plan(graph, options), options)
 
+        unused.remove_pointwise(graph)
         saved.restore_strides(graph)
         with decompose.taken_apart(graph):
             first_calls = FirstCalls(graph, cache)

@@ -1,4 +1,4 @@
-"""The setting of Inductor's that holds our pass, and a way to learn whether Inductor got to that pass."""
+"""The settings of Inductor's that hold our passes, and a way to learn whether Inductor got to the fusion pass."""
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -7,6 +7,7 @@ from typing import Any
 from torch.fx import Graph
 
 HOOK = "post_grad_custom_post_pass"
+JOINT_HOOK = "joint_custom_pre_pass"
 
 Passes = tuple[Callable[[Graph], None], ...]
 

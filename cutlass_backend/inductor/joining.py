@@ -21,6 +21,7 @@ from cutlass_backend.errors import OptionError, warn_once
 from cutlass_backend.inductor.compat import compiler, inductor_config
 from cutlass_backend.inductor.graph_pass import FusionPass, GraphPass, run_passes, uuid_of
 from cutlass_backend.inductor.hook import HOOK, Passes, passes_on, reached
+from cutlass_backend.inductor.joint_pass import with_joint_pass
 from cutlass_backend.inductor.settings import inductor_is_tuning
 
 
@@ -130,6 +131,7 @@ def _compile(
         hook = getattr(inductor_config, HOOK)
         if isinstance(hook, Joined) and (ours := hook.fusion_pass()):
             start_helpers(ours.options, inputs)
+            patches = with_joint_pass(patches, ours.options)
     reached.set(False)
     token = _compiling.set(True)
     try:

@@ -64,6 +64,11 @@ def forced_pass(settings, device):
     return _Forced(options, choices=settings.choices, tunes=device == "cuda")
 
 
+def joint_pass(fusion_pass):
+    """Only a vocabulary of several hundred is cut into chunks, and only one step has such a size."""
+    return cpu.CpuJointPass(replace(fusion_pass.options, loss_memory="low"))
+
+
 def _route(gemm, arguments):
     """Counts launches. On the CPU the interpreter is the kernel, and like a kernel it does not round the product."""
     fusion = gemm.program.fusion

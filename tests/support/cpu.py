@@ -12,6 +12,8 @@ from torch._inductor.virtualized import V
 from cutlass_backend import config
 from cutlass_backend.autotune.task import Decision
 from cutlass_backend.inductor.graph_pass import FusionPass, rules_for
+from cutlass_backend.inductor.hook import JOINT_HOOK
+from cutlass_backend.inductor.joint_pass import JointPass
 from cutlass_backend.inductor.plan.planner import plan_graph
 from cutlass_backend.inductor.trace import trace
 from cutlass_backend.ir import interpreter
@@ -50,6 +52,14 @@ class CpuPass(FusionPass):
         return [op.overloadpacket.__name__ for op in ops if op.namespace != "cutlass_backend"]
 
 
+class CpuJointPass(JointPass):
+    def arch(self, graph):
+        return 90
+
+    def uuid(self):
+        return None
+
+
 def cpu_pass(variant=0, **options):
     return CpuPass(config.current(**{"min_gemm_size": 0} | options), variant=variant)
 
@@ -75,7 +85,8 @@ def compiled(function, dynamic=None, codegen=True, inductor=None, **options):
     fusion_pass = cpu_pass(**options)
 
     def backend(module, examples):
-        patches = {"post_grad_custom_post_pass": fusion_pass, **(inductor or {})}
+        patches = {"post_grad_custom_post_pass": fusion_pass, JOINT_HOOK: CpuJointPass(fusion_pass.options)}
+        patches |= inductor or {}
         inner = {} if codegen else {"inner_compile": _without_codegen}
         return compile_fx(module, examples, config_patches=patches, **inner)
 

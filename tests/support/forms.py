@@ -174,6 +174,13 @@ CASES = [
         lambda m: (r(m, K), r(K, N), r(m, 200), r(200, N), r(N)),
         ("summed",),
     ),
+    Case(
+        "concatenated",
+        lambda x, w, other, down: F.linear(torch.cat([other, F.gelu(F.linear(x, w))], -1), down),
+        lambda m: (*linear(m), r(2, m // 2, 40), r(4 * N, 40 + N)),
+        ("summed", "normal_cdf"),
+        alone=True,
+    ),
     Case("lora", lambda *xs: lora(*xs).tanh(), adapted, ("summed",)),
     Case("lora_training", lora, adapted, ("summed",), backward=True),
     Case("siblings", projections, lambda m: (*linear(m), r(64, K), r(72, K)), ("siblings",), alone=True),

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from cutlass_backend.inductor.joint import scalings
 from cutlass_backend.ir.product import Form
 from tests.support import cpu, heads
 from tests.support.cases import r
@@ -90,3 +91,12 @@ def test_a_near_miss_is_left_alone(name):
 
 def test_fp16_has_too_little_range_for_a_scale():
     assert depths(fuse(lora, *(x.half() / 4 for x in adapted(M)))) == []
+
+
+@pytest.mark.parametrize(("least_bytes", "scaled"), [(0, 0), (2**24, 1)])
+def test_a_large_gradient_is_not_copied_to_scale_it(monkeypatch, least_bytes, scaled):
+    monkeypatch.setattr(scalings, "_LEAST_BYTES", least_bytes)
+    compiled, fusion_pass = cpu.compiled(lora, codegen=False)
+    assert_right(with_gradients(lora), with_gradients(compiled), (r(2, 160, K), r(288, K), r(16, K), r(288, 16)))
+    products = fusion_pass.graphs[1].find_nodes(op="call_function", target=torch.ops.aten.mul.Tensor)
+    assert sum(node.meta["val"].numel() == 320 * 288 for node in products) == scaled

@@ -10,6 +10,7 @@ from cutlass_backend.autotune.measure import check
 from cutlass_backend.autotune.measure.routing import Indices, Offsets
 from cutlass_backend.autotune.measure.tensors import Tensors
 from cutlass_backend.errors import LaunchError, UnsupportedError
+from cutlass_backend.inductor.aten.views import base
 from cutlass_backend.inductor.plan import baseline
 from cutlass_backend.inductor.trace import trace
 from cutlass_backend.ir import interpreter
@@ -80,6 +81,39 @@ def test_all_grouped_gemms_of_the_backward_pass_are_taken(block):
     weights = [fusion for fusion in fusion_pass.fusions if fusion.product.ragged is Ragged.K]
     assert len(weights) == sum(len(shape) == 2 for shape in experts.BLOCKS[block])
     assert any(fusion.product.form is Form.SUMMED for fusion in fusion_pass.fusions) == (block is experts.two_weights)
+
+
+@pytest.mark.parametrize("block", FORWARD, ids=lambda block: block.__name__)
+def test_training_neither_copies_the_tokens_nor_adds_their_gradients_atomically(block):
+    compiled, fusion_pass = cpu.compiled(block, codegen=block is experts.one_weight)
+    assert_right(experts.with_gradients(block), experts.with_gradients(compiled), experts.arguments(block, 37))
+    forward, backward = fusion_pass.graphs
+    copies = [x for x in forward.output_node().all_input_nodes if base(x).target is torch.ops.aten.index.Tensor]
+    assert [x for x in copies if experts.WIDTH in x.meta["val"].shape] == []
+    assert "a row_index" in traits(fusion_pass.fusions[0])
+    assert any("k_index" in traits(fusion) for fusion in fusion_pass.fusions) == (block is not experts.two_weights)
+    atomics = [x for x in backward.nodes if "index_put" in str(x.target) and x.args[3:] == (True,)]
+    assert (37, experts.WIDTH) not in [x.meta["val"].shape for x in atomics]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "is_rewritten"),
+    [
+        (lambda order: order // 4, True),
+        (lambda order: torch.arange(10).repeat_interleave(4)[order], True),
+        (lambda order: torch.arange(10)[:, None].expand(-1, 4).reshape(-1)[order], True),
+        (lambda order: torch.arange(10).repeat(4)[order], False),
+        (lambda order: order // 5, False),
+        (lambda order: order.clamp(max=30) // 4, False),
+    ],
+)
+def test_only_an_index_that_names_each_token_equally_often_is_summed_by_a_gather(tokens, is_rewritten):
+    def function(total, keys, values):
+        return total.index_put((tokens(keys.argsort()),), values, accumulate=True)
+
+    compiled, fusion_pass = cpu.compiled(function, codegen=False)
+    assert_right(function, compiled, (r(10, 32), torch.randperm(40), r(40, 32)))
+    assert ("sum" in fusion_pass.leftovers) == is_rewritten
 
 
 def test_inductor_generates_code_around_the_calls():

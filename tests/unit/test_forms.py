@@ -108,9 +108,9 @@ def test_the_rival_computes_the_same_from_the_same_tensors(name, monkeypatch):
         (lambda x, w, one: torch._scaled_mm(x, w.T, one, one, None, one, E4M3), "scale_result"),
         (
             lambda x, w, one: torch._scaled_mm(
-                x, w.T, one.expand(256, 2).T.contiguous().T, one.expand(2, 2).contiguous().T, out_dtype=BF16
+                x, w.T, *[one.expand(256 * 8).contiguous().to(torch.float8_e8m0fnu)] * 2, out_dtype=BF16
             ),
-            "block",
+            "not fp32",
         ),
     ],
 )
@@ -356,3 +356,24 @@ def test_a_loss_saves_a_pass_over_the_logits_and_a_whole_softmax_does_not():
 def test_a_softmax_over_the_rows_is_left_alone():
     fusion_pass = fuse(lambda x, w: prepare_softmax_online(F.linear(x, w), 0), r(M, K), r(N, K), contenders="lean")
     assert "prepare_softmax_online" in fusion_pass.leftovers
+
+
+CATS = {
+    "read elsewhere": lambda a, b, w: ((both := torch.cat([a, b], 1)) @ w, both.sum()),
+    "of rows": lambda a, b, w: torch.cat([a, b]) @ w[:K],
+    "reshaped across its pieces": lambda a, b, w: torch.cat([a, b], 1).view(-1, K) @ w[:K],
+    "of odd widths": lambda a, b, w: torch.cat([a[:, :5].relu(), b], 1) @ w[: K + 5],
+}
+
+
+@pytest.mark.parametrize("name", CATS)
+def test_a_cat_that_is_no_sum_of_products_is_left_alone(name):
+    fusion_pass = fuse(CATS[name], r(M, K), r(M, K), r(2 * K, N))
+    assert (forms_of(fusion_pass), "cat" in fusion_pass.leftovers) == ([Form.SINGLE], True)
+
+
+def test_a_kernel_that_reads_the_pieces_races_one_that_reads_the_cat():
+    (plan,) = plans_for(lambda a, b, w: torch.cat([a, b], 1) @ w, r(M, K), r(M, K), r(2 * K, N))
+    pieces, whole = plan.task.variants
+    assert (pieces.overheads, whole.label) == ((Overhead(),), "whole, cat apart")
+    assert whole.overheads == (Overhead(2 * M * 2 * K * 2, launches=1),)

@@ -30,7 +30,7 @@ def has_plain_rows(node: Node) -> bool:
     return value.dim() == 2 and same_shape(strides_of(value), (shape_of(value)[1], 1))
 
 
-def _only_index(node: Node) -> Node | None:
+def only_index(node: Node) -> Node | None:
     """For an op whose second argument lists indices: the one for the first dimension, if it is alone and a vector."""
     index, *others = named_arguments(node)["indices"]
     if index is None or others:
@@ -42,7 +42,7 @@ def _only_index(node: Node) -> Node | None:
 
 def gather_of(node: Node) -> RowMove | None:
     """If the node is `matrix[index]`."""
-    if node.target is not aten.index.Tensor or not (index := _only_index(node)) or not has_plain_rows(node):
+    if node.target is not aten.index.Tensor or not (index := only_index(node)) or not has_plain_rows(node):
         return None
     matrix = node.all_input_nodes[0]
     return RowMove(matrix, index) if strides_of(value_of(matrix))[1] == 1 else None
@@ -62,18 +62,18 @@ def is_empty(node: Node) -> bool:
     return node.target in (aten.empty.memory_format, aten.empty_strided.default, aten.empty_permuted.default)
 
 
-def _is_permutation(index: Node) -> bool:
+def is_permutation(index: Node) -> bool:
     is_second = index.target is operator.getitem and bool(index.args[1] == 1)
     return is_second and index.all_input_nodes[0].target in (aten.sort.default, aten.sort.stable)
 
 
 def scatter_of(node: Node) -> RowMove | None:
     """If the node is `new[index] = matrix`, and is sure to write each row of `new` exactly once."""
-    if node.target is not aten.index_put.default or not (index := _only_index(node)) or not has_plain_rows(node):
+    if node.target is not aten.index_put.default or not (index := only_index(node)) or not has_plain_rows(node):
         return None
     given, value = named_arguments(node), value_of(node)
     new, matrix = given["self"], given["values"]
-    if given["accumulate"] or not _is_permutation(index) or not (is_empty(new) or constant_of(new) is not None):
+    if given["accumulate"] or not is_permutation(index) or not (is_empty(new) or constant_of(new) is not None):
         return None
     is_alike = value_of(matrix).dtype is value.dtype and same_shape(shape_of(value_of(matrix)), shape_of(value))
     return RowMove(matrix, index) if is_alike and same_shape(shape_of(value_of(index)), shape_of(value)[:1]) else None

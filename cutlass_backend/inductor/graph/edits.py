@@ -1,19 +1,20 @@
 """Adds nodes to a graph."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
 
 from cutlass_backend.inductor.aten.symbolic import layout_at, value_of
 from cutlass_backend.inductor.compat import fake_mode_of, inductor_prims
 
 aten = torch.ops.aten
 
-_PROVENANCE = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "from_node", "custom")
+_PROVENANCE = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "from_node", "custom", "partitioner_tag")
 
 
 def add_call(graph: Graph, like: Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
@@ -23,6 +24,12 @@ def add_call(graph: Graph, like: Node, target: Callable[..., Any], *args: Any, *
     with fake_mode_of(value_of(like)):
         node.meta["val"] = target(*torch.fx.map_arg(args, value_of), **kwargs)
     return node
+
+
+def recompute(nodes: Iterable[Node]) -> None:
+    """In a joint graph: the backward graph is to compute these nodes again, and they are not to be saved."""
+    for node in nodes:
+        node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
 
 
 def add_copy(graph: Graph, source: Node, wanted: Tensor) -> Node:

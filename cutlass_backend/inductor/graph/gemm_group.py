@@ -25,7 +25,7 @@ class GemmGroup:
     gemms: tuple[Node, ...]  # in the graph's order
     parts: tuple[Part[Argument], ...]
     sums: frozenset[Node] = frozenset()  # the nodes that add summed products together
-    # A cast or a gather that the kernel does itself, and the way from it to the operand.
+    # A cast, a gather or a `cat` that the kernel does itself, and the way from it to the operand.
     prologue: tuple[Node, ...] = ()
     without_prologue: "GemmGroup | None" = None  # the group that leaves its prologue to Inductor
     factor: Factor | None = None
@@ -38,7 +38,12 @@ class GemmGroup:
     @property
     def is_chunked(self) -> bool:
         """Whether a gate's two products are the left and the right half of one GEMM's result."""
-        return len(self.gemms) < len(self.parts)
+        return len(self.gemms) < self.product.accumulators
+
+    @property
+    def concatenates(self) -> bool:
+        """Whether its prologue is a `cat`, whose pieces are its parts."""
+        return bool(self.prologue) and self.product.form.sums_products
 
     @property
     def nodes(self) -> frozenset[Node]:

@@ -71,7 +71,7 @@ def _memory_changes(region: Region, place: float, info: GraphInfo) -> list[Chang
     may be freed sooner.
     """
     memory, now = info.memory, _run_at(region, place, info)
-    gathered = region.group.prologue if region.group.product.index_slots else ()
+    gathered = region.group.prologue if region.group.product.index_slots or region.group.concatenates else ()
     inside = region.absorbed.union(region.members, gathered)
     gone = {node for node in inside if node not in region.absorbed or inside.issuperset(node.users)}
     lifetimes = dict.fromkeys((node for node in (*region.members, *gathered) if not is_view(node)), range(0))
@@ -125,7 +125,7 @@ def record(region: Region, info: GraphInfo) -> None:
 def claim(region: Region, info: GraphInfo) -> None:
     """Keeps the region's nodes out of all other regions, and has their estimates count its memory."""
     info.memory.reserve(_memory_changes(region, _place(region, info)[0], info))
-    info.claimed.update(region.members)
+    info.claimed.update(region.members, region.group.prologue if region.group.concatenates else ())
     for node in sorted(region.absorbed, key=info.position.__getitem__, reverse=True):
         if info.claimed.issuperset(node.users):
             info.claimed.add(node)

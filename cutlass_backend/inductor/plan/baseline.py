@@ -20,7 +20,13 @@ from cutlass_backend.inductor.graph.region import BaselineRegion, results_of
 from cutlass_backend.ir.dtypes import DType
 
 # The outer compilation's settings apply, but for these.
-_SETTINGS = {"post_grad_custom_post_pass": None, "triton.cudagraphs": False, "cpp_wrapper": False, "freezing": False}
+_SETTINGS = {
+    "post_grad_custom_post_pass": None,
+    "joint_custom_pre_pass": None,
+    "triton.cudagraphs": False,
+    "cpp_wrapper": False,
+    "freezing": False,
+}
 
 
 def _routing(region: BaselineRegion, values: Values) -> dict[Node, Content]:

@@ -58,8 +58,10 @@ def leftover(members: Members, whole: Region, info: GraphInfo, values: Values) -
 
 def storing_inputs(region: Region, info: GraphInfo, values: Values) -> Overhead:
     """For inputs that Inductor would compute in passing and never store. In the race, its code reads them too."""
-    inside, total = region.absorbed.union(region.members), Overhead()
-    for node in {base(argument) for argument in region.inputs if isinstance(argument, Node)}:
+    cat = region.group.prologue[:1] if region.group.concatenates else ()
+    inside, total = region.absorbed.union(region.members, cat), Overhead()
+    read = [*region.inputs, *(piece for node in cat for piece in node.all_input_nodes)]
+    for node in {base(argument) for argument in read if isinstance(argument, Node)}:
         if is_generated(node) and inside.issuperset(readers(node)):
             sources = _stored_sources([node], lambda each: not info.is_stored(each))
             if not any(map(op_of, sources)):  # or that GEMM's epilogue stores it
@@ -98,10 +100,11 @@ def layouts(choice: LayoutChoice, values: Values) -> Overhead:
 
 
 def prologue(group: GemmGroup, values: Values) -> Overhead:
-    """The kernel that widens or gathers an operand, for a contender that does not do that while loading."""
+    """The kernel that widens, gathers or concatenates an operand, for a contender that cannot do so while loading."""
     if not group.prologue:
         return Overhead()
-    written, read = (bytes_of(value_of(node), values) for node in (group.prologue[0], group.prologue[0].args[0]))
+    written = bytes_of(value_of(group.prologue[0]), values)
+    read = written if group.concatenates else bytes_of(value_of(group.prologue[0].args[0]), values)
     return Overhead(written + min(read, written), launches=1)
 
 

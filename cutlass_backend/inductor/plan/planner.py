@@ -20,6 +20,7 @@ from cutlass_backend.inductor.graph.graph_info import GraphInfo, wants_eager
 from cutlass_backend.inductor.graph.region import Rules
 from cutlass_backend.inductor.match import placement
 from cutlass_backend.inductor.match.casts import with_cast
+from cutlass_backend.inductor.match.cats import with_cat
 from cutlass_backend.inductor.match.forms import Forms
 from cutlass_backend.inductor.match.gathers import with_gather
 from cutlass_backend.inductor.match.matcher import Match, Matcher
@@ -143,10 +144,10 @@ class _Planner:
         return replace(match, simpler=simpler.whole)
 
     def _match_with_rows(self, group: GemmGroup, rules: Rules, contenders: Contenders) -> Match:
-        """With the gathers and scatters around the group, as far as a contender has a kernel for them."""
-        if not group.prologue and (gathered := with_gather(group, self.info)):
+        """With the gathers, scatters and `cat` around the group, as far as a contender has a kernel for them."""
+        if not group.prologue and (wider := with_gather(group, self.info) or with_cat(group, self.info)):
             with contextlib.suppress(UnsupportedError):
-                if _has_kernel(match := Matcher(gathered, self.info, rules).match(), contenders):
+                if _has_kernel(match := Matcher(wider, self.info, rules).match(), contenders):
                     return match
         match = Matcher(group, self.info, rules).match()
         if match.whole.fusion.indexes_rows and not _has_kernel(match, contenders):

@@ -70,7 +70,8 @@ class Variants:
             yield "reduced", self._reduced
         yield "whole", match.whole
         if apart := match.whole.group.without_prologue:
-            step = "gather" if match.whole.group.product.index_slots else "cast"
+            group = match.whole.group
+            step = "gather" if group.product.index_slots else "cat" if group.concatenates else "cast"
             yield f"whole, {step} apart", match.whole.with_group(apart)
         if match.simpler:
             yield "without heads" if match.whole.fusion.has_heads else "mask apart", match.simpler

@@ -87,3 +87,13 @@ def experts(d):
             f"{activated(d, y)} * {times_weights(x, n)}" if form == "gated" else f"{y} + {times_weights(rows(k), n)}"
         )
     return _scattered(d, y, order) if d.chance(0.4) else y
+
+
+@step(1)
+def summed_by_token(d):
+    """The index may name each token equally often, or only seem to."""
+    x, k = activations(d, 2), d.one_of(1, 2, 4)
+    order = d.let(f"{d.input([x.shape[0].times(k)], torch.int64, peak=4)}.argsort(stable=True)")
+    tokens = d.let(d.one_of(f"{order} // {k}", f"{order} // {k}", f"{order} // {2 * k}", f"{order} % {x}.shape[0]"))
+    y = d.let(f"{x}[{tokens}] @ {weights(d, [x.shape[1], x.shape[1]])}")
+    return d.let(f"{d.one_of(x, f'torch.zeros_like({x})')}.index_put(({tokens},), {y}, accumulate=True)")

@@ -151,3 +151,22 @@ def softmax_statistics(d):
     y = _project(d, activations(d), d.one_of(20, 72, 136))
     both = f"torch.ops.prims.prepare_softmax_online({y}.float(), {d.one_of(-1, -1, -1, 0)})"
     return d.let(f"torch.stack({both})")
+
+
+@step(2)
+def concatenated(d):
+    x = activations(d)
+    pieces = [x, *(weights(d, [*x.shape[:-1], d.size()]) for _ in range(d.one_of(1, 1, 2, 3)))]
+    d.rng.shuffle(pieces)
+    return _project(d, d.let(f"torch.cat([{', '.join(pieces)}], -1)"), d.size(), bias=d.chance(0.3))
+
+
+@step(1)
+def loss(d):
+    require(not d.special)
+    x, vocabulary = activations(d, 2), d.one_of(300, 520)
+    logits = d.let(f"{_project(d, x, vocabulary, bias=d.chance(0.3))}.float() / 16")
+    target = d.let(f"{d.input(x.shape[:1], torch.int64, peak=vocabulary - 1)}.abs()")
+    options = d.one_of("", ", reduction='none'", ", label_smoothing=0.25", ", reduction='sum', ignore_index=3")
+    picked = f"{logits}.log_softmax(-1).gather(1, {target}[:, None])"
+    return d.let(d.one_of(f"F.cross_entropy({logits}, {target}{options})", picked))

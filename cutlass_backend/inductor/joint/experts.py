@@ -1,0 +1,90 @@
+"""Spares a mixture of experts its atomics, and the saved copy of each token for each of its experts."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import torch
+from torch.fx import Graph, Node
+
+from cutlass_backend.inductor.aten import rows
+from cutlass_backend.inductor.aten.pointwise import constant_of
+from cutlass_backend.inductor.aten.symbolic import bytes_of, named_arguments, same, same_shape, shape_of, value_of
+from cutlass_backend.inductor.aten.views import RESHAPES, is_view, readers
+from cutlass_backend.inductor.graph.edits import add_call, recompute
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+
+def _repeats(node: Node) -> int | None:
+    """k, if the node is `arange(n).repeat_interleave(k)`."""
+    while node.target in (*RESHAPES, aten.clone.default) and node.target is not aten.expand.default:
+        node = node.all_input_nodes[0]
+    if node.target is not aten.expand.default:
+        return None
+    column = iota = node.all_input_nodes[0]
+    while iota.target in RESHAPES and iota.target is not aten.expand.default:
+        iota = iota.all_input_nodes[0]
+    if iota.target is not prims.iota.default or (iota.kwargs["start"], iota.kwargs["step"]) != (0, 1):
+        return None
+    (n,), (*outer, k) = shape_of(value_of(iota)), shape_of(value_of(node))
+    fits = same_shape(shape_of(value_of(column)), (n, 1)) and same_shape(outer, (n,))
+    return k if fits and isinstance(k, int) else None
+
+
+def _token_of_each(index: Node) -> tuple[Node, int] | None:
+    """`order` and k, if the index is `order // k` for a permutation. It then names each token exactly k times."""
+    order = k = None
+    if index.target is aten.div.Tensor_mode and index.kwargs["rounding_mode"] in ("floor", "trunc"):
+        order, k = index.args
+    elif index.target is aten.index.Tensor and value_of(index.args[0]).dim() == 1:
+        (order,), k = named_arguments(index)["indices"], _repeats(index.all_input_nodes[0])
+    return (
+        (order, k) if isinstance(order, Node) and isinstance(k, int) and k > 0 and rows.is_permutation(order) else None
+    )
+
+
+def _summed_by_token(call: Callable[..., Node], values: Node, order: Node, k: int) -> Node:
+    options = {"dtype": torch.int64, "device": value_of(order).device}
+    length = shape_of(value_of(order))[0]
+    count = length if isinstance(length, int) else call(aten.sym_size.int, order, 0)
+    places = call(prims.iota.default, count, start=0, step=1, requires_grad=False, **options)
+    inverse = call(aten.index_put.default, call(aten.full.default, [count], 0, **options), [order], places)
+    by_token = call(aten.index.Tensor, values, [call(aten.view.default, inverse, [-1, k])])
+    return call(aten.sum.dim_IntList, by_token, [1])
+
+
+def sum_without_atomics(graph: Graph) -> None:
+    """`total[order // k] += values` becomes a gather and a sum. That moves fewer bytes, and repeats bit for bit."""
+    for node in graph.find_nodes(op="call_function", target=aten.index_put.default):
+        given, index = named_arguments(node), rows.only_index(node)
+        if not (given["accumulate"] and index and (found := _token_of_each(index))):
+            continue
+        (order, k), total, values = found, value_of(node), value_of(given["values"])
+        fits = total.dim() == values.dim() == 2 and total.is_floating_point() and total.dtype is values.dtype
+        (tokens, *width), (length,) = shape_of(total), shape_of(value_of(order))
+        if not (fits and same(tokens * k, length) and same_shape(shape_of(values), (length, *width))):
+            continue
+        if rows.has_plain_rows(node) and rows.has_plain_rows(given["values"]) and math.prod(width) != 0:
+            with graph.inserting_before(node):
+                call = functools.partial(add_call, graph, node)
+                summed = _summed_by_token(call, given["values"], order, k)
+                result = summed if constant_of(given["self"]) == 0 else call(aten.add.Tensor, given["self"], summed)
+            node.replace_all_uses_with(result)
+            graph.erase_node(node)
+
+
+def gather_again(graph: Graph) -> None:
+    """Has the backward graph repeat `x[index]` in place of saving it, so that both GEMMs can read `x` where it lies."""
+    for node in graph.find_nodes(op="call_function", target=aten.index.Tensor):
+        gather = rows.gather_of(node)
+        if not gather or bytes_of(value_of(node)) < 2 * bytes_of(value_of(gather.matrix)):
+            continue
+        chain = [node, *(user for user in node.users if rows.mask_of(user) and len(node.users) == 1)]
+        gemms = list(readers(chain[-1]))
+        phases = {gemm.meta.get("partitioner_tag") == "is_backward" for gemm in gemms}
+        if len(phases) == 2 and all(gemm.target is aten._grouped_mm.default for gemm in gemms):
+            for each in chain:  # it grows as it is walked
+                chain += filter(is_view, each.users)
+            if not any("recompute" in each.meta for each in chain):
+                recompute(chain)
