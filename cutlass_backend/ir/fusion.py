@@ -100,13 +100,13 @@ class Fusion:
     @property
     def transposed(self) -> bool:
         """Whether kernels compute the transposed GEMM. They write rows fastest, and cast only their first operand."""
-        if self.product.form.shares_a or self.product.groups or self.indexes_rows or self.has_heads:
+        if self.product.groups or self.indexes_rows or self.has_heads:
             return False
         if any(output.reduction for output in self.outputs):
             return False
         if self.product.is_mixed:
             return self.product.b.bits < self.product.a.bits
-        return self.outputs[0].column_major != self.swapped
+        return not self.product.form.shares_a and self.outputs[0].column_major != self.swapped
 
     @property
     def indexes_rows(self) -> bool:

@@ -161,7 +161,7 @@ class Geometry:
     sizes: Sizes
     views: tuple[View, ...]  # in the order of the kernel's arguments
     transposed: bool
-    extents: tuple[int, ...]  # each part's N, or for a sum its K
+    extents: tuple[int, ...]  # each part's size along the axis on which they are joined
     whole: Sizes | None = None  # of a grouped product: the number of groups, and the full length of the ragged axis
 
 
@@ -274,6 +274,8 @@ def measure(fusion: Fusion, layouts: Sequence[Layout]) -> Geometry:
     named, form = fusion.arguments(layouts), fusion.product.form
     shapes = [part.map(lambda layout: layout.shape) for part in named.parts]
     each, wholes = [*map(part_sizes, shapes)], [sizes_of(*multiplied_shapes(part)) for part in shapes]
+    if fusion.product.joins_rows:
+        raise UnsupportedError("the operand that its parts share is the narrower one")
     for sizes in each:
         _check_limits(sizes)
     for sizes in wholes:
@@ -285,11 +287,11 @@ def measure(fusion: Fusion, layouts: Sequence[Layout]) -> Geometry:
         for index, (read, layout) in enumerate(zip(fusion.inputs, named.inputs, strict=True))
     ]
     parts, outputs = [*map(_operand_views, named.parts)], [*map(matrix_view, named.outputs)]
+    sizes, extents = joined(each, form)
     if fusion.transposed:
-        each = [replace(sizes, m=sizes.n, n=sizes.m) for sizes in each]
+        sizes = replace(sizes, m=sizes.n, n=sizes.m)
         parts = [part.exchanged for part in parts]
         inputs, outputs = [view.transposed for view in inputs], [view.transposed for view in outputs]
-    sizes, extents = joined(each, form)
     _check_limits(sizes)
     views = Arguments(tuple(parts), tuple(inputs), tuple(outputs)).flat()
     whole = joined(wholes, form)[0] if fusion.product.groups else None

@@ -184,6 +184,11 @@ class Product:
         return self.a.bits != self.b.bits
 
     @property
+    def joins_rows(self) -> bool:
+        """Whether it is the transposed GEMM of a gate or siblings with narrow weights, and so shares `b` instead."""
+        return self.form.shares_a and self.a.bits < self.b.bits
+
+    @property
     def multiplied(self) -> DType:
         """The type in which the tensor cores take the operands."""
         return self.b if self.b.bits > self.a.bits else self.a

@@ -36,3 +36,8 @@ def promotes(product: Product) -> bool:
 def consumers(tiling: Tiling) -> int:
     """How many warpgroups of a block multiply."""
     return 2 if tiling.ping_pong else {64: 1, 192: 3}.get(tiling.tile_m, 2)
+
+
+def product_tiles(product: Product) -> tuple[int, int]:
+    """How many of the epilogue's products a tile holds along M, and along N."""
+    return (product.accumulators, 1) if product.joins_rows else (1, product.accumulators)

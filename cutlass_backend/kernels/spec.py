@@ -25,7 +25,7 @@ class Schedule(enum.Enum):
 
 @dataclass(frozen=True)
 class Tiling:
-    """A gated tile's width counts the columns of both products."""
+    """A gated tile's sizes count both products."""
 
     schedule: Schedule
     tile_m: int

@@ -120,6 +120,36 @@ def _block_projections(x, x_scales, *weights):
     return [block_linear(x, x_scales, *weights[i : i + 2]) for i in (0, 2, 4)]
 
 
+def _each(linear, x, tensors):
+    """`tensors` are weights and their scales, in turn."""
+    return [linear(x, *tensors[i : i + 2]) for i in range(0, len(tensors), 2)]
+
+
+def _cast_linear(x, w, scale):
+    return F.linear(x, w.to(x.dtype)) * scale
+
+
+def _swiglu(products):
+    gate, up = products if len(products) == 2 else products[0].chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def _narrow_forms(name, linear, weights):
+    """A gate of two weights and of one, and three projections."""
+
+    def arguments(*widths):
+        return lambda m: (r(m, 1024), *(tensor for n in widths for tensor in weights(n)))
+
+    def gate(x, *tensors):
+        return _swiglu(_each(linear, x, tensors))
+
+    return {
+        f"gated {name}": (gate, arguments(200, 200), "gated"),
+        f"chunked {name}": (gate, arguments(272), "gated"),
+        f"sibling {name}": (lambda x, *tensors: _each(linear, x, tensors), arguments(264, 72, 8), "siblings"),
+    }
+
+
 def _weights_in_blocks(*widths):
     return [tensor for n in widths for tensor in in_blocks(n, 512, 128)]
 
@@ -160,4 +190,8 @@ CASES = {
         lambda m: (*in_blocks(m, 512, 1), *_weights_in_blocks(256, 128, 128)),
         "siblings_block",
     ),
+    **_narrow_forms("int4", int4_linear, lambda n: int4_weights(n, 1024, 64)),
+    **_narrow_forms("int8", _cast_linear, lambda n: (_int8(n, 1024), r(n) / 1024)),
+    **_narrow_forms("int8 op", int8_linear, lambda n: (_int8(n, 1024), r(n) / 1024)),
+    **_narrow_forms("fp8", dequantised_linear, lambda n: (r(n, 1024, dtype=E4M3), r(n, 1).float() / 16)),
 }

@@ -27,9 +27,12 @@ def test_it_is_one_launch(name):
     assert_right(function, module, given)
     assert (len(fusion_pass.fusions), fusion_pass.leftovers) == (1, [])
     assert word in lean_name(fusion_pass.plans[0])
+    assert fusion_pass.fusions[0].product.b.bits <= 8
 
 
-@pytest.mark.parametrize("name", ["int4", "fp8 weights by row", "1x128 by 128x128", "torchao's op"])
+@pytest.mark.parametrize(
+    "name", ["int4", "gated int8", "sibling int4", "fp8 weights by row", "1x128 by 128x128", "torchao's op"]
+)
 def test_inductor_generates_the_call_for_any_number_of_rows(name):
     function, arguments, _ = CASES[name]
     compiled, fusion_pass = cpu.compiled(function)
@@ -49,7 +52,8 @@ def test_inductors_side_of_the_race_is_the_users_own_op(name):
     extraction = baseline._Extraction(plan.baseline_region, {})
     assert plan.gemm.target in [node.target for node in extraction.module.graph.nodes]
     raced = trace(extraction.module, Tensors(CPU).take(extraction.requests))
-    assert raced.graph.output_node().args[0][0].meta["val"].numel() == plan.gemm.meta["val"].numel()
+    results = [[x.meta["val"].numel() for x in each.graph.output_node().all_input_nodes] for each in (raced, module)]
+    assert results[0] == results[1]
 
 
 @pytest.mark.parametrize("name", ["int4", "int4 in groups of 32", "1x128 by 128x128", "gated blocks"])

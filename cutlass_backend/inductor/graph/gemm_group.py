@@ -25,10 +25,10 @@ class GemmGroup:
     gemms: tuple[Node, ...]  # in the graph's order
     parts: tuple[Part[Argument], ...]
     sums: frozenset[Node] = frozenset()  # the nodes that add summed products together
-    # A cast, a gather or a `cat` that the kernel does itself, and the way from it to the operand.
+    # The casts, the gather or the `cat` that the kernel does itself, and the way from each to its operand.
     prologue: tuple[Node, ...] = ()
     without_prologue: "GemmGroup | None" = None  # the group that leaves its prologue to Inductor
-    factor: Factor | None = None
+    factors: tuple[Factor, ...] = ()  # none, or one for each accumulator
     adapters: frozenset[Node] = frozenset()  # of a sum: thin GEMMs, with their scalings, whose parts hold that scale
 
     @staticmethod
@@ -39,6 +39,11 @@ class GemmGroup:
     def is_chunked(self) -> bool:
         """Whether a gate's two products are the left and the right half of one GEMM's result."""
         return len(self.gemms) < self.product.accumulators
+
+    @property
+    def prologue_starts(self) -> list[Node]:
+        """The casts, the gather or the `cat`."""
+        return [node for node in self.prologue if set(self.prologue).isdisjoint(node.all_input_nodes)]
 
     @property
     def concatenates(self) -> bool:

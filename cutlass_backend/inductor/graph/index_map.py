@@ -15,7 +15,7 @@ from torch.fx import Node
 
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor.aten import halves, rows
-from cutlass_backend.inductor.aten.pending_view import Argument, PendingView
+from cutlass_backend.inductor.aten.pending_view import Argument, PendingView, then
 from cutlass_backend.inductor.aten.symbolic import Size, same, same_shape, shape_of, strides_of, value_of
 from cutlass_backend.inductor.aten.views import RESHAPES, is_view
 from cutlass_backend.inductor.graph.window import Window, joined
@@ -260,14 +260,15 @@ class IndexMap:
         return None
 
 
-def piece_of(node: Node, piece: Half | None) -> Argument:
+def piece_of(node: Argument, piece: Half | None) -> Argument:
     """One half of a tensor. A tensor that is broadcast along the last dimension is the same for both halves."""
     value = value_of(node)
     if piece is None or not isinstance(value, Tensor) or shape_of(value)[-1:] in ((), (1,)):
         return node
     width = shape_of(value)[-1] // 2
     start = width if piece is Half.RIGHT else 0
-    return PendingView(node, ((aten.slice.Tensor, (value.dim() - 1, start, start + width)),))
+    step = (aten.slice.Tensor, (value.dim() - 1, start, start + width))
+    return PendingView(node, (step,)) if isinstance(node, Node) else then(node, step)
 
 
 def _is_dense(tensor: Tensor, order: Sequence[int]) -> bool:

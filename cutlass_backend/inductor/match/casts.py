@@ -73,6 +73,11 @@ def with_cast(gemm: Node, info: GraphInfo) -> GemmGroup | None:
             part: Part[Argument] = Part.of(a, direct) if operand is b else Part.of(direct, b)
             apart = None if factor else GemmGroup.of(gemm)
             return GemmGroup(
-                product, (gemm,), (part,), prologue=tuple(chain), without_prologue=apart, factor=factor or None
+                product,
+                (gemm,),
+                (part,),
+                prologue=tuple(chain),
+                without_prologue=apart,
+                factors=(factor,) if factor else (),
             )
     return None

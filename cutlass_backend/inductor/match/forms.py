@@ -10,15 +10,17 @@ import torch
 from torch.fx import Node
 
 from cutlass_backend.inductor.aten import halves, pointwise
-from cutlass_backend.inductor.aten.gemms import op_of, operands, part_of, product_of
-from cutlass_backend.inductor.aten.pending_view import Argument
-from cutlass_backend.inductor.aten.symbolic import SYMBOLIC, expression, value_of
+from cutlass_backend.inductor.aten.gemms import op_of, operands
+from cutlass_backend.inductor.aten.pending_view import Argument, then
+from cutlass_backend.inductor.aten.symbolic import SYMBOLIC, expression, shape_of, value_of
 from cutlass_backend.inductor.aten.views import RESHAPES, is_view
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.graph_info import GraphInfo, is_generated
 from cutlass_backend.inductor.graph.index_map import piece_of
 from cutlass_backend.inductor.graph.region import Rules
+from cutlass_backend.inductor.match.casts import with_cast
 from cutlass_backend.inductor.match.sums import can_join, is_multiplied, kind_of, summed
+from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.fusion import Half
 from cutlass_backend.ir.operands import Operand, Part
 from cutlass_backend.ir.product import MAX_PARTS, Form
@@ -59,10 +61,37 @@ def _may_meet(first: Node, second: Node) -> bool:
     return any(len(below) > _REACH for below in reached) or not set(reached[0]).isdisjoint(reached[1])
 
 
-def _gate(gemms: tuple[Node, ...], first: Operand[Argument], second: Operand[Argument]) -> GemmGroup:
-    group = GemmGroup.of(gemms[0])
-    parts = tuple(Part(group.parts[0].a, b) for b in (first, second))
-    return GemmGroup(replace(group.product, form=Form.GATED, parts=2), gemms, parts)
+def _gate(first: GemmGroup, second: GemmGroup) -> GemmGroup:
+    """Of two single products, which may be the halves of one GEMM."""
+    apart = (
+        first.without_prologue and second.without_prologue and _gate(first.without_prologue, second.without_prologue)
+    )
+    return GemmGroup(
+        replace(first.product, form=Form.GATED, parts=2),
+        tuple(dict.fromkeys(first.gemms + second.gemms)),
+        tuple(Part(first.parts[0].a, each.parts[0].b) for each in (first, second)),
+        prologue=tuple(dict.fromkeys(first.prologue + second.prologue)),
+        without_prologue=apart,
+        factors=first.factors + second.factors,
+    )
+
+
+def _half_of(group: GemmGroup, half: Half) -> GemmGroup:
+    """The product of half of the weights' columns."""
+    a, b = group.parts[0].a, group.parts[0].b
+
+    def cut(tensor: Argument, dim: int) -> Argument:
+        length = shape_of(value_of(tensor))[dim] // 2
+        return then(tensor, (aten.slice.Tensor, (dim, *((0, length) if half is Half.LEFT else (length, 2 * length)))))
+
+    # Of all weights with scales, only int4 ones come here. Their columns are the data's first dimension.
+    b = Operand(cut(b.data, 0), cut(b.scales, 1)) if b.scales else Operand(piece_of(b.data, half))
+    return replace(
+        group,
+        parts=(Part(a, b),),
+        without_prologue=group.without_prologue and _half_of(group.without_prologue, half),
+        factors=tuple(each._replace(vector=piece_of(each.vector, half)) for each in group.factors),
+    )
 
 
 class Forms:
@@ -83,29 +112,38 @@ class Forms:
         """The GEMMs that have this one's A, or the first few of them."""
         return self._by_operand[self.numbers[operands(gemm)[0]]][:_REACH]
 
-    def ending_in(self, gemm: Node, rules: Rules) -> Iterator[GemmGroup]:
-        """The groups whose last GEMM this is. The matcher then checks that their products fit into one epilogue."""
-        if Form.SUMMED in rules.forms and not rules.round_every_op:  # one accumulator cannot round each term
+    def ending_in(self, gemm: Node, widening: GemmGroup | None, rules: Rules) -> Iterator[GemmGroup]:
+        """The groups whose last GEMM this is. The matcher then checks that their products fit into one epilogue.
+
+        `widening` is the GEMM with its operand's cast, if a kernel could do that.
+        """
+        if Form.SUMMED in rules.forms and not widening and not rules.round_every_op:  # a sum cannot round each term
             yield from summed(gemm, self._info)
-        if Form.GATED in rules.forms and is_multiplied(gemm) and not product_of(gemm).is_mixed:
-            yield from self._gated(gemm)
-            yield from self._chunked(gemm)
+        if Form.GATED in rules.forms and is_multiplied(gemm):
+            last = widening or GemmGroup.of(gemm)
+            if last.product.a.bits >= last.product.b.bits:
+                yield from self._gated(last)
+                yield from self._chunked(last)
 
-    def _gated(self, gemm: Node) -> Iterator[GemmGroup]:
+    def _gated(self, last: GemmGroup) -> Iterator[GemmGroup]:
         """`f(a @ b, a @ c)`."""
+        (gemm,) = last.gemms
         for other in filter(is_multiplied, self._neighbours[gemm]):
-            is_alike = kind_of(other) == kind_of(gemm) and product_of(other) == product_of(gemm)
-            shares_a = self.identity(part_of(other).a) == self.identity(part_of(gemm).a)
+            first = (last.prologue and with_cast(other, self._info)) or GemmGroup.of(other)
+            is_alike = kind_of(other) == kind_of(gemm) and first.product == last.product
+            is_alike = is_alike and len(first.factors) == len(last.factors)
+            shares_a = self.identity(first.parts[0].a) == self.identity(last.parts[0].a)
             if is_alike and shares_a and can_join(other, gemm, self._info) and _may_meet(other, gemm):
-                yield _gate((other, gemm), part_of(other).b, part_of(gemm).b)
+                yield _gate(first, last)
 
-    def _chunked(self, gemm: Node) -> Iterator[GemmGroup]:
+    def _chunked(self, whole: GemmGroup) -> Iterator[GemmGroup]:
         """`f(*(a @ b).chunk(2, -1))`, which is a gate whose two weights are the halves of `b`."""
+        (gemm,), product = whole.gemms, whole.product
         below = [gemm]
         for node in itertools.islice(below, _REACH):
             if node is gemm or node.target in RESHAPES or pointwise.is_pointwise(node):
                 below += itertools.islice(node.users, _REACH)
         is_cut = any(halves.is_split(node) or halves.is_glu(node) or halves.half_of(node) for node in below)
-        if is_cut and halves.width_of_half(value_of(gemm)) and not product_of(gemm).b_scales:
-            _, b = operands(gemm)
-            yield _gate((gemm,), *(Operand(piece_of(b, half)) for half in Half))
+        can_be_cut = product.b is DType.I4 or not product.b_scales  # a half is then a whole number of int4 tiles
+        if is_cut and can_be_cut and halves.width_of_half(value_of(gemm)):
+            yield _gate(*(_half_of(whole, half) for half in Half))

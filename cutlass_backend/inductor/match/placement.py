@@ -71,10 +71,12 @@ def _memory_changes(region: Region, place: float, info: GraphInfo) -> list[Chang
     may be freed sooner.
     """
     memory, now = info.memory, _run_at(region, place, info)
-    gathered = region.group.prologue if region.group.product.index_slots or region.group.concatenates else ()
-    inside = region.absorbed.union(region.members, gathered)
+    group = region.group
+    # A cast that may yet be left to Inductor keeps its memory.
+    prologue = () if group.product.is_mixed and group.without_prologue else group.prologue
+    inside = region.absorbed.union(region.members, prologue)
     gone = {node for node in inside if node not in region.absorbed or inside.issuperset(node.users)}
-    lifetimes = dict.fromkeys((node for node in (*region.members, *gathered) if not is_view(node)), range(0))
+    lifetimes = dict.fromkeys((node for node in (*region.members, *prologue) if not is_view(node)), range(0))
     for node in region.results:
         lifetimes[node] = range(now, max(now, memory.last_read(node, apart_from=gone)) + 1)
     for node in set(map(base_of, region.arguments)):

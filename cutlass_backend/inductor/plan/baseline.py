@@ -76,10 +76,11 @@ class _Extraction:
     def _operand(self, node: Node, terms: int = 1) -> Node:
         prologue = self._region.group.prologue
         if node in prologue:
-            source = prologue[0].all_input_nodes[0]
+            chain = [*ordering.inputs_first([node], follow=prologue.__contains__)]
+            source = chain[0].all_input_nodes[0]
             self._copies[source] = self._placeholder(source, terms)
-            copies: list[Node] = [*map(self._copy, prologue)]
-            return copies[prologue.index(node)]
+            copies: list[Node] = [*map(self._copy, chain)]
+            return copies[-1]
         # Inductor's pattern for int8 weights includes the other operand's reshape, so that is copied too.
         if prologue and node.target is torch.ops.aten.reshape.default:
             return self._call(node, {0: self._placeholder(node.all_input_nodes[0], terms)})

@@ -101,11 +101,12 @@ def layouts(choice: LayoutChoice, values: Values) -> Overhead:
 
 def prologue(group: GemmGroup, values: Values) -> Overhead:
     """The kernel that widens, gathers or concatenates an operand, for a contender that cannot do so while loading."""
-    if not group.prologue:
-        return Overhead()
-    written = bytes_of(value_of(group.prologue[0]), values)
-    read = written if group.concatenates else bytes_of(value_of(group.prologue[0].args[0]), values)
-    return Overhead(written + min(read, written), launches=1)
+    total = Overhead()
+    for node in group.prologue_starts:
+        written = bytes_of(value_of(node), values)
+        read = written if group.concatenates else bytes_of(value_of(node.args[0]), values)
+        total += Overhead(written + min(read, written), launches=1)
+    return total
 
 
 def finishing(region: Region) -> Overhead:

@@ -102,16 +102,15 @@ class _Planner:
                     f"its operands are {a.dtype}, which needs the contender cublaslt and nvmath-python"
                 )
             return self._take(plan, GemmGroup.of(gemm), replace(rules, epilogues=False))
-        if is_multiplied(gemm) and (mixed := with_cast(gemm, self.info)):
-            return self._take(plan, mixed, rules)
-        for joint in self.forms.ending_in(gemm, rules) if rules.epilogues else ():
+        widening = with_cast(gemm, self.info) if is_multiplied(gemm) else None
+        for joint in self.forms.ending_in(gemm, widening, rules) if rules.epilogues else ():
             if any(map(self._reads_what_must_be_stored_in_time, joint.gemms)):
                 continue
             try:
                 return self._take(plan, joint, rules)
             except UnsupportedError as error:
                 log.debug("%s are not %s: %s", joint.gemms, joint.product.form.name.lower(), error)
-        return self._take(plan, GemmGroup.of(gemm), rules)
+        return self._take(plan, widening or GemmGroup.of(gemm), rules)
 
     def _reads_what_must_be_stored_in_time(self, gemm: Node) -> bool:
         return not self.info.outlive_their_sources.isdisjoint(map(base, gemm.all_input_nodes))

@@ -29,7 +29,9 @@ def _can_join(choice: LayoutChoice) -> bool:
     fusion = choice.fusion
     is_simple = not any(out.reduction or out.half or out.column_major for out in fusion.outputs)
     product = fusion.product
-    is_ordinary = product.is_dense and not fusion.indexes_rows and product.parts == 1 and not product.is_mixed
+    is_ordinary = (
+        product.is_dense and not fusion.indexes_rows and product.parts == 1 and product.a.bits >= product.b.bits
+    )
     return is_simple and is_ordinary and choice.is_natural
 
 
@@ -42,8 +44,9 @@ def _merged(regions: Sequence[Region]) -> Region:
     fusion, a = regions[0].fusion, regions[0].group.parts[0].a
     product = replace(fusion.product, form=Form.SIBLINGS, parts=len(regions))
     parts = tuple(Part(a, region.group.parts[0].b) for region in regions)
+    prologue = tuple(node for region in regions for node in region.group.prologue)
     return Region(
-        GemmGroup(product, tuple(region.gemm for region in regions), parts),
+        GemmGroup(product, tuple(region.gemm for region in regions), parts, prologue=prologue),
         {node: index_map for region in regions for node, index_map in region.members.items()},
         frozenset().union(*(region.absorbed for region in regions)),
         tuple(argument for region in regions for argument in region.inputs),

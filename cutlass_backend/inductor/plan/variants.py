@@ -57,7 +57,7 @@ class Variants:
             if simpler and found[chosen].fusion.has_heads:
                 spare = self._unraced(simpler)
                 found[replace(spare, backup=True)] = simpler[spare]
-        if match.plain and not match.plain.group.factor:
+        if match.plain and not match.plain.group.factors:
             plain = self._variants(match.plain.with_group(GemmGroup.of(match.plain.gemm)), "plain")
             bare = self._unraced(plain) if plain else None
             if bare and all(bare.workloads != variant.workloads for variant in found):

@@ -118,7 +118,9 @@ class Translator:
         if product.form.sums_products and index:
             return self.builder.constant(-0.0)
         value = self.builder.accumulator(product.accumulator, index)
-        return self.builder.apply("mul", value, self._factor(self.group.factor)) if self.group.factor else value
+        return (
+            self.builder.apply("mul", value, self._factor(self.group.factors[index])) if self.group.factors else value
+        )
 
     def _factor(self, factor: Factor) -> int:
         read = Input(self.dtype_of(factor.vector), factor.axes)

@@ -27,6 +27,8 @@ _WIDTHS = {
     (Schedule.COOPERATIVE, 192): (96, 128, 192),
     (Schedule.COOPERATIVE, 256): (64, 96, 128, 160, 192),
 }
+# A gate that joins rows needs two slabs for each consumer, however few rows the activations have.
+_STACKED_WIDTHS = {(Schedule.COOPERATIVE, 256): (16, 32, 48, 64, 96, 128)}
 _CLUSTERS = ((2, 1), (1, 2), (1, 1))
 
 
@@ -100,8 +102,9 @@ class Lean(Family):
 
     def tilings(self, problem: Problem, arch: int) -> Iterator[Tiling]:
         product = problem.product
-        unit = _column_unit(problem) * product.accumulators
-        for (schedule, tile_m), widths in _WIDTHS.items():
+        stacked, beside = hopper.product_tiles(product)
+        unit = _column_unit(problem) * beside
+        for (schedule, tile_m), widths in (_STACKED_WIDTHS if stacked > 1 else _WIDTHS).items():
             for tile_n, cluster, splits_k in itertools.product(widths, _CLUSTERS, (False, True)):
                 tiling = Tiling(schedule, tile_m, tile_n, *cluster, splits_k)
                 fits = tile_n % unit == 0 and config.has_registers(product, tiling) and routed.allows(problem, tiling)

@@ -67,13 +67,13 @@ def _mma(product: Product, tiling: Tiling) -> str:
 def _scale_bytes(problem: Problem, tiling: Tiling) -> int:
     """Of one stage, as StageScales in scales.cuh counts them."""
     product, k = problem.product, hopper.tile_k(problem)
-    sides = [
-        (product.a_scales, tiling.tile_m),
-        *[(product.b_scales, tiling.tile_n // product.accumulators)] * product.accumulators,
-    ]
-    words = sum(
-        rows // math.gcd(rows, each.block_rows) * k // math.gcd(k, each.block_k) for each, rows in sides if each
+    words = 0
+    sides = zip(
+        (product.a_scales, product.b_scales), (tiling.tile_m, tiling.tile_n), hopper.product_tiles(product), strict=True
     )
+    for scales, side, count in sides:
+        if scales:
+            words += side // math.gcd(side // count, scales.block_rows) * k // math.gcd(k, scales.block_k)
     return 16 * math.ceil(words / 4)
 
 
@@ -83,7 +83,7 @@ def _widest_chunk(problem: Problem, tiling: Tiling) -> int:
     edges = [number for numbers in nodes if numbers[0] != heads.PAIR for number in numbers]
     edges += [read.period for read in problem.inputs if read.period]
     edges += [output.by_head.width * output.every for output in problem.outputs if output.by_head]
-    return math.gcd(tiling.tile_n // problem.product.accumulators, *edges)
+    return math.gcd(tiling.tile_n // hopper.product_tiles(problem.product)[1], *edges)
 
 
 def _stores_chunks(output: Access) -> bool:

@@ -19,7 +19,8 @@ struct View {
 
 constexpr int kStreamK = 0;
 
-// N, or for a sum K, is the total of the parts' extents. With groups, the batch counts them, and M and K are whole.
+// The size along which parts are joined is the total of their extents. With groups, the batch counts them, and M and K
+// are whole.
 struct Work {
   int batch, m, n, k;
   int swizzle;  // the thickness of a band, in tiles: see tile_order.cuh

@@ -32,11 +32,12 @@ struct Box {
 
 struct Manifest {
   int threads, shared_bytes, cluster_size, blocks_per_sm;
-  int cluster_m, cluster_n, tile_k;  // what a cluster computes in one step; cluster_n counts both gated products
+  int cluster_m, cluster_n, tile_k;  // what a cluster computes in one step; it counts both gated products
   int partial_bytes;                 // of one block's accumulators; 0 if the kernel cannot split K
   Form form;
   int waits = kCanWaitForPrevious;  // whether wait_for_previous_kernel() works, on the card it was built for
   int ragged_rows = false;          // if so, only the kernel can count the tiles
+  int joins_rows = false;           // whether a gate's or siblings' parts are joined along M, and not along N
   Box boxes[kMaxTensors] = {};
 };
 

@@ -8,17 +8,18 @@
 namespace cutlass_backend::standalone {
 
 // As in ir/product.py.
-template <class OperandA, class OperandB, class Sum, Form How, int Parts, class Route>
+template <class OperandA, class OperandB, class Sum, Form How, int Parts, bool JoinsRows, class Route>
 struct Product : Route {
   using A = OperandA;
   using B = OperandB;
   using Accumulator = Sum;
   static constexpr Form kForm = How;
   static constexpr int kParts = Parts, kCopies = How == Form::kSiblings ? Parts : 1;
+  static constexpr bool kJoinsRows = JoinsRows;
   static constexpr int kAccumulators = How == Form::kGated ? 2 : 1;
 };
 
-// The N, or for a sum the K, that is given is each part's.
+// The sizes that are given are each part's.
 template <class Product>
 Work parse(int argc, char** argv, Work work) {
   if (argc == 1) return work;
@@ -37,7 +38,7 @@ Work parse(int argc, char** argv, Work work) {
   }
   if (Product::kGrouped && work.batch != Product::kGroups)
     require("this kernel was built for another number of groups");
-  int& joined = Product::kForm == Form::kSummed ? work.k : work.n;
+  int& joined = Product::kForm == Form::kSummed ? work.k : Product::kJoinsRows ? work.m : work.n;
   for (int part = 0; part < Product::kParts; ++part) work.extents[part] = joined;
   joined *= Product::kParts;
   return work;
@@ -45,31 +46,35 @@ Work parse(int argc, char** argv, Work work) {
 
 // An index selects from as many lines as it is long.
 template <class Product>
-void make_part(const Work& work, int n, int k, Bound* part) {
+void make_part(const Work& work, int m, int n, int k, Bound* part) {
   const int a_batch = Product::kGrouped ? 1 : work.batch, b_batch = Product::kRaggedK ? 1 : work.batch;
-  part[kA] = Product::A::make(a_batch, work.m, k, 1), part[kB] = Product::B::make(b_batch, n, k, work.k);
-  make_scales<typename Product::AScales>(part, a_batch, work.m, k),
+  part[kA] = Product::A::make(a_batch, m, k, 1), part[kB] = Product::B::make(b_batch, n, k, work.k);
+  make_scales<typename Product::AScales>(part, a_batch, m, k),
       make_scales<typename Product::BScales>(part, b_batch, n, k);
-  if constexpr (Product::kGrouped)
-    part[Product::kOffsetsSlot] = make_offsets(work.batch, Product::kRaggedK ? k : work.m);
+  if constexpr (Product::kGrouped) part[Product::kOffsetsSlot] = make_offsets(work.batch, Product::kRaggedK ? k : m);
   if constexpr (Product::kGathers) {
-    const int length = !kGathersRows<Product> ? k : Product::kGathered == kA ? work.m : n;
+    const int length = !kGathersRows<Product> ? k : Product::kGathered == kA ? m : n;
     part[Product::kIndexSlot] = make_permutation<typename Product::Index>(length);
   }
 }
 
-// Makes the tensors of one application of the epilogue. All parts have the first one's A, unless they are summed.
+// Makes the tensors of one application of the epilogue. Parts that are not summed share one operand.
 template <class Product, class Functor, int... I, int... O>
 void make_tensors(const Work& work, int copy, Application<Functor>* all, Indices<I...>, Indices<O...>) {
   using Inputs = typename Functor::Inputs;
   using Outputs = typename Functor::Outputs;
   constexpr bool kSummed = Product::kForm == Form::kSummed;
-  const int batch = Product::kRaggedRows ? 1 : work.batch, m = work.m, n = kSummed ? work.n : work.extents[copy];
+  const int batch = Product::kRaggedRows ? 1 : work.batch, m = Product::kJoinsRows ? work.extents[copy] : work.m;
+  const int n = kSummed || Product::kJoinsRows ? work.n : work.extents[copy];
   Application<Functor>& it = all[copy] = {batch, m, n, Product::kParts / Product::kCopies};
   for (int part = 0; part < it.parts; ++part) {
     Bound* const slots = it.operands + part * Product::kSlots;
-    make_part<Product>(work, n, kSummed ? work.extents[part] : work.k, slots);
-    for (const int slot : {kA, Product::AScales::kSlot}) slots[slot] = kSummed ? slots[slot] : all[0].operands[slot];
+    make_part<Product>(work, m, n, kSummed ? work.extents[part] : work.k, slots);
+    if constexpr (Product::kJoinsRows) {
+      slots[kB] = all[0].operands[kB];
+    } else if constexpr (!kSummed) {
+      for (const int slot : {kA, Product::AScales::kSlot}) slots[slot] = all[0].operands[slot];
+    }
   }
   // With ragged rows, only an input that is the same for all rows of a group can differ from group to group.
   const auto batch_of = [&](Step row) { return row == Step::kNone ? work.batch : batch; };

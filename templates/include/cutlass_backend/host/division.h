@@ -10,9 +10,10 @@ class Divider {
   Divider(const Manifest& manifest, const Call& call) : manifest_(manifest) {
     const Work& work = call.work;
     Division& d = division;
-    d.rows = pieces(work.m, manifest.cluster_m);
+    const bool siblings = manifest.form == Form::kSiblings;
+    d.rows = siblings && manifest.joins_rows ? of_parts(work, manifest.cluster_m) : pieces(work.m, manifest.cluster_m);
     d.columns =
-        manifest.form == Form::kSiblings ? of_parts(work, manifest.cluster_n) : pieces(work.n, manifest.cluster_n);
+        siblings && !manifest.joins_rows ? of_parts(work, manifest.cluster_n) : pieces(work.n, manifest.cluster_n);
     d.steps = manifest.form == Form::kSummed ? of_parts(work, manifest.tile_k) : pieces(work.k, manifest.tile_k);
     const unsigned tiles = (manifest.ragged_rows ? most_row_tiles(work, d.rows) : d.rows * work.batch) * d.columns;
     const unsigned resident = call.sm_count * manifest.blocks_per_sm / manifest.cluster_size;

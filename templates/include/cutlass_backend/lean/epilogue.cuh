@@ -112,7 +112,7 @@ class Epilogue<G, Functor, Indices<I...>, Indices<O...>, Indices<X...>> {
 
   template <unsigned Needed>
   CB_DEVICE Results evaluate(const Strip<G>& strip, const Accumulators& acc, int chunk) const {
-    return compute(&acc[strip.slab_of(chunk)][strip.column_of(chunk) / 2], read_input<I, Needed>(strip, chunk)...,
+    return compute(acc, strip.slab_of(chunk), strip.column_of(chunk) / 2, read_input<I, Needed>(strip, chunk)...,
                    read_across<X, Needed>(strip, acc, chunk)...);
   }
 
@@ -136,14 +136,15 @@ class Epilogue<G, Functor, Indices<I...>, Indices<O...>, Indices<X...>> {
   }
 
   template <class... Arguments>
-  CB_DEVICE static Results compute(const typename G::Register* acc, const Arguments&... arguments) {
+  CB_DEVICE static Results compute(const Accumulators& acc, int slab, int first, const Arguments&... arguments) {
     Results results;
 #pragma unroll
     for (int i = 0; i < G::kChunkValues; ++i) {
       if constexpr (G::kProducts == 2) {
-        Functor::apply(acc[i], acc[G::kOutputN / 2 + i], arguments[i]..., at<O>(results)[i]...);
+        const auto second = G::kJoinsRows ? acc[G::kSlabs + slab][first + i] : acc[slab][G::kOutputN / 2 + first + i];
+        Functor::apply(acc[slab][first + i], second, arguments[i]..., at<O>(results)[i]...);
       } else {
-        Functor::apply(acc[i], arguments[i]..., at<O>(results)[i]..., at<kOutputs + X>(results)[i]...);
+        Functor::apply(acc[slab][first + i], arguments[i]..., at<O>(results)[i]..., at<kOutputs + X>(results)[i]...);
       }
     }
     return results;

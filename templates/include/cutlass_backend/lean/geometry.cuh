@@ -7,6 +7,9 @@
 //
 // A gated tile is one WGMMA wide, with the first product in its left half and the second in its right. So a thread
 // holds both values that it needs, and the output's tile is half as wide.
+//
+// Only A can be widened, so narrow weights are A, and their gates and siblings *join rows* in place of columns. Such a
+// gated tile has the second product in its lower half, and a consumer has the same slabs of both halves.
 #pragma once
 
 #include <cutlass_backend/routing.cuh>
@@ -27,19 +30,24 @@ struct Geometry : Config, Config::Route {
   static constexpr bool kInt4 = kSame<typename Config::A, i4>;
   static constexpr bool kWidensA = kInt4 || sizeof(typename Config::A) < sizeof(typename Config::B);
   static constexpr int kTileK = kInt4 ? 128 : 128 / sizeof(typename Config::B);
-  static constexpr int kGroupM = Config::kTileM / (kTileWarps / 4);
-  static constexpr int kSlabs = kGroupM / kSlabM;
 
+  // The products that the epilogue reads lie above one another, or side by side.
   static constexpr int kProducts = Config::kForm == Form::kGated ? 2 : 1;
-  static constexpr int kOutputN = Config::kTileN / kProducts;
+  static constexpr int kProductsM = Config::kJoinsRows ? kProducts : 1, kProductsN = kProducts / kProductsM;
+  static constexpr int kOutputM = Config::kTileM / kProductsM, kOutputN = Config::kTileN / kProductsN;
+
+  static constexpr int kGroupM = kOutputM / (kTileWarps / 4);
+  static constexpr int kSlabs = kGroupM / kSlabM,
+                       kAllSlabs = kProductsM * kSlabs;  // of the output, and of all products
   static constexpr int kChunks = kSlabs * kOutputN / Config::kChunkN;
   static constexpr int kChunkValues = Config::kChunkN / 2;  // for each thread
 
   using Register = Select<kSame<typename Config::B, i8>, float, unsigned>;
   using Slab = Register[Config::kTileN / 2];
-  using Accumulators = Slab[kSlabs];
+  using Accumulators = Slab[kAllSlabs];
 
   static_assert(kClusterSize <= 2 && kGroupM % kSlabM == 0 && kOutputN % Config::kChunkN == 0);
+  static_assert(kWidensA || !Config::kJoinsRows);
 };
 
 // The first element of a piece of the output. Of siblings, `part` says whose output.

@@ -53,7 +53,8 @@ class Kernel {
                     G::kSplitsK ? PartialSums<G>::kBytes : 0,
                     G::kForm,
                     true,
-                    G::kRaggedRows};
+                    G::kRaggedRows,
+                    G::kJoinsRows};
     for (int i = 0; i < kPartSlots; ++i) {
       if (is_map(i)) result.boxes[i] = i % G::kSlots == kB ? Stage<G>::B::box() : Stage<G>::A::box();
     }
@@ -154,7 +155,7 @@ class Kernel {
       const int next_steps = scheduler.job(index + stride).steps;
       const bool is_piece = G::kSplitsK && job.pieces > 1;
       Origin origin = scheduler.locate(job.tile);
-      const int end = scheduler.rows(origin.batch).end;
+      const int end = scheduler.rows(origin).end;
       origin.row += first_row;
       if constexpr (G::kRaggedRows) origin.batch = min(origin.batch, G::kGroups - 1);
       const Strip<G> strip{origin, lane, end, scheduler.width(origin.part), arguments.slots + kPartSlots};

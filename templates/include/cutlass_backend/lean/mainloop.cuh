@@ -125,14 +125,14 @@ class Mainloop {
       for (int half = 0; half < 2; ++half) {
         widener.widen(stages_ + at_.stage * Stage<G>::kBytes, stage_scales(), half, words[half]);
 #pragma unroll
-        for (int i = 0; i < 4 * kMmas * G::kSlabs; ++i) {
+        for (int i = 0; i < 4 * kMmas * G::kAllSlabs; ++i) {
           cute::warpgroup_fence_operand(words[half][i / 4 / kMmas][i / 4 % kMmas][i % 4]);
         }
         cute::warpgroup_arrive();
 #pragma unroll
-        for (int i = 0; i < kMmas * G::kSlabs; ++i) {
-          const int slab = i % G::kSlabs, k = (half * kMmas + i / G::kSlabs) * kMmaK;
-          const uint32_t* w = words[half][slab][i / G::kSlabs];
+        for (int i = 0; i < kMmas * G::kAllSlabs; ++i) {
+          const int slab = i % G::kAllSlabs, k = (half * kMmas + i / G::kAllSlabs) * kMmaK;
+          const uint32_t* w = words[half][slab][i / G::kAllSlabs];
           multiply(acc[slab], step > 0 || k > 0, w[0], w[1], w[2], w[3], b(k));
         }
         cute::warpgroup_commit_batch();
@@ -178,7 +178,7 @@ class Mainloop {
   const uint32_t* const scales_;
   const int first_row_, lane_;
   const uint64_t a_ = A::descriptor(stages_) + A::advance(first_row_ / kSlabM * kSlabM, 0);
-  const uint64_t b_ = B::descriptor(stages_ + Stage<G>::A::kBytes);
+  const uint64_t b_ = B::descriptor(stages_ + Stage<G>::kBAt);
   typename Pipeline<G>::Position at_;
 };
 

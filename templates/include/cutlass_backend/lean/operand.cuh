@@ -117,15 +117,15 @@ struct Int4Operand {
   }
 };
 
-// A stage holds A, then the B of each product that the epilogue reads.
+// A stage holds A and then B. Of an operand that a gate's products do not share, it holds both.
 template <class G>
 struct Stage {
   static constexpr int kLineK = 128 / sizeof(typename G::B);
-  using PlainA = Operand<typename G::A, G::kTileM, kLineK, G::kAKMajor, G::kClusterN, G::kRaggedK>;
+  using PlainA = Operand<typename G::A, G::kOutputM, kLineK, G::kAKMajor, G::kClusterN, G::kRaggedK>;
   using PlainB = Operand<typename G::B, G::kOutputN, kLineK, G::kBKMajor, G::kClusterM, G::kRaggedK>;
-  using A = Select<G::kInt4, PlainA, Int4Operand<G::kTileM, G::kClusterN>>;
+  using A = Select<G::kInt4, PlainA, Int4Operand<G::kOutputM, G::kClusterN>>;
   using B = Select<G::kInt4, PlainB, TwoDeep<PlainB, kLineK>>;
-  static constexpr int kBytes = A::kBytes + G::kProducts * B::kBytes;
+  static constexpr int kBAt = G::kProductsM * A::kBytes, kBytes = kBAt + G::kProductsN * B::kBytes;
 };
 
 }  // namespace cutlass_backend::lean

@@ -30,9 +30,12 @@ struct Producer {
     job.steps = min(job.steps, unsigned(G::kStages));
     const Origin tile = scheduler.locate(job.tile);
     for_each_step(job, tile, [&](const Slot* part, int k) {
-      if (a) A::prefetch(part[kA], scheduler.rank, tile.batch, tile.row, k);
 #pragma unroll
-      for (int product = 0; product < G::kProducts; ++product) {
+      for (int product = 0; product < G::kProductsM; ++product) {
+        if (a) A::prefetch(part[G::kSlots * product + kA], scheduler.rank, tile.batch, tile.row, k);
+      }
+#pragma unroll
+      for (int product = 0; product < G::kProductsN; ++product) {
         if (b) B::prefetch(part[G::kSlots * product + kB], scheduler.rank, tile.batch, tile.column, k);
       }
     });
@@ -82,9 +85,12 @@ struct Producer {
       for_each_step(job, tile, [&](const Slot* part, int k) {
         uint32_t* const words = ring + at.stage * Scales::kWords;
         pipeline.gather(at, [&] {
-          Scales::A::load(part, words, lane, tile.batch, tile.row, k);
 #pragma unroll
-          for (int product = 0; product < G::kProducts; ++product) {
+          for (int product = 0; product < G::kProductsM; ++product) {
+            Scales::A::load(part + G::kSlots * product, words + Scales::a_at(product), lane, tile.batch, tile.row, k);
+          }
+#pragma unroll
+          for (int product = 0; product < G::kProductsN; ++product) {
             Scales::B::load(part + G::kSlots * product, words + Scales::b_at(product), lane, tile.batch, tile.column,
                             k);
           }
@@ -97,26 +103,28 @@ struct Producer {
 
  private:
   CB_DEVICE int bytes_by_tma(Origin tile) const {
-    return (G::kGathered == kA ? 0 : A::bytes(scheduler.work.m)) +
-           (G::kGathered == kB ? 0 : G::kProducts * B::bytes(scheduler.width(tile.part)));
+    return (G::kGathered == kA ? 0 : G::kProductsM * A::bytes(scheduler.height(tile.part))) +
+           (G::kGathered == kB ? 0 : G::kProductsN * B::bytes(scheduler.width(tile.part)));
   }
 
   CB_DEVICE void load_by_tma(const Slot* part, uint64_t* barrier, char* stage, Origin tile, int k) const {
     const int rank = scheduler.rank, first_term = scheduler.terms(tile.batch).start;
-    if constexpr (G::kGathered != kA) {
-      A::load(part[kA], barrier, stage, hint(a_streams), rank, tile.batch, tile.row, k, first_term);
+#pragma unroll
+    for (int product = 0; product < G::kProductsM * (G::kGathered != kA); ++product) {
+      A::load(part[G::kSlots * product + kA], barrier, stage + product * A::kBytes, hint(a_streams), rank, tile.batch,
+              tile.row, k, first_term);
     }
 #pragma unroll
-    for (int product = 0; product < G::kProducts * (G::kGathered != kB); ++product) {
-      B::load(part[G::kSlots * product + kB], barrier, stage + A::kBytes + product * B::kBytes, hint(b_streams), rank,
-              tile.batch, tile.column, k, first_term);
+    for (int product = 0; product < G::kProductsN * (G::kGathered != kB); ++product) {
+      B::load(part[G::kSlots * product + kB], barrier, stage + Stage<G>::kBAt + product * B::kBytes, hint(b_streams),
+              rank, tile.batch, tile.column, k, first_term);
     }
   }
 
   // The rows past the last offset are not read: they may hold NaN, which B's zeros would not cancel.
   CB_DEVICE Span gathered_rows(Origin tile) const {
     if (G::kGathered == kB) return {0, scheduler.work.n};
-    return tile.batch < scheduler.work.batch ? scheduler.rows(tile.batch) : Span{};
+    return tile.batch < scheduler.work.batch ? scheduler.rows(tile) : Span{};
   }
 
   CB_DEVICE static CacheHint hint(bool streams) { return streams ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL; }

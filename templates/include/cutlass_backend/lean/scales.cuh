@@ -40,11 +40,12 @@ struct ScaleTile {
 // They have a ring of their own, which turns with that of the operands.
 template <class G>
 struct StageScales {
-  using A = ScaleTile<typename G::AScales, G::kTileM, G::kTileK>;
+  using A = ScaleTile<typename G::AScales, G::kOutputM, G::kTileK>;
   using B = ScaleTile<typename G::BScales, G::kOutputN, G::kTileK>;
-  static constexpr int kWords = (A::kWords + G::kProducts * B::kWords + 3) / 4 * 4;
+  static constexpr int kWords = (G::kProductsM * A::kWords + G::kProductsN * B::kWords + 3) / 4 * 4;
 
-  CB_DEVICE static constexpr int b_at(int product) { return A::kWords + product * B::kWords; }
+  CB_DEVICE static constexpr int a_at(int product) { return product * A::kWords; }
+  CB_DEVICE static constexpr int b_at(int product) { return a_at(G::kProductsM) + product * B::kWords; }
 };
 
 }  // namespace cutlass_backend::lean

@@ -33,13 +33,14 @@ struct DenseScheduler {
 
   CB_DEVICE Origin locate(unsigned index) const { return place(nth_tile(work, division, index)); }
 
-  // The rows that a batch's tiles may store, and the terms that they sum.
-  CB_DEVICE Span rows(int) const { return {0, work.m}; }
+  // The rows that a tile may store, and the terms that a batch's tiles sum.
+  CB_DEVICE Span rows(Origin tile) const { return {0, height(tile.part)}; }
   CB_DEVICE Span terms(int) const { return {0, work.k}; }
 
-  // The columns of a part's output.
+  // The rows and the columns of a part's output.
+  CB_DEVICE int height(int part) const { return G::kJoinsRows ? work.extents[part] : work.m; }
   CB_DEVICE int width(int part) const {
-    return G::kForm == Form::kGated || G::kForm == Form::kSiblings ? work.extents[part] : work.n;
+    return !G::kJoinsRows && (G::kForm == Form::kGated || G::kForm == Form::kSiblings) ? work.extents[part] : work.n;
   }
 
  protected:
@@ -49,15 +50,17 @@ struct DenseScheduler {
     auto [batch, row, column] = cell;
     int part = 0;
     if constexpr (G::kForm == Form::kSiblings) {
+      constexpr int kSide = G::kJoinsRows ? G::kTileM * G::kClusterM : G::kTileN * G::kClusterN;
+      int& joined = G::kJoinsRows ? row : column;
 #pragma unroll
       for (int i = 0; i + 1 < G::kParts; ++i) {
-        const int width = ceil_div(work.extents[i], G::kTileN * G::kClusterN);
-        if (part == i && column >= width) column -= width, ++part;
+        const int tiles = ceil_div(work.extents[i], kSide);
+        if (part == i && joined >= tiles) joined -= tiles, ++part;
       }
     }
     row = row * G::kClusterM + (G::kClusterM > 1 ? rank : 0);
     column = column * G::kClusterN + (G::kClusterN > 1 ? rank : 0);
-    return {part, batch, row * G::kTileM, column * G::kOutputN};
+    return {part, batch, row * G::kOutputM, column * G::kOutputN};
   }
 
  private:
@@ -111,7 +114,7 @@ struct GroupedScheduler : DenseScheduler<G> {
     return {within.part, group, groups.start[group] + within.row, within.column};
   }
 
-  CB_DEVICE Span rows(int group) const { return G::kRaggedRows ? groups.span(group) : Base::rows(group); }
+  CB_DEVICE Span rows(Origin tile) const { return G::kRaggedRows ? groups.span(tile.batch) : Base::rows(tile); }
   CB_DEVICE Span terms(int group) const { return G::kRaggedK ? groups.span(group) : Base::terms(group); }
 };
 

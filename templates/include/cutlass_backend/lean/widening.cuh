@@ -10,7 +10,7 @@
 namespace cutlass_backend::lean {
 
 template <class G>
-using HalfStep = uint32_t[G::kSlabs][G::kTileK / 32][4];
+using HalfStep = uint32_t[G::kAllSlabs][G::kTileK / 32][4];
 
 // The compiler would spend two instructions on two constants.
 CB_DEVICE uint32_t and_or(uint32_t x, uint32_t mask, uint32_t bits) {
@@ -28,9 +28,10 @@ struct ByteWidener {
     const int row = first_row + lane / 4, twist = row / 2 % 4;  // the swizzle of 64-byte lines
     const char* mine = stage + row * kLineBytes + lane % 4 * 2;
 #pragma unroll
-    for (int i = 0; i < 8 * G::kSlabs; ++i) {
+    for (int i = 0; i < 8 * G::kAllSlabs; ++i) {
       const int slab = i / 8, mma = i / 4 % 2, word = i % 4, piece = (2 * half + mma) ^ twist;
-      const char* pair = mine + (slab * kSlabM + word % 2 * 8) * kLineBytes + piece * 16 + word / 2 * 8;
+      const int below = slab / G::kSlabs * G::kOutputM + slab % G::kSlabs * kSlabM + word % 2 * 8;
+      const char* pair = mine + below * kLineBytes + piece * 16 + word / 2 * 8;
       words[slab][mma][word] = widen_pair(*reinterpret_cast<const unsigned short*>(pair));
     }
   }
@@ -59,17 +60,19 @@ struct ByteWidener {
 // torch's int4 tiles already give each lane the terms that it needs: see cutlass_backend/ir/int4.py.
 template <class G>
 struct NibbleWidener {
+  using Scales = StageScales<G>;
   int first_row, lane;
 
   CB_DEVICE void widen(const char* stage, const uint32_t* scales, int half, HalfStep<G>& words) const {
 #pragma unroll
-    for (int i = 0; i < 2 * G::kSlabs; ++i) {
-      const int slab = i / 2, lower = i % 2, row = first_row + slab * kSlabM + lower * 8;
-      const auto packed =
-          reinterpret_cast<const Vector<uint32_t, 2>*>(stage + row / 8 * kInt4TileBytes)[2 * lane + half];
+    for (int i = 0; i < 2 * G::kAllSlabs; ++i) {
+      const int slab = i / 2, lower = i % 2, product = slab / G::kSlabs;
+      const int row = first_row + slab % G::kSlabs * kSlabM + lower * 8;
+      const char* tile = stage + product * Stage<G>::A::kBytes + row / 8 * kInt4TileBytes;
+      const auto packed = reinterpret_cast<const Vector<uint32_t, 2>*>(tile)[2 * lane + half];
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
-        const uint32_t both = scales[StageScales<G>::A::word(row + lane / 4, 64 * half + 32 * j)];
+        const uint32_t both = scales[Scales::a_at(product) + Scales::A::word(row + lane / 4, 64 * half + 32 * j)];
         const uint32_t scale = __byte_perm(both, 0, 0x1010), zero = __byte_perm(both, 0, 0x3232);
 #pragma unroll
         for (int pair = 0; pair < 4; ++pair) {
