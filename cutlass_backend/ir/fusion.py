@@ -73,6 +73,7 @@ class Output:
     row_index: int | None = None  # for a scattered matrix: the input, a permutation, that says where each row goes
     every: int = 1  # it keeps the first of every so many columns
     by_head: ByHead | None = None
+    in_place: bool = False  # a call may give it the memory of an input that is read at the same row and column
 
     def shape(self, product: Sequence[Any]) -> tuple[Any, ...]:
         """Given the product's. The sizes may be symbolic."""

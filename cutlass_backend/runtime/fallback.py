@@ -80,14 +80,14 @@ def _product_layout(fusion: Fusion, layouts: Sequence[Layout]) -> tuple[Layout, 
     """The layout of each unfused product, and whether the first output can hold the first one."""
     output, dtype, column_major = fusion.outputs[0], fusion.product.unfused, _after_product(fusion).transposed
     named = fusion.arguments(layouts)
-    if (output.dtype, output.column_major, output.reduction) == (dtype, column_major, None):
+    if (output.dtype, output.column_major, output.reduction) == (dtype, column_major, None) and not output.in_place:
         return named.outputs[0], True
     shape = product_shape(named.parts[0].a.data.shape, named.parts[0].b.data.shape)
     return Layout(shape, matrix_strides(shape, dtype, column_major, padded=False)), False
 
 
 def _accumulators(fusion: Fusion, layouts: Sequence[Layout]) -> Callable[[Sequence[Any]], list[Tensor]]:
-    product, (layout, in_place) = fusion.product, _product_layout(fusion, layouts)
+    product, (layout, in_output) = fusion.product, _product_layout(fusion, layouts)
     positions, dtype, sums = fusion.positions, product.unfused.native, product.form.sums_products
 
     def compute(arguments: Sequence[Any]) -> list[Tensor]:
@@ -96,7 +96,7 @@ def _accumulators(fusion: Fusion, layouts: Sequence[Layout]) -> Callable[[Sequen
             a, b = arguments[part.a.data], arguments[part.b.data]
             if products and sums and product.a is product.b is product.unfused:
                 (Tensor.addmm_ if a.dim() == 2 else Tensor.baddbmm_)(products[0], a, b)
-            elif in_place and not products:
+            elif in_output and not products:
                 products.append(_multiply(product, a, b, arguments[positions.outputs[0]]))
             else:
                 products.append(

@@ -19,6 +19,7 @@ from tests import emulator
 from tests.emulator.source import translate
 from tests.gpu.test_sweep import assert_agrees
 from tests.support import launches, sweep
+from tests.support.cases import r
 
 
 def check(spec, workload, order, **options):
@@ -58,6 +59,16 @@ def test_kernel_agrees_with_float64(seed):
 def test_the_kernel_for_a_function_agrees_with_float64(name):
     trial = launches.trial(name)
     check(trial.spec, *trial.runs[0])
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_an_output_may_be_the_input_that_it_adds_to(seed):
+    trial = launches.trial_of(lambda total, a, b: total + a @ b, (r(200, 136).float(), r(200, 200), r(200, 136)), seed)
+    ((workload, order),) = trial.runs
+    a, b, total, _ = Tensors(torch.device("cpu")).arguments(workload)
+    (exact,) = interpreter.run(workload.fusion, [a, b, total], torch.float64)
+    emulator.run(trial.spec, workload, order, [a, b, total, total], seed=seed)
+    assert_agrees(total, exact, workload.fusion.product)
 
 
 def test_the_kernel_that_faults_are_planted_in_is_right():

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import cutlass_backend
-from tests.support import forms, quantised
+from tests.support import forms, in_place, quantised
 from tests.support.cases import r
 from tests.support.forms import BY_NAME, F32, K, M, N
 from tests.support.gpu import forced
@@ -97,3 +97,11 @@ def test_quantised_operands_agree_with_torchs_own_kernels(name, rows):
     compiled, arguments = forced(function), arguments(rows)
     assert_right(function, compiled, arguments)
     assert_ran([word], compiled, arguments, alone=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", in_place.CASES)
+def test_a_product_is_stored_in_place(name, dtype):
+    compiled, arguments = forced(in_place.CASES[name]), in_place.arguments(dtype)
+    in_place.assert_same_effect(in_place.CASES[name], compiled, arguments)
+    assert_ran(["bf16"], compiled, arguments, alone=True)

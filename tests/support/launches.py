@@ -50,8 +50,12 @@ FUNCTIONS = {
 
 
 def trial(name, seed=0, family="lean"):
+    return trial_of(*FUNCTIONS[name](), f"{name} {seed}", family)
+
+
+def trial_of(function, arguments, seed, family="lean"):
     """A kernel with a random tiling for the function's largest launch, and a run of it."""
-    rng, (function, arguments) = random.Random(f"{name} {seed}"), FUNCTIONS[name]()
+    rng = random.Random(seed)
     fusion_pass, graph = cpu.cpu_pass(contenders=[family]), trace(function, [x.cpu() for x in arguments]).graph
     plans = [plan for plan in fusion_pass.plan(graph, fusion_pass.options) if plan.task]
     plan = max(plans, key=lambda plan: plan.sizes.volume)

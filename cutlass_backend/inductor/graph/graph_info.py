@@ -89,6 +89,7 @@ class GraphInfo:
         self.nodes = nodes = list(graph.nodes)
         self.position = {node: index for index, node in enumerate(nodes)}
         self.segment = segments(nodes)
+        self._effects = [*itertools.accumulate(_is_barrier(x) and x.target is not aten.copy_.default for x in nodes)]
         self.claimed: set[Node] = set()  # the nodes that belong to a region
         # A fused call may run sooner or later than the nodes that it replaces. These are the bounds for each node.
         self.earliest, self.latest = dict[Node, float](self.position), dict[Node, float](self.position)
@@ -98,6 +99,11 @@ class GraphInfo:
         self.outlive_their_sources = _outlive_their_sources(nodes)
         owners = (node for node in nodes if not is_view(node) and node.target is not operator.getitem)
         self.memory = MemoryProfile(nodes, stored={node for node in owners if self.is_stored(node)})
+
+    def is_undisturbed(self, first: Node, last: Node) -> bool:
+        """Whether the nodes are on one stream, and the only barriers between them are copies into inputs."""
+        before, after = (self._effects[self.position[node]] for node in (first, last))
+        return before == after and _context(first) == _context(last)
 
     def can_fuse_producers(self, node: Node) -> bool:
         """Whether the node is in a kernel of Inductor's, which could compute its pointwise inputs at no cost."""

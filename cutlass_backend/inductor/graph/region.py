@@ -30,6 +30,7 @@ class Rules:
     indexes_rows: bool = True  # whether an input may be gathered, and a result scattered
     heads: bool = True  # whether an epilogue may read across columns, and write attention's layout
     dropout: bool = True  # whether it may draw dropout's mask
+    in_place: bool = False  # whether a result may be stored in one of the graph's inputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +43,7 @@ class Region:
     fusion: Fusion
     reductions: tuple[FusedReduction, ...] = ()  # whose partial results are its other outputs
     shared: frozenset[Node] = frozenset()  # computed for the reductions, and left in the graph for their other users
+    copy: Node | None = None  # the `copy_` of its only result, if the kernel stores that in place
 
     @property
     def gemm(self) -> Node:

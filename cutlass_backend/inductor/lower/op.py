@@ -27,6 +27,8 @@ _ARGUMENTS = "(Tensor[] tensors, Scalar[] numbers, int[] number_slots, str progr
 # cpp_wrapper cannot unpack a list of one tensor, so one output has an op of its own.
 _library.define(f"gemm{_ARGUMENTS} -> Tensor")
 _library.define(f"gemm_multi{_ARGUMENTS} -> Tensor[]")
+# `out` has the memory of the only output, in any shape.
+_library.define(f"gemm_into{_ARGUMENTS.removesuffix(')')}, Tensor(a!) out) -> ()")
 
 _shared = functools.cache(dispatch.load)
 
@@ -41,7 +43,8 @@ def _allocated(fusion: Fusion) -> list[Output]:
 
 def op_for(fusion: Fusion) -> OpOverload:
     ops = torch.ops.cutlass_backend
-    op: OpOverload = ops.gemm.default if len(_allocated(fusion)) == 1 else ops.gemm_multi.default
+    functional = ops.gemm if len(_allocated(fusion)) == 1 else ops.gemm_multi
+    op: OpOverload = (ops.gemm_into if fusion.outputs[0].in_place else functional).default
     return op
 
 
@@ -67,12 +70,21 @@ def _run(tensors: list[Tensor], numbers: list[Any], number_slots: list[int], pro
     return _result(outputs)
 
 
+def _run_into(tensors: list[Tensor], numbers: list[Any], number_slots: list[int], program: str, out: Tensor) -> None:
+    gemm = _shared(program)
+    (layout,) = gemm.program.fusion.output_layouts([tensor.shape for tensor in tensors])
+    gemm(*_merge(tensors, numbers, number_slots), out.as_strided(layout.shape, layout.strides))
+
+
 class _Launch(ir.ExternKernelOut):
-    """One line of the wrapper. Inductor allocates all outputs, and sees all but the first as mutated."""
+    """One line of the wrapper. Inductor allocates all outputs, and sees all but the first as mutated.
+
+    A launch that only writes in place has no layout.
+    """
 
     def __init__(
         self,
-        layout: ir.Layout,
+        layout: Any,
         tensors: list[Any],
         extra: list[Any],
         numbers: list[Any],
@@ -85,15 +97,22 @@ class _Launch(ir.ExternKernelOut):
         self._native = native
         self.mutation_outputs = [ir.MutationOutput(ir.NoneLayout(device=layout.device), out, self) for out in extra]
 
+    @property
+    def _own(self) -> list[Any]:
+        return [self] * self.should_allocate()
+
+    def should_allocate(self) -> bool:
+        return not isinstance(self.layout, ir.NoneLayout)
+
     def codegen(self, wrapper: Any) -> None:
         # Inductor allocates no buffer that nothing reads, but a kernel writes all of its outputs.
-        if self.get_name() in V.graph.removed_buffers:
+        if self.should_allocate() and self.get_name() in V.graph.removed_buffers:
             V.graph.removed_buffers.remove(self.get_name())
             wrapper.codegen_allocation(self)
         references = [x.codegen_reference() for x in self.inputs]  # type: ignore[union-attr]
         numbers = [wrapper.val_to_arg_str(number) for number in self.constant_args]
         inputs = _merge(references[: self._tensor_count], numbers, self._slots)
-        buffers = [self.codegen_reference(), *references[self._tensor_count :]]
+        buffers = [x.codegen_reference() for x in self._own] + references[self._tensor_count :]
         self.codegen_comment(wrapper)
         # To tune its own kernels, Inductor may write and run a Python wrapper before the C++ one.
         call = self._call_in_cpp if V.graph.cpp_wrapper else self._call_in_python
@@ -110,7 +129,7 @@ class _Launch(ir.ExternKernelOut):
         return f"{self._native.name}({', '.join([*inputs, *buffers, *sizes])});"
 
     def _call_in_python(self, wrapper: Any, inputs: list[str], buffers: list[str]) -> str:
-        layouts = [(x.get_device(), *x.get_size(), *x.get_stride()) for x in [*self.inputs, self]]  # type: ignore[union-attr]
+        layouts = [(x.get_device(), *x.get_size(), *x.get_stride()) for x in [*self.inputs, *self._own]]  # type: ignore[union-attr]
         fixed = not any(getattr(size, "free_symbols", None) for layout in layouts for size in layout)
         name = "cutlass_backend_" + serial.digest(self._program, str(layouts))[:12]
         root = wrapper
@@ -148,6 +167,14 @@ def _lower(tensors: list[Any], numbers: list[Any], number_slots: list[int], prog
     return _result([ir.TensorBox.create(launch), *extra])
 
 
+def _lower_into(tensors: list[Any], numbers: list[Any], number_slots: list[int], program: str, out: Any) -> None:
+    (layout,) = decode(program).fusion.output_layouts([tensor.get_size() for tensor in tensors])
+    *inputs, matrix = map(
+        ir.ExternKernel.realize_input, [*tensors, lowering.as_strided(out, layout.shape, layout.strides)]
+    )
+    _Launch(ir.NoneLayout(device=out.get_device()), inputs, [matrix], numbers, number_slots, program, None)
+
+
 def _constrain(node: Node, tensors: list[Any], *others: Any) -> tuple[Sequence[Any], dict[str, Any]]:
     """Gives each tensor the strides that the rewrite asked for.
 
@@ -168,9 +195,13 @@ def _sympy(sizes: Sequence[Any]) -> list[Any]:
     return [sympy.sympify(expression(size)) for size in sizes]
 
 
-for _name in ("gemm", "gemm_multi"):
+for _name, _running, _faking, _lowering in (
+    ("gemm", _run, _fake, _lower),
+    ("gemm_multi", _run, _fake, _lower),
+    ("gemm_into", _run_into, lambda *_: None, _lower_into),
+):
     _op = getattr(torch.ops.cutlass_backend, _name).default
-    _library.impl(_name, _run, "CompositeExplicitAutograd")
-    torch.library.register_fake(_op, _fake, lib=_library)
-    lowering.register_lowering(_op, type_promotion_kind=None)(_lower)
+    _library.impl(_name, _running, "CompositeExplicitAutograd")
+    torch.library.register_fake(_op, _faking, lib=_library)
+    lowering.register_lowering(_op, type_promotion_kind=None)(_lowering)
     lowering.add_layout_constraint(_op, _constrain)

@@ -39,7 +39,10 @@ class Rewriter:
         region = choice.region
         with self._graph.inserting_before(region.gemm):
             outputs = iter(self._call(choice, program))
-            for result in region.results:
+            if region.copy:
+                region.copy.replace_all_uses_with(region.copy.all_input_nodes[0])
+                self._retired.append(region.copy)
+            for result in () if region.copy else region.results:
                 if region.fusion.has_heads:
                     new = self._shaped_like(result, next(outputs))
                 else:
@@ -71,9 +74,12 @@ class Rewriter:
         slots = [i for i, node in enumerate(arguments) if not isinstance(value_of(node), Tensor)]
         tensors = [node for i, node in enumerate(arguments) if i not in slots]
         args = (tensors, [arguments[i] for i in slots], slots, program.encode())
-        call = add_call(graph, gemm, op_for(program.fusion), *args)
+        targets = region.copy.all_input_nodes[:1] if region.copy else []
+        call = add_call(graph, gemm, op_for(program.fusion), *args, *targets)
         wanted = [value for value in wanted if isinstance(value, Tensor)]
-        call.meta["eager_input_vals"] = ((wanted, *torch.fx.map_arg(args[1:], value_of)), {})
+        call.meta["eager_input_vals"] = ((wanted, *torch.fx.map_arg((*args[1:], *targets), value_of)), {})
+        if targets:
+            return []
         if isinstance(value_of(call), Tensor):
             return [call]
         return [add_call(graph, gemm, operator.getitem, call, index) for index in range(len(value_of(call)))]

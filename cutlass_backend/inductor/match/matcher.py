@@ -22,7 +22,7 @@ from cutlass_backend.inductor.graph.graph_info import GraphInfo
 from cutlass_backend.inductor.graph.index_map import IndexMap
 from cutlass_backend.inductor.graph.reduction import COMBINES, FusedReduction
 from cutlass_backend.inductor.graph.region import BaselineRegion, Members, Region, Rules, results_of
-from cutlass_backend.inductor.match import placement
+from cutlass_backend.inductor.match import destinations, placement
 from cutlass_backend.inductor.match.producers import Producers, tensors_read
 from cutlass_backend.inductor.translate.assemble import assemble
 from cutlass_backend.inductor.translate.translator import Translator
@@ -82,7 +82,7 @@ class Matcher:
             with contextlib.suppress(UnsupportedError):
                 is_plain = len(whole.members) == 1 and not whole.absorbed
                 match = replace(match, plain=whole if is_plain else self._region({self._gemm: grown[self._gemm]}))
-        if self._rules.epilogues and self._rules.reductions:
+        if self._rules.epilogues and self._rules.reductions and not whole.copy:
             try:
                 match = replace(match, reduced=self._reduced(whole, grown))
             except UnsupportedError as error:
@@ -197,11 +197,13 @@ class Matcher:
 
     def _neighbour_could_compute(self, node: Node, members: Members, stored: Container[Node]) -> bool:
         """Whether one of Inductor's kernels reads the node anyway, and could compute it in passing."""
-        return not rows.scatter_of(node) and any(map(self._info.can_fuse_producers, readers(node)))
+        return not (rows.scatter_of(node) or self._copy_of(node)) and any(
+            map(self._info.can_fuse_producers, readers(node))
+        )
 
     def _is_wasteful(self, node: Node, members: Members, stored: Container[Node]) -> bool:
         """Whether storing the node moves no fewer bytes than letting its readers compute it."""
-        if self._info.is_stored(node):
+        if self._info.is_stored(node) or self._copy_of(node):
             return False
         instead = 0
         for source in tensors_read(node):
@@ -215,7 +217,18 @@ class Matcher:
         return self._producers.of(members) if self._rules.epilogues else frozenset()
 
     def _region(self, members: Members, absorbed: frozenset[Node] = frozenset()) -> Region:
-        return placement.check(assemble(self._translator, members, absorbed), self._info)
+        region = assemble(self._translator, members, absorbed)
+        for result in region.results:
+            if copy := self._copy_of(result):
+                try:
+                    region = destinations.written_in_place(region, copy)
+                except UnsupportedError:
+                    if result not in self._group.nodes:  # it is better left to the kernel that copies it
+                        raise
+        return placement.check(region, self._info)
+
+    def _copy_of(self, node: Node) -> Node | None:
+        return destinations.copy_of(node, self._info) if self._rules.in_place and self._rules.epilogues else None
 
     def _complete(self, members: Members) -> Region:
         """The region of these members, with their producers absorbed if that fits."""

@@ -77,7 +77,7 @@ def _memory_changes(region: Region, place: float, info: GraphInfo) -> list[Chang
     inside = region.absorbed.union(region.members, prologue)
     gone = {node for node in inside if node not in region.absorbed or inside.issuperset(node.users)}
     lifetimes = dict.fromkeys((node for node in (*region.members, *prologue) if not is_view(node)), range(0))
-    for node in region.results:
+    for node in () if region.copy else region.results:
         lifetimes[node] = range(now, max(now, memory.last_read(node, apart_from=gone)) + 1)
     for node in set(map(base_of, region.arguments)):
         if node.target is not operator.getitem:  # its memory is counted with the op that made it

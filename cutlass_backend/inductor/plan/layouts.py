@@ -101,7 +101,7 @@ def _with_padding(choice: LayoutChoice, strides: StrideFreedom) -> list[LayoutCh
     for output in fusion.outputs:
         pitch = m if output.column_major else n
         is_odd = isinstance(pitch, int) and not is_aligned(pitch, output.dtype)
-        outputs.append(replace(output, padded=is_odd and not output.reduction))
+        outputs.append(replace(output, padded=is_odd and not (output.reduction or output.in_place)))
     fusion = replace(fusion, outputs=tuple(outputs))
     changed = frozenset(result for result, output in region.outputs_by_result(fusion).items() if output.padded)
     padded = replace(choice, label=f"{choice.label}, output padded", fusion=fusion, restored=changed - strides.paddable)
@@ -116,7 +116,7 @@ def _transposed(usual: LayoutChoice, label: str, strides: StrideFreedom) -> Iter
         flipped = _laid_out(operand, not is_column_major(operand), strides)
         if not flipped.by_copy and _dtype(operand).is_half:
             yield LayoutChoice(f"{label}, {name} transposed", region, fusion, {**usual.relayouts, index: flipped})
-    is_simple = not any(output.half or output.reduction for output in fusion.outputs)
+    is_simple = not any(output.half or output.reduction or output.in_place for output in fusion.outputs)
     if is_simple and strides.reorderable.issuperset(region.results):
         outputs = tuple(replace(out, column_major=not out.column_major) for out in fusion.outputs)
         yield replace(usual, label=f"{usual.label}, output transposed", fusion=replace(fusion, outputs=outputs))

@@ -27,7 +27,7 @@ from cutlass_backend.options import Options
 
 def _can_join(choice: LayoutChoice) -> bool:
     fusion = choice.fusion
-    is_simple = not any(out.reduction or out.half or out.column_major for out in fusion.outputs)
+    is_simple = not any(out.reduction or out.half or out.column_major or out.in_place for out in fusion.outputs)
     product = fusion.product
     is_ordinary = (
         product.is_dense and not fusion.indexes_rows and product.parts == 1 and product.a.bits >= product.b.bits

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import torch
+
 from tests.fuzz.steps import views
 from tests.fuzz.steps.parts import beside, require, step
 
@@ -29,6 +31,15 @@ def mutation(d):
     other = beside(d, x) if d.chance(0.5) else d.pick(lambda other: other.shape == x.shape and other != x)
     require(not other.shares_memory(x))
     return d.do(f"{x}.{d.one_of('add_', 'copy_', 'mul_')}({other})")
+
+
+@step(3)
+def accumulated(d):
+    """A result is stored in an input, which the program may read before or afterwards."""
+    x = d.pick(lambda x: x.dim >= 2 and not x.tensor.requires_grad and x.dtype.is_floating_point, recent=0.9)
+    total = d.input(x.shape, d.one_of(x.dtype, torch.float32), plain=d.chance(0.7))
+    require(total.is_writable and not total.tensor.requires_grad and not total.shares_memory(x))
+    return d.do(d.one_of(f"{total}.add_({x})", f"{total}.mul_(2).sub_({x})", f"{total}.copy_({x})"))
 
 
 @step(3)
