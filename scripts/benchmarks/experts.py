@@ -70,10 +70,7 @@ def measure(sizes, training, contenders, device="cuda"):
         errors = [harness.relative_error([got], [right]) for got, right in zip(runs[name](), exact, strict=True)]
         row["error"][name], row["gemms"][name] = round(max(errors), 6), harness.outcomes()
         if device == "cuda":
-            torch.cuda.reset_peak_memory_stats()
-            before = torch.cuda.memory_allocated()
-            runs[name]()
-            row["peak_megabytes"][name] = round((torch.cuda.max_memory_allocated() - before) / 1e6)
+            row["peak_megabytes"][name] = harness.peak_megabytes(runs[name])
     if not all(error <= 1.5 * row["error"][contenders[0]] for error in row["error"].values()):
         row["failures"] = {"accuracy": row["error"]}
     timed = sustained.under_load(runs | {"bmm": _dense(arguments, training)}, rounds=4)

@@ -13,6 +13,7 @@ COMPILERS = {
     "max_autotune": {"mode": "max-autotune-no-cudagraphs"},
     "ours": {"backend": "cutlass"},
     "ours_max_autotune": {"backend": "cutlass", "mode": "max-autotune-no-cudagraphs"},
+    "ours_low_memory": {"backend": "cutlass", "options": {"loss_memory": "low"}},
     **{name: {"backend": "cutlass", "options": {"contenders": [name]}} for name in ("lean", "collective", "sm80")},
     "lean_exhaustive": {"backend": "cutlass", "options": {"contenders": ["lean"], "max_candidates": "all"}},
     "lean_heuristics": {"backend": "cutlass", "options": {"contenders": ["lean"], "ranker": "nvmatmulheuristics"}},
@@ -64,6 +65,14 @@ def relative_error(got, exact):
     """In the L2 norm, over lists of tensors."""
     error = sum((a.double() - b.double()).square_().sum() for a, b in zip(got, exact, strict=True))
     return float((error / sum(b.double().square().sum() for b in exact)).sqrt())
+
+
+def peak_megabytes(run):
+    """Beyond what is held before the run."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    run()
+    return round((torch.cuda.max_memory_allocated() - before) / 1e6)
 
 
 def graphed(run, repeats):

@@ -9,8 +9,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from cutlass_backend.autotune.measure.gpu import Gpu
+from tests.support import cpu, quantised
 
 BENCHMARKS = Path(__file__).parents[2] / "scripts/benchmarks"
 
@@ -33,11 +35,36 @@ def test_the_real_suite_measures_a_tiny_model(tmp_path):
     assert rows["bert_no_dropout"]["error_ratio"] == pytest.approx(1, abs=0.2)
 
 
-def test_the_experts_suite_measures_a_tiny_block(monkeypatch):
+@pytest.fixture
+def suite(monkeypatch):
+    """Imports one, and makes its turns short."""
     monkeypatch.syspath_prepend(BENCHMARKS)
     sustained = importlib.import_module("sustained")
     monkeypatch.setattr(sustained, "_WARM_UP_SECONDS", 0)
     monkeypatch.setattr(sustained, "under_load", functools.partial(sustained.under_load, turn_seconds=0))
-    row = importlib.import_module("experts").measure((16, 32, 16, 4, 2), True, ["eager"], device="cpu")
+    return importlib.import_module
+
+
+def test_the_experts_suite_measures_a_tiny_block(suite):
+    row = suite("experts").measure((16, 32, 16, 4, 2), True, ["eager"], device="cpu")
     assert 0 < row["error"]["eager"] < 0.02
     assert row["share_of_bmm_rate"]["eager"] > 0
+
+
+def test_the_loss_suite_measures_a_tiny_head(suite):
+    row = suite("loss").measure((24, 50, 16), ["eager"], device="cpu")
+    assert 0 < row["error"]["eager"] < 0.02
+    assert row["time_over_cublas"]["eager"] > 0
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4", "block_fp8"])
+def test_the_quantised_suites_reference_is_what_its_op_computes(suite, kind, monkeypatch):
+    monkeypatch.setattr(torch, "_convert_weight_to_int4pack", _packed)
+    function, arguments, (x, w) = suite("quantised").KINDS[kind](32, 256, 512, "cpu")
+    module, fusion_pass = cpu.rewritten(function, arguments)
+    assert (module(*arguments) - x @ w.T).norm() < 0.01 * (x @ w.T).norm()
+    assert (len(fusion_pass.fusions), fusion_pass.leftovers) == (1, [])
+
+
+def _packed(data, _inner_tiles):
+    return quantised.packed(torch.stack((data >> 4, data & 15), -1).flatten(1).long())
