@@ -1,9 +1,18 @@
 """Tells C++ the order of a call's arguments. As a script it prints slots.h, which a test keeps current."""
 
+from dataclasses import astuple
+
 from cutlass_backend.ir.operands import SLOTS, Role, Slot
-from cutlass_backend.ir.product import MAX_PART_TENSORS, MAX_PARTS, MAX_TENSORS, Form, Product, Ragged
+from cutlass_backend.ir.product import MAX_PART_TENSORS, MAX_PARTS, MAX_TENSORS, Form, Product, Ragged, Scales
 
 _DATA = [f"k{slot.side.upper()}" for slot in SLOTS if slot.role is Role.DATA]
+
+
+def _scales(product: Product, slot: Slot, scales: Scales | None) -> str:
+    if not scales:
+        return "NoScales"
+    numbers = (scales.block_rows, scales.block_k, product.slots.index(slot))
+    return f"Scales<{', '.join(str(int(x)) for x in (*numbers, *(astuple(scales.nibbles) if scales.nibbles else ())))}>"
 
 
 def routing(product: Product) -> str:
@@ -18,8 +27,8 @@ def routing(product: Product) -> str:
         dtype = product.dtypes.by_slot()[index]
         gather = f"Gather<k{index.side.upper()}, {dtype.value}, {product.slots.index(index)}>"
     scales = [
-        f"Scales<{each.block_rows}, {each.block_k}, {product.slots.index(slot)}>" if each else "NoScales"
-        for slot, each in ((Slot("a", Role.SCALES), product.a_scales), (Slot("b", Role.SCALES), product.b_scales))
+        _scales(product, Slot("a", Role.SCALES), product.a_scales),
+        _scales(product, Slot("b", Role.SCALES), product.b_scales),
     ]
     return "Dense" if product.has_only_data else f"Routing<{', '.join([groups, gather, *scales])}>"
 

@@ -21,7 +21,9 @@ class DType(enum.Enum):
     I16 = "i16"
     I32 = "i32"
     I64 = "i64"
-    I4 = "i4"  # only for weights, which int4.py describes
+    # Only weights have these: in tiles, and in rows. See int4.py.
+    I4 = "i4"
+    U4 = "u4"
     # Only cuBLASLt takes these.
     F64 = "f64"
     C64 = "c64"
@@ -39,7 +41,7 @@ class DType(enum.Enum):
 
     @property
     def bits(self) -> int:
-        return 4 if self is DType.I4 else 8 * self.native.itemsize
+        return 4 if self.is_int4 else 8 * self.native.itemsize
 
     def bytes_for(self, elements: int) -> int:
         """How many bytes hold this many elements."""
@@ -52,6 +54,10 @@ class DType(enum.Enum):
     @property
     def is_float(self) -> bool:
         return self.native.is_floating_point
+
+    @property
+    def is_int4(self) -> bool:
+        return self in (DType.I4, DType.U4)
 
     @property
     def is_half(self) -> bool:
@@ -89,8 +95,9 @@ _TO_TORCH = {
     DType.I32: torch.int32,
     DType.I64: torch.int64,
     DType.I4: torch.int32,
+    DType.U4: torch.uint8,
     DType.F64: torch.float64,
     DType.C64: torch.complex64,
     DType.C128: torch.complex128,
 }
-_FROM_TORCH = {native: dtype for dtype, native in _TO_TORCH.items() if dtype is not DType.I4}
+_FROM_TORCH = {native: dtype for dtype, native in _TO_TORCH.items() if not dtype.is_int4}

@@ -67,8 +67,8 @@ def _saturated(values: Tensor, dtype: DType) -> Tensor:
 def _matrix(operand: Operand[Tensor], scales: Scales | None, dtype: torch.dtype, rows: int, k: int) -> Tensor:
     """The values that an operand stands for. `rows` and `k` say which dimension is which."""
     values = operand.data
-    if scales and operand.scales is not None and int4.is_packed(values.shape):
-        values = int4.weights(values, operand.scales).to(dtype)
+    if scales and scales.nibbles and operand.scales is not None:
+        values = int4.weights(values, operand.scales, scales.nibbles).to(dtype)
     elif scales and operand.scales is not None:
         factors = operand.scales.to(dtype)
         for dim, block in ((rows, scales.block_rows), (k, scales.block_k)):

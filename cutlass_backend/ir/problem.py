@@ -229,14 +229,14 @@ def _check_limits(sizes: Sizes) -> None:
 
 
 def _int4_views(weights: Operand[Layout]) -> Operand[View]:
-    """Both count in words: a row of the data is a row of tiles, and a scale with its zero is one element."""
+    """A row of the data is all that it has for one column, or for a tile's. A scale with its zero is one element."""
     data, scales = weights.data, weights.scales
     assert scales
-    (rows, steps, *_), (groups, n, _), (group_stride, *pair_strides) = data.shape, scales.shape, scales.strides
-    is_tiled = data.strides[2:] == (int4.TILE_SHAPE[1], 1) and (steps == 1 or data.strides[1] == int4.TILE_TERMS)
-    if not is_tiled or pair_strides != [2, 1] or group_stride % 2 or not scales.aligned:
+    (rows, steps, lines, line), (groups, n, _), (group_stride, *pair_strides) = data.shape, scales.shape, scales.strides
+    is_dense = data.strides[2:] == (line, 1) and (steps == 1 or data.strides[1] == lines * line)
+    if not is_dense or pair_strides != [2, 1] or group_stride % 2 or not scales.aligned:
         raise UnsupportedError("int4 weights or their scales are not contiguous")
-    words = View(Axis(), Axis(data.strides[0]), Axis(1), data.aligned, rows, steps * int4.TILE_TERMS)
+    words = View(Axis(), Axis(data.strides[0]), Axis(1), data.aligned, rows, steps * lines * line)
     return Operand(words, View(Axis(), Axis(1), Axis(group_stride // 2), True, n, groups))
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 from cutlass_backend.ir.dtypes import DType
+from cutlass_backend.ir.int4 import Nibbles
 from cutlass_backend.ir.operands import Operand, Part, Role, Slot
 
 T = TypeVar("T")
@@ -65,14 +66,12 @@ _TRAITS = {
 
 @dataclass(frozen=True)
 class Scales:
-    """One factor for each block of an operand's data. The factors lie as the blocks do; the last may be ragged.
-
-    Those of int4 weights come with zeros: see int4.py.
-    """
+    """One factor for each block of an operand's data. The factors lie as the blocks do; the last may be ragged."""
 
     dtype: DType
     block_rows: int  # along M for `a`, and along N for `b`
     block_k: int
+    nibbles: Nibbles | None = None  # for int4 weights, whose scales come with zeros
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from cutlass_backend.ir import int4
-from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.problem import Problem
 from cutlass_backend.ir.product import Product
 from cutlass_backend.kernels.spec import Tiling
@@ -20,7 +19,7 @@ def with_ragged_ends(problem: Problem) -> Problem:
 
 def tile_k(problem: Problem) -> int:
     product = problem.product
-    return int4.TILE_TERMS if product.a is DType.I4 else product.multiplied.elements_in(LINE_BYTES)
+    return int4.TILE_TERMS if product.a.is_int4 else product.multiplied.elements_in(LINE_BYTES)
 
 
 def stage_bytes(problem: Problem, tiling: Tiling) -> int:

@@ -63,8 +63,10 @@ def _checked_shape(product: Product, part: Part[Tensor]) -> tuple[int, ...]:
             name = f"{slot.side}'s {slot.role.value.replace('_', ' ')}"
             raise LaunchError(f"{name} has shape {tuple(tensor.shape)}; expected a vector")
     ranks = {None: [(2, 2), (3, 3)], Ragged.ROWS: [(2, 3)], Ragged.K: [(2, 2)]}[product.ragged]
-    is_int4 = product.b is DType.I4
-    fits = part.a.data.dim() == 2 and part.b.data.shape[2:] == int4.TILE_SHAPE
+    is_int4 = product.b.is_int4
+    fits = part.a.data.dim() == 2 and part.b.data.shape[2:] == (
+        int4.TILE_SHAPE if product.b is DType.I4 else int4.ROW_SHAPE
+    )
     if not (fits if is_int4 else (part.a.data.dim(), part.b.data.dim()) in ranks):
         raise LaunchError(f"cannot multiply shapes {tuple(part.a.data.shape)} and {tuple(part.b.data.shape)}")
     a, b = multiplied_shapes(part.map(_shape))

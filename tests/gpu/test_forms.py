@@ -96,7 +96,7 @@ def test_quantised_operands_agree_with_torchs_own_kernels(name, rows):
     function, arguments, word = quantised.CASES[name]
     compiled, arguments = forced(function), arguments(rows)
     assert_right(function, compiled, arguments)
-    assert_ran([word], compiled, arguments, alone=True)
+    assert_ran([word], compiled, arguments, alone="nibbles" not in name)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

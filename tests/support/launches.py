@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 from dataclasses import replace
 
 import torch
@@ -38,6 +39,9 @@ def _quantised(name, rows):
     return lambda: (function, arguments(rows))
 
 
+# Gates and siblings have the same kernels for all 8-bit weights, and a chunked gate has those of any other gate.
+_QUANTISED = [name for name in quantised.CASES if not re.match("chunked|(gated|sibling) (fp8|int8 op)", name)]
+
 # name: what makes a function and its arguments
 FUNCTIONS = {
     **{name: make for name, (make, _) in heads.CASES.items()},
@@ -45,7 +49,7 @@ FUNCTIONS = {
     "loss": _case("loss"),
     "masked softmax": lambda: (_masked_softmax, (r(100, 64), r(130, 64), r(130))),
     "lora": _case("lora"),
-    **{name: _quantised(name, rows) for name, rows in zip(quantised.CASES, itertools.cycle([208, 16]))},
+    **{name: _quantised(name, rows) for name, rows in zip(_QUANTISED, itertools.cycle([208, 16]))},
 }
 
 

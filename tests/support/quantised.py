@@ -3,6 +3,7 @@
 Most of these ops have no kernel on a CPU, so outside a graph the functions here dequantise and multiply.
 """
 
+import functools
 import importlib
 from unittest import mock
 
@@ -58,6 +59,27 @@ def int4_linear(x, words, scales):
 
 def int4_weights(n, k, group):
     return packed(torch.randint(16, (n, k), device=cases.DEVICE)), r(k // group, n, 2) / 16
+
+
+def unpacked(data, group, high_first=False):
+    pair = ((data >> 4) & 0xF, data & 0xF) if high_first else (data & 15, data >> 4)
+    return torch.stack(pair, -1).view(len(data), -1, group)
+
+
+def nibbles_linear(x, data, scales, formula=lambda q, scale, zero: (q - zero) * scale, high_first=False):
+    """The graph unpacks the weights itself. `scales` has the zeros too."""
+    q = unpacked(data, x.shape[-1] // scales.shape[2], high_first)
+    return F.linear(x, formula(q, *scales[..., None]).flatten(1))
+
+
+def nibbles_weights(n, k, group):
+    data = torch.randint(256, (n, k // 2), dtype=torch.uint8, device=cases.DEVICE)
+    return data, torch.stack((r(n, k // group) / 16, r(n, k // group) + 8))
+
+
+def _nibbles(group, formula, high_first=False):
+    function = functools.partial(nibbles_linear, formula=formula, high_first=high_first)
+    return lambda *xs: function(*xs).relu(), lambda m: (r(m, 512), *nibbles_weights(104, 512, group)), "u4xbf16"
 
 
 def _scaled(x, scales):
@@ -163,6 +185,9 @@ CASES = {
         "i4xbf16",
     ),
     "int4 in groups of 256": (int4_linear, lambda m: (r(m, 1024), *int4_weights(72, 1024, 256)), "i4xbf16"),
+    "nibbles less a zero": _nibbles(32, lambda q, scale, zero: (q.to(scale.dtype) - zero) * scale, high_first=True),
+    "nibbles plus a zero": _nibbles(128, lambda q, scale, zero: zero + scale * (q.to(scale.dtype) - 8)),
+    "nibbles by row": _nibbles(512, lambda q, scale, _: (q.to(torch.int8) - 7) * scale),
     "int8 op": (int8_linear, lambda m: (r(m, 320), _int8(160, 320), r(160) / 64), "i8xbf16"),
     "fp8 weights by row": (
         dequantised_linear,
@@ -191,6 +216,7 @@ CASES = {
         "siblings_block",
     ),
     **_narrow_forms("int4", int4_linear, lambda n: int4_weights(n, 1024, 64)),
+    **_narrow_forms("nibbles", nibbles_linear, lambda n: nibbles_weights(n, 1024, 64)),
     **_narrow_forms("int8", _cast_linear, lambda n: (_int8(n, 1024), r(n) / 1024)),
     **_narrow_forms("int8 op", int8_linear, lambda n: (_int8(n, 1024), r(n) / 1024)),
     **_narrow_forms("fp8", dequantised_linear, lambda n: (r(n, 1024, dtype=E4M3), r(n, 1).float() / 16)),

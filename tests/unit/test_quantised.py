@@ -20,18 +20,25 @@ from tests.unit.test_forms import labels, lean_name, plans_for
 CPU = torch.device("cpu")
 
 
+def assert_one_launch(name, fusion_pass):
+    """Apart from the kernel that interleaves the scales and zeros of nibbles."""
+    allowed = {"convert_element_type", "full", "cat"} if "nibbles" in name else set()
+    assert (len(fusion_pass.fusions), set(fusion_pass.leftovers) - allowed) == (1, set())
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_it_is_one_launch(name):
     function, arguments, word = CASES[name]
     module, fusion_pass = cpu.rewritten(function, given := arguments(208))
     assert_right(function, module, given)
-    assert (len(fusion_pass.fusions), fusion_pass.leftovers) == (1, [])
+    assert_one_launch(name, fusion_pass)
     assert word in lean_name(fusion_pass.plans[0])
     assert fusion_pass.fusions[0].product.b.bits <= 8
 
 
 @pytest.mark.parametrize(
-    "name", ["int4", "gated int8", "sibling int4", "fp8 weights by row", "1x128 by 128x128", "torchao's op"]
+    "name",
+    ["int4", "gated int8", "sibling int4", "gated nibbles", "fp8 weights by row", "1x128 by 128x128", "torchao's op"],
 )
 def test_inductor_generates_the_call_for_any_number_of_rows(name):
     function, arguments, _ = CASES[name]
@@ -41,7 +48,7 @@ def test_inductor_generates_the_call_for_any_number_of_rows(name):
         for tensor in (x for x in given if len(x) == rows):
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
         assert_right(function, compiled, given)
-    assert (len(fusion_pass.fusions), fusion_pass.leftovers) == (1, [])
+    assert_one_launch(name, fusion_pass)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -105,6 +112,34 @@ def test_weights_that_the_epilogue_could_not_scale_are_read_as_the_graph_makes_t
     module, fusion_pass = cpu.rewritten(SCALED_WEIGHTS[name], arguments)
     assert_right(SCALED_WEIGHTS[name], module, arguments)
     assert [fusion.product.is_mixed for fusion in fusion_pass.fusions] == [False]
+
+
+def _weights(data, scale, *, pair=lambda data: (data & 15, data >> 4), join=torch.stack, group=64, offset=0):
+    q = join(pair(data), -1).view(len(data), -1, group)
+    return ((q - offset if offset else q) * scale).flatten(1)
+
+
+UNPACKINGS = {
+    "halves": lambda data, scale: _weights(data, scale, join=torch.cat),
+    "three bits": lambda data, scale: _weights(data, scale, pair=lambda data: (data & 7, data >> 4)),
+    "one nibble twice": lambda data, scale: _weights(data, scale, pair=lambda data: (data & 15, data & 15)),
+    "two tensors": lambda data, scale: _weights(data, scale, pair=lambda data: (data & 15, data.flip(0) >> 4)),
+    "a subtraction that wraps": lambda data, scale: _weights(data, scale, offset=8),
+    "signed bytes": lambda data, scale: _weights(data.view(torch.int8), scale),
+    "a scale for each term": lambda data, scale: _weights(data, scale.flatten()[:64]),
+    "groups of 16": lambda data, scale: _weights(data, scale[:, :1], group=16),
+}
+
+
+@pytest.mark.parametrize("name", [*UNPACKINGS, None])
+def test_another_unpacking_is_left_to_inductor(name):
+    def function(x, data, scales):
+        return F.linear(x, UNPACKINGS.get(name, _weights)(data, scales[0, ..., None]))
+
+    arguments = r(208, 256), *quantised.nibbles_weights(64, 256, 64)
+    module, fusion_pass = cpu.rewritten(function, arguments)
+    assert_right(function, module, arguments)
+    assert [fusion.product.is_mixed for fusion in fusion_pass.fusions] == [name is None]
 
 
 @pytest.mark.parametrize(

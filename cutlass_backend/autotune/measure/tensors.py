@@ -16,7 +16,7 @@ from cutlass_backend.ir.fusion import Fusion, Layout, Workload, multiplied_shape
 from cutlass_backend.ir.operands import Arguments, Operand, Part, Role
 
 _FEW = 256  # rows or columns
-_RANGES = {DType.BOOL: (0, 2), DType.I8: (-8, 9), DType.I4: (-(2**31), 2**31)}
+_RANGES = {DType.BOOL: (0, 2), DType.I8: (-8, 9), DType.I4: (-(2**31), 2**31), DType.U4: (0, 256)}
 
 # What a tensor holds: routing, or random values for a sum of some number of terms. B asks for K terms, and is scaled
 # so that the product's elements are near 1. Every other tensor asks for 1.
@@ -100,7 +100,7 @@ class Tensors:
 
         # B is a weight or a saved activation. With few rows or columns, either operand may be the weight.
         a, b = ([tensor for (_, slot), tensor in made.items() if slot == (side, Role.DATA)] for side in "ab")
-        sides = (a[0].shape[-2], int4.matrix_shape(b[0].shape)[1] if product.b is DType.I4 else b[0].shape[-1])
+        sides = (a[0].shape[-2], int4.matrix_shape(b[0].shape)[1] if product.b.is_int4 else b[0].shape[-1])
         cold, warm = (a + b, []) if min(sides) <= min(_FEW, max(sides) // 4) else (b, a + given + written)
         self.cold_bytes, self.warm_bytes = (sum(tensor.nbytes for tensor in group) for group in (cold, warm))
         values = [

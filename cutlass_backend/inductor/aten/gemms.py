@@ -119,7 +119,7 @@ _BY_NAME: dict[str, GemmOp] = {"ao::blockwise_fp8_gemm": quantised.TorchaoBlockM
 _GEMM_LIKE = re.compile(r"(^|_)((add|b|addb|baddb)?mm|(add)?mv|matmul|gemm|gemv|(tri)?linear)(_|$)", re.IGNORECASE)
 _NOT_A_GEMM = re.compile("upsample|interp")
 _REASONS = {
-    "int4|4bit": "of int4 weights, only torch's tile-packed format is supported",
+    "int4|4bit": "of the ops for int4 weights, only torch's tile-packed one is supported",
     "sparse": "sparse GEMMs are not supported",
 }
 

@@ -158,4 +158,4 @@ class Int4Weights(GemmOp):
         )
         if not fits:
             raise UnsupportedError("its input or its scales do not fit its int4 weights")
-        return None, BlockScales(scales, Scales(DType.BF16, 1, group))
+        return None, BlockScales(scales, Scales(DType.BF16, 1, group, int4.Nibbles()))

@@ -41,11 +41,6 @@ class GemmGroup:
         return len(self.gemms) < self.product.accumulators
 
     @property
-    def prologue_starts(self) -> list[Node]:
-        """The casts, the gather or the `cat`."""
-        return [node for node in self.prologue if set(self.prologue).isdisjoint(node.all_input_nodes)]
-
-    @property
     def concatenates(self) -> bool:
         """Whether its prologue is a `cat`, whose pieces are its parts."""
         return bool(self.prologue) and self.product.form.sums_products

@@ -1,6 +1,7 @@
 """Finds an operand that is cast from 8 bits only for its GEMM. A kernel can read the 8-bit tensor instead.
 
-If the operand is also scaled, alike for all terms of a sum, the epilogue scales the product.
+If the operand is also scaled, alike for all terms of a sum, the epilogue scales the product. nibbles.py does the
+like for 4 bits.
 """
 
 import torch
@@ -13,6 +14,7 @@ from cutlass_backend.inductor.aten.symbolic import is_static, same_shape, shape_
 from cutlass_backend.inductor.aten.views import is_view, readers
 from cutlass_backend.inductor.graph.gemm_group import Factor, GemmGroup
 from cutlass_backend.inductor.graph.graph_info import GraphInfo
+from cutlass_backend.inductor.match.nibbles import with_unpacking
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.fusion import COLUMNS, ROWS
 from cutlass_backend.ir.operands import Part
@@ -80,4 +82,4 @@ def with_cast(gemm: Node, info: GraphInfo) -> GemmGroup | None:
                 without_prologue=apart,
                 factors=(factor,) if factor else (),
             )
-    return None
+    return with_unpacking(gemm, info)

@@ -20,7 +20,6 @@ from cutlass_backend.inductor.graph.index_map import piece_of
 from cutlass_backend.inductor.graph.region import Rules
 from cutlass_backend.inductor.match.casts import with_cast
 from cutlass_backend.inductor.match.sums import can_join, is_multiplied, kind_of, summed
-from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.fusion import Half
 from cutlass_backend.ir.operands import Operand, Part
 from cutlass_backend.ir.product import MAX_PARTS, Form
@@ -115,7 +114,7 @@ class Forms:
     def ending_in(self, gemm: Node, widening: GemmGroup | None, rules: Rules) -> Iterator[GemmGroup]:
         """The groups whose last GEMM this is. The matcher then checks that their products fit into one epilogue.
 
-        `widening` is the GEMM with its operand's cast, if a kernel could do that.
+        `widening` is the GEMM with its operand's cast or unpacking, if a kernel could do that.
         """
         if Form.SUMMED in rules.forms and not widening and not rules.round_every_op:  # a sum cannot round each term
             yield from summed(gemm, self._info)
@@ -144,6 +143,6 @@ class Forms:
             if node is gemm or node.target in RESHAPES or pointwise.is_pointwise(node):
                 below += itertools.islice(node.users, _REACH)
         is_cut = any(halves.is_split(node) or halves.is_glu(node) or halves.half_of(node) for node in below)
-        can_be_cut = product.b is DType.I4 or not product.b_scales  # a half is then a whole number of int4 tiles
+        can_be_cut = product.b.is_int4 or not product.b_scales  # a half is then a whole number of int4 tiles
         if is_cut and can_be_cut and halves.width_of_half(value_of(gemm)):
             yield _gate(*(_half_of(whole, half) for half in Half))

@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from cutlass_backend.autotune.task import Overhead
 from cutlass_backend.inductor.aten.dropout import mask_of
-from cutlass_backend.inductor.aten.gemms import op_of
+from cutlass_backend.inductor.aten.gemms import op_of, operands
 from cutlass_backend.inductor.aten.pending_view import Argument, is_copy
 from cutlass_backend.inductor.aten.pointwise import is_pointwise
 from cutlass_backend.inductor.aten.symbolic import Values, bytes_of, layout_at, value_of
@@ -66,8 +66,8 @@ def storing_inputs(region: Region, info: GraphInfo, values: Values) -> Overhead:
             sources = _stored_sources([node], lambda each: not info.is_stored(each))
             if not any(map(op_of, sources)):  # or that GEMM's epilogue stores it
                 total += Overhead(2 * bytes_of(value_of(node), values))
-    operands = [x for part in region.group.parts for x in (part.a.data, part.b.data)]
-    copied = sum(bytes_of(value_of(x), values) for x in filter(is_copy, [*operands, *region.inputs]))
+    made = [x for part in region.group.parts for x in (part.a.data, part.b.data, part.b.scales) if x]
+    copied = sum(bytes_of(value_of(x), values) for x in filter(is_copy, [*made, *region.inputs]))
     return total + Overhead(2 * copied, launches=bool(copied))
 
 
@@ -101,12 +101,11 @@ def layouts(choice: LayoutChoice, values: Values) -> Overhead:
 
 def prologue(group: GemmGroup, values: Values) -> Overhead:
     """The kernel that widens, gathers or concatenates an operand, for a contender that cannot do so while loading."""
-    total = Overhead()
-    for node in group.prologue_starts:
-        written = bytes_of(value_of(node), values)
-        read = written if group.concatenates else bytes_of(value_of(node.args[0]), values)
-        total += Overhead(written + min(read, written), launches=1)
-    return total
+    inside = set(group.prologue)
+    made = inside.intersection(operand for gemm in group.gemms for operand in operands(gemm))
+    sources = {source for node in inside for source in node.all_input_nodes} - inside
+    written, read = (sum(bytes_of(value_of(node), values) for node in nodes) for nodes in (made, sources))
+    return Overhead(written + min(read, written), launches=len(made))
 
 
 def finishing(region: Region) -> Overhead:

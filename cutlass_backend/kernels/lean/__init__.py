@@ -35,15 +35,16 @@ _CLUSTERS = ((2, 1), (1, 2), (1, 1))
 def _is_multipliable(product: Product) -> bool:
     a, b = product.a, product.b
     if product.is_mixed:
-        return b.is_half and (a.is_fp8 or a in (DType.I8, DType.I4))
+        return b.is_half and (a.is_fp8 or a.is_int4 or a is DType.I8)
     return (a.is_fp8 and b.is_fp8) or (a is b and a in (DType.BF16, DType.F16, DType.F32, DType.I8))
 
 
 def _has_its_scales(product: Product) -> bool:
     """FP8 operands may both have a scale for each step. int4 weights must have theirs."""
     a, b = product.a_scales, product.b_scales
-    if product.a is DType.I4:
-        return a in [Scales(DType.BF16, 1, group) for group in int4.GROUPS] and not b and product.b is DType.BF16
+    if product.a.is_int4:
+        groups = [Scales(DType.BF16, 1, group, a.nibbles) for group in int4.GROUPS if a and a.nibbles]
+        return a in groups and not b and product.b is DType.BF16
     blocks = [Scales(DType.F32, rows, 128) for rows in (1, 128)]
     return not (a or b) or (hopper.promotes(product) and a in blocks and b in blocks)
 

@@ -44,10 +44,8 @@ def _slabs(tiling: Tiling) -> int:
 
 def _registers(product: Product, tiling: Tiling) -> int:
     """That a consumer thread needs for the main loop's data."""
-    slabs = _slabs(tiling)
-    return (slabs + hopper.promotes(product)) * tiling.tile_n // 2 + (
-        32 if product.a is DType.I4 else 16
-    ) * slabs * product.is_mixed
+    slabs, widened = _slabs(tiling), 32 if product.a.is_int4 else 16 * product.is_mixed
+    return (slabs + hopper.promotes(product)) * tiling.tile_n // 2 + slabs * widened
 
 
 def has_registers(product: Product, tiling: Tiling) -> bool:

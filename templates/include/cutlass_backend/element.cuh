@@ -17,9 +17,12 @@ struct e4m3 {
 struct e5m2 {
   unsigned char bits;
 };
-// A word of eight int4 weights. Only an operand can have this type.
+// Only an operand can have these types: a word of eight int4 weights in a tile, and a byte of two in a row.
 struct i4 {
   unsigned bits;
+};
+struct u4 {
+  unsigned char bits;
 };
 using f32 = float;
 using u8 = unsigned char;

@@ -26,10 +26,13 @@ struct Gather {
 };
 using NoGather = Gather<-1, int, 0>;
 
-template <int BlockRows, int BlockK, int ScalesSlot>
+// The last three are for int4 weights: see Nibbles in ir/int4.py.
+template <int BlockRows, int BlockK, int ScalesSlot, bool HighFirst = false, int Offset = 0, bool ZeroFirst = false>
 struct Scales {
   static constexpr bool kScaled = ScalesSlot > 0;
   static constexpr int kBlockRows = BlockRows, kBlockK = BlockK, kSlot = ScalesSlot;
+  static constexpr bool kHighFirst = HighFirst, kZeroFirst = ZeroFirst;
+  static constexpr int kOffset = Offset;
 };
 using NoScales = Scales<1, 1, 0>;
 

@@ -32,3 +32,21 @@ def packed_weights(d):
     return d.let(
         f"torch._weight_int4pack_mm({x}, {words} * 0x12345679, {group}, {d.input([k // group, n, 2], plain=True)} / 16)"
     )
+
+
+@step(2)
+def unpacked_weights(d):
+    """One in five subtracts from the unsigned nibbles, which wraps. There may be two weights, as in a gate."""
+    require(d.dtype is torch.bfloat16 and not d.special)
+    m, n, k, group = d.size(varying=0.9), d.one_of(5, 16, 48), d.one_of(128, 256), d.one_of(16, 32, 64, 128)
+    x, pair = d.input([m, k], plain=True), d.one_of("{0} & 15, {0} >> 4", "({0} >> 4) & 15, {0} & 15")
+    formula = d.one_of(
+        "{q} * {s}", "({q} - {z}) * {s}", "({q}.to({t}) - 8) * {s} + {z}", "{s} * ({q}.char() - 8)", "({q} - 8) * {s}"
+    )
+    weights = [d.let(f"({d.input([n, k // 2], torch.int8, plain=True)} * 91).byte()") for _ in range(d.one_of(1, 1, 2))]
+    d.do("torch._dynamo.graph_break()")  # the bytes are then in memory
+    for data in weights:
+        q = d.let(f"torch.stack(({pair.format(data)}), -1).view({n}, -1, {group})")
+        scale, zero = (d.input(d.one_of([n, k // group, 1], [n, k // group, 1], [n, 1, 1])) for _ in range(2))
+        result = d.let(f"F.linear({x}, ({formula.format(q=q, s=scale, z=zero, t=d.dtype)}).flatten(1))")
+    return result

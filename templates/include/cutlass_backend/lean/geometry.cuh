@@ -27,7 +27,7 @@ struct Geometry : Config, Config::Route {
   static constexpr int kClusterSize = Config::kClusterM * Config::kClusterN;
 
   // A step is as deep as the widest swizzle, or as a tile of int4.
-  static constexpr bool kInt4 = kSame<typename Config::A, i4>;
+  static constexpr bool kInt4Tiles = kSame<typename Config::A, i4>, kInt4 = kInt4Tiles || kSame<typename Config::A, u4>;
   static constexpr bool kWidensA = kInt4 || sizeof(typename Config::A) < sizeof(typename Config::B);
   static constexpr int kTileK = kInt4 ? 128 : 128 / sizeof(typename Config::B);
 

@@ -97,11 +97,23 @@ struct TwoDeep : Half {
   }
 };
 
+// TMA sees rows of int4 weights as bytes, each of which has two terms.
+template <class Bytes>
+struct Int4Rows : Bytes {
+  CB_DEVICE static void load(const Slot& map, uint64_t* barrier, char* stage, CacheHint hint, int rank, int, int row,
+                             int k, int) {
+    Bytes::load(map, barrier, stage, hint, rank, 0, row, k / 2, 0);
+  }
+  CB_DEVICE static void prefetch(const Slot& map, int rank, int, int row, int k) {
+    Bytes::prefetch(map, rank, 0, row, k / 2);
+  }
+};
+
 constexpr int kInt4TileBytes = 512;
 
-// TMA sees int4 weights as a matrix of words, with a row for every eight of theirs and a column for each term.
+// TMA sees tiles of int4 weights as a matrix of words, with a row for every eight of theirs and a column for each term.
 template <int Rows, int Sharers>
-struct Int4Operand {
+struct Int4Tiles {
   static constexpr int kTilesEach = Rows / 8 / Sharers, kBytes = Rows / 8 * kInt4TileBytes;
 
   CB_ANYWHERE static constexpr Box box() { return {sizeof(i4), kTilesEach, kInt4TileBytes / sizeof(i4)}; }
@@ -123,7 +135,7 @@ struct Stage {
   static constexpr int kLineK = 128 / sizeof(typename G::B);
   using PlainA = Operand<typename G::A, G::kOutputM, kLineK, G::kAKMajor, G::kClusterN, G::kRaggedK>;
   using PlainB = Operand<typename G::B, G::kOutputN, kLineK, G::kBKMajor, G::kClusterM, G::kRaggedK>;
-  using A = Select<G::kInt4, PlainA, Int4Operand<G::kOutputM, G::kClusterN>>;
+  using A = Select<G::kInt4 + G::kInt4Tiles, PlainA, Int4Rows<PlainA>, Int4Tiles<G::kOutputM, G::kClusterN>>;
   using B = Select<G::kInt4, PlainB, TwoDeep<PlainB, kLineK>>;
   static constexpr int kBAt = G::kProductsM * A::kBytes, kBytes = kBAt + G::kProductsN * B::kBytes;
 };

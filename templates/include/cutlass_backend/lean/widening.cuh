@@ -57,38 +57,57 @@ struct ByteWidener {
   }
 };
 
-// torch's int4 tiles already give each lane the terms that it needs: see cutlass_backend/ir/int4.py.
+// A piece of int4 weights is one row's 32 terms, and has one scale. A lane needs four pairs of them, eight terms apart.
 template <class G>
 struct NibbleWidener {
   using Scales = StageScales<G>;
+  using Format = typename G::AScales;
   int first_row, lane;
 
   CB_DEVICE void widen(const char* stage, const uint32_t* scales, int half, HalfStep<G>& words) const {
 #pragma unroll
-    for (int i = 0; i < 2 * G::kAllSlabs; ++i) {
-      const int slab = i / 2, lower = i % 2, product = slab / G::kSlabs;
-      const int row = first_row + slab % G::kSlabs * kSlabM + lower * 8;
-      const char* tile = stage + product * Stage<G>::A::kBytes + row / 8 * kInt4TileBytes;
-      const auto packed = reinterpret_cast<const Vector<uint32_t, 2>*>(tile)[2 * lane + half];
+    for (int i = 0; i < 4 * G::kAllSlabs; ++i) {
+      const int slab = i / 4, lower = i / 2 % 2, piece = 2 * half + i % 2, product = slab / G::kSlabs;
+      const int first = first_row + slab % G::kSlabs * kSlabM + lower * 8;
+      const char* const data = stage + product * Stage<G>::A::kBytes;
+      const auto pairs = G::kInt4Tiles ? from_tile(data, first, piece) : from_row(data, first, piece);
+      const uint32_t both = scales[Scales::a_at(product) + Scales::A::word(first + lane / 4, 32 * piece)];
+      const uint32_t scale = __byte_perm(both, 0, 0x1010), zero = __byte_perm(both, 0, 0x3232);
 #pragma unroll
-      for (int j = 0; j < 2; ++j) {
-        const uint32_t both = scales[Scales::a_at(product) + Scales::A::word(row + lane / 4, 64 * half + 32 * j)];
-        const uint32_t scale = __byte_perm(both, 0, 0x1010), zero = __byte_perm(both, 0, 0x3232);
-#pragma unroll
-        for (int pair = 0; pair < 4; ++pair) {
-          words[slab][2 * j + pair / 2][pair % 2 * 2 + lower] = weights(packed.elements[j] >> 4 * pair, scale, zero);
-        }
+      for (int pair = 0; pair < 4; ++pair) {
+        words[slab][i % 2 * 2 + pair / 2][pair % 2 * 2 + lower] = weights(pairs.elements[pair], scale, zero);
       }
     }
   }
 
  private:
+  using Pairs = Vector<uint32_t, 4>;  // each has its nibbles in bits 0 to 3 and 16 to 19
+
+  // Of the eight rows from `first` on, each quad of lanes reads one. torch's tiles give a lane just what it needs.
+  CB_DEVICE Pairs from_tile(const char* data, int first, int piece) const {
+    const auto* tile = reinterpret_cast<const Vector<uint32_t, 2>*>(data + first / 8 * kInt4TileBytes);
+    const Vector<uint32_t, 2> two = tile[2 * lane + piece / 2];
+    const uint32_t word = two.elements[piece % 2];
+    return {{word, word >> 4, word >> 8, word >> 12}};
+  }
+
+  // In a row, it needs one byte of each word.
+  CB_DEVICE Pairs from_row(const char* data, int first, int piece) const {
+    const int row = first + lane / 4, twist = row / 2 % 4;  // the swizzle of 64-byte lines
+    const uint32_t picks = lane % 4 * 0x101 + (Format::kHighFirst ? 0x004 : 0x400);
+    Pairs pairs = reinterpret_cast<const Pairs*>(data)[4 * row + (piece ^ twist)];
+#pragma unroll
+    for (uint32_t& word : pairs.elements) word = __byte_perm(word, word >> 4, picks);
+    return pairs;
+  }
+
   // In the mantissa of 128, a nibble makes 128 + nibble.
   CB_DEVICE static uint32_t weights(uint32_t nibbles, uint32_t scale, uint32_t zero) {
-    constexpr uint32_t k128 = 0x43004300, k136 = 0x43084308;
+    constexpr uint32_t k128 = 0x43004300, kOrigin = k128 + Format::kOffset * 0x10001, kMinusZero = 0x80008000;
     uint32_t word = and_or(nibbles, 0x000f000f, k128);
-    asm("sub.bf16x2 %0, %0, %1;" : "+r"(word) : "r"(k136));
-    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(word) : "r"(scale), "r"(zero));
+    asm("sub.bf16x2 %0, %0, %1;" : "+r"(word) : "r"(kOrigin));
+    if constexpr (Format::kZeroFirst) asm("sub.bf16x2 %0, %0, %1;" : "+r"(word) : "r"(zero));
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(word) : "r"(scale), "r"(Format::kZeroFirst ? kMinusZero : zero));
     return word;
   }
 };

@@ -29,12 +29,15 @@ CB_DEVICE auto element(const Bound* part, int batch, int row, int term) {
     selected = element_of<typename Product::Index>(part[Product::kIndexSlot], selected);
   }
   using Scales = Select<Side, typename Product::AScales, typename Product::BScales>;
-  const auto value = Select<Side, typename Product::A, typename Product::B>::load(part[Side], batch, row, term);
+  const auto value =
+      Select<Side, typename Product::A, typename Product::B>::load(part[Side], batch, row, term ^ Scales::kHighFirst);
   if constexpr (Scales::kScaled) {
     const float word = ScaleWords::load(part[Scales::kSlot], batch, row / Scales::kBlockRows, term / Scales::kBlockK);
     float scale, zero;
     unpack<bf16>(__float_as_uint(word), scale, zero);
-    return kSame<typename Product::A::Element, i32> ? cast<bf16>(value * scale + zero) : value * word;
+    if (kFp8<typename Product::A::Element>) return value * word;
+    const float level = value - Scales::kOffset;
+    return cast<bf16>(Scales::kZeroFirst ? cast<bf16>(level - zero) * scale : level * scale + zero);
   } else {
     return value;
   }

@@ -91,7 +91,7 @@ struct Operand : InMemory<T, Step::kStrided, KMajor ? Step::kStrided : Step::kUn
   }
 };
 
-// Its rows are tiles of eight, as cutlass_backend/ir/int4.py has them. It loads a nibble less 8.
+// Its rows are tiles of eight, as cutlass_backend/ir/int4.py has them. It loads a nibble.
 template <bool KMajor, int Start, int Whole>
 struct Operand<i4, KMajor, Start, Whole> : InMemory<i32, Step::kNone, Step::kStrided, Step::kUnit, Align::kWhole> {
   static Bound make(int batch, int rows, int k, int) {
@@ -104,7 +104,19 @@ struct Operand<i4, KMajor, Start, Whole> : InMemory<i32, Step::kNone, Step::kStr
   CB_DEVICE static float load(const Bound& tensor, int, int row, int k) {
     const int lane = row % 8 * 4 + k % 8 / 2,
               word = *address(tensor, 0, row / 8, k / 128 * 128 + lane * 4 + k / 32 % 4);
-    return (word >> 4 * (k % 2 * 4 + k / 8 % 4) & 15) - 8;
+    return word >> 4 * (k % 2 * 4 + k / 8 % 4) & 15;
+  }
+};
+
+// Its even terms are the low nibbles.
+template <bool KMajor, int Start, int Whole>
+struct Operand<u4, KMajor, Start, Whole> : InMemory<u8, Step::kNone, Step::kStrided, Step::kUnit, Align::kWhole> {
+  static Bound make(int batch, int rows, int k, int) {
+    if (batch > 1 || k % 128) require("int4 weights need a multiple of 128 terms, and no batch");
+    return make_tensor<Operand<u8, true, 16, 16>>(1, rows, k / 2, {256, 0, 1});
+  }
+  CB_DEVICE static float load(const Bound& tensor, int, int row, int k) {
+    return *address(tensor, 0, row, k / 2) >> k % 2 * 4 & 15;
   }
 };
 
