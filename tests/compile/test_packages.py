@@ -143,7 +143,9 @@ def test_a_cuda_package_builds_and_holds_the_cubin(tmp_path, monkeypatch):
     monkeypatch.setattr(compile_fx, "get_cuda_device_context", lambda module: contextlib.nullcontext())
     monkeypatch.setattr(scheduler, "has_triton", lambda: True)
     monkeypatch.setattr(PythonWrapperCodegen, "generate_and_run_autotune_block", mock.Mock())
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda *_: mock.Mock(major=9, minor=0))
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda *_: mock.Mock(major=9, minor=0, multi_processor_count=132)
+    )
     settings = cutlass_backend.aoti_configs(min_gemm_size=0, contenders="lean", shape_padding=False) | QUICK_BUILD
     with packages.tuner(built):
         settings["triton.autotune_at_compile_time"] = True

@@ -91,6 +91,7 @@ def test_packaging_works_after_enable(every_mode):
 def test_aoti_configs_takes_our_options_and_inductors():
     settings = cutlass_backend.aoti_configs(max_autotune=True, split_k=False, freezing=True)
     ours = settings.pop("post_grad_custom_post_pass").options
+    assert settings.pop("joint_custom_pre_pass").options == ours
     assert (settings, ours.max_autotune, ours.split_k) == ({"max_autotune": True, "freezing": True}, True, False)
     with pytest.raises(OptionError, match="did you mean 'split_k'"):
         cutlass_backend.aoti_configs(splitk=False)
