@@ -287,6 +287,8 @@ def measure(fusion: Fusion, layouts: Sequence[Layout]) -> Geometry:
         for index, (read, layout) in enumerate(zip(fusion.inputs, named.inputs, strict=True))
     ]
     parts, outputs = [*map(_operand_views, named.parts)], [*map(matrix_view, named.outputs)]
+    if any(x.scales and x.scales.row.stride > MAX_SIZE for part in parts for x in (part.a, part.b)):
+        raise UnsupportedError("its scales are past the limit of 2^31 for a stride")
     sizes, extents = joined(each, form)
     if fusion.transposed:
         sizes = replace(sizes, m=sizes.n, n=sizes.m)

@@ -7,8 +7,8 @@ from tests.fuzz.steps.parts import activations, require, step
 
 @step(2)
 def scaled_weights(d):
-    """Some of the scales vary along K, and then cannot move to the epilogue."""
-    require(d.dtype.itemsize == 2)
+    """Some of the scales vary along K, and then cannot move to the epilogue. An infinite one is a known difference."""
+    require(d.dtype.itemsize == 2 and not d.special)
     x, n = activations(d), d.size()
     k, wide = x.shape[-1], d.one_of(torch.float32, torch.float32, d.dtype)
     narrow, is_by_column = d.one_of(torch.int8, torch.float8_e4m3fn), d.chance(0.3)

@@ -23,14 +23,18 @@ struct ScaleTile {
       const Bound& scales = part[Scales::kSlot].bound;
       const View& view = scales.view;
       const uint32_t* const matrix = static_cast<const uint32_t*>(scales.datum.pointer) + batch * view.batch.stride;
+      const int pitch = view.row.stride;  // ir/problem.py checks that it fits
+#pragma unroll 1                          // the producer has too few registers to keep an address for each copy
+      for (unsigned term = 0; term < TileK; term += kTermsEach) {
+        const uint32_t* const column =
+            matrix + min(int((k + term) / Scales::kBlockK), view.columns - 1) * view.column.stride;
 #pragma unroll
-      for (unsigned first = 0; first < kWords; first += 32) {
-        const unsigned i = first + lane;
-        const int y = min(int((row + i % kHeight * kRowsEach) / Scales::kBlockRows), view.rows - 1);
-        const int x = min(int((k + i / kHeight * kTermsEach) / Scales::kBlockK), view.columns - 1);
-        if (first + 32 <= kWords || i < kWords) {
-          cute::SM80_CP_ASYNC_CACHEALWAYS<uint32_t>::copy(matrix[y * view.row.stride + x * view.column.stride],
-                                                          words[i]);
+        for (unsigned first = 0; first < kHeight; first += 32) {
+          const unsigned i = first + lane;
+          const int y = min(int((row + i * kRowsEach) / Scales::kBlockRows), view.rows - 1);
+          if (first + 32 <= kHeight || i < kHeight) {
+            cute::SM80_CP_ASYNC_CACHEALWAYS<uint32_t>::copy(column[i64(y) * pitch], words[word(0, term) + i]);
+          }
         }
       }
     }
