@@ -38,7 +38,7 @@ def test_lean_and_collective_kernels_build():
     specs += [routed.trial(seed, 1).spec for seed in (0, 1, 2, 3)]
     specs += [
         launches.trial(name).spec
-        for name in ("qkv with norms", "chunks", "alternating gate", "loss", "int4", "gated blocks")
+        for name in ("qkv with norms", "chunks", "alternating gate", "loss", "int4", "gated nibbles", "gated blocks")
     ]
     specs += [launches.trial("dropout", family=family).spec for family in ("lean", "sm80")]
     builds, images = build(map(Job.kernel, specs))

@@ -23,7 +23,7 @@ from cutlass_backend.jit import toolkit
 from cutlass_backend.jit.cache import Cache, Kind
 from cutlass_backend.jit.pool import Pool
 from cutlass_backend.kernels.spec import STREAM_K, TileOrder
-from tests.support import packages
+from tests.support import packages, quantised
 from tests.support.numerics import assert_as_accurate, clone
 from tests.support.packages.serve import STREAM
 
@@ -118,6 +118,39 @@ def test_an_input_that_no_copy_can_mend_is_an_error(served, name, cause):
 def test_a_gemm_that_some_sizes_would_leave_without_a_kernel_stays_with_inductor(served):
     (left,) = (entry for entry in served[1].entries if not entry.taken)
     assert (left.op, "needs alignment" in left.reason) == ("bmm", True)
+
+
+class Quantised(nn.Module):
+    """A gate of nibbles, block-scaled FP8, and LoRA."""
+
+    def __init__(self):
+        super().__init__()
+        tensors = (*quantised.nibbles_weights(256, 128, 64), *quantised.in_blocks(128, 256, 128))
+        self.tensors = nn.ParameterList(nn.Parameter(x, False) for x in (*tensors, r(64, 128), r(16, 128), r(64, 16)))
+
+    def forward(self, x, narrow, narrow_scales):
+        return self.compute(x, narrow, narrow_scales, *self.tensors)
+
+    @staticmethod
+    def compute(x, narrow, narrow_scales, data, scales, w, w_scales, base, down, up):
+        gate, linear = quantised.nibbles_linear(x, data, scales).chunk(2, -1)
+        adapted = F.linear(x, base) + 2 * F.linear(F.linear(x, down), up)
+        return F.silu(gate) * linear, quantised.block_linear(narrow, narrow_scales, w, w_scales), adapted
+
+
+def test_a_package_holds_quantised_and_adapted_gemms(tmp_path):
+    model, rows = Quantised(), {0: Dim("rows")}
+    example, other = ((r(m, 128), *quantised.in_blocks(m, 256, 1)) for m in (32, 80))
+    program = torch.export.export(model, example, dynamic_shapes=(rows,) * 3)
+    settings = cutlass_backend.aoti_configs(min_gemm_size=0, contenders="lean", split_k=False) | QUICK_BUILD
+    with packages.tuner(packages.emulated), torch.no_grad():
+        path = str(tmp_path / "model.pt2")
+        torch._inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=settings)
+    (result,) = packages.run(path, [other], tmp_path)
+    assert not isinstance(result.outcome, str), result.outcome
+    assert_as_accurate(result.outcome, model(*other), model.compute(*clone((*other, *model.tensors), torch.float64)))
+    words = ["u4xbf16", "gated", "blockscaled", "summed"]
+    assert [word for word in words if any(word in kernel for kernel in result.kernels)] == words
 
 
 @pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")

@@ -58,6 +58,8 @@ KINDS = {
     "gated": ("lean", workload(Product(BF16, BF16, Form.GATED, 2)), 1),
     "summed": ("lean", workload(Product(BF16, BF16, Form.SUMMED, 2)), 1),
     "siblings": ("lean", workload(Product(BF16, BF16, Form.SIBLINGS, 3)), 1),
+    "gated_int8_weights": ("lean", workload(Product(BF16, I8, Form.GATED, 2)), 1),
+    "sibling_int8_weights": ("lean", workload(Product(BF16, I8, Form.SIBLINGS, 3)), 1),
     "reductions": ("lean", workload(Product(BF16, BF16), ODD, reductions=REDUCTIONS), 1),
     "split_k": ("lean", workload(Product(BF16, BF16), LONG), 3),
     "stream_k": ("lean", workload(Product(BF16, BF16), LONG), STREAM_K),

@@ -67,6 +67,11 @@ PRODUCTS = {
 }
 
 
+# The seeds from JOINING_ROWS on have these, whose parts a kernel joins along M.
+JOINING_ROWS = 1000
+_NARROW = [Product(BF16, I8, Form.GATED, 2), Product(F16, E4M3, Form.SIBLINGS, 3), Product(F16, I8, Form.SIBLINGS, 2)]
+
+
 def _fusion(rng, product, kinds, family):
     half = product.multiplied if product.multiplied.is_half else BF16
     builder, inputs = Builder(), []
@@ -108,7 +113,8 @@ def _fusion(rng, product, kinds, family):
 def trial(family, seed, launches):
     """One kernel, and `launches` workloads of different sizes for it."""
     rng = random.Random(f"{family} {seed}")
-    names, product = list(INPUTS), PRODUCTS[family][seed % len(PRODUCTS[family])]
+    products = PRODUCTS[family] if seed < JOINING_ROWS else _NARROW
+    names, product = list(INPUTS), products[seed % len(products)]
     extra = rng.choice([0, 1, 1, 2] + [4] * (product.form is not Form.SIBLINGS))
     kinds = [names[seed % len(names)], *rng.choices(names + ["full", "row"] * 4, k=extra)]
     fusion = _fusion(rng, product, kinds, family)
@@ -152,7 +158,7 @@ def trial(family, seed, launches):
     return Trial(KernelSpec(family, problem, tiling, fast_math=True), tuple(zip(workloads, orders, strict=True)))
 
 
-LEAN = [("lean", seed, 5) for seed in range(184)]
+LEAN = [("lean", seed, 5) for seed in (*range(184), *range(JOINING_ROWS, JOINING_ROWS + 12))]
 COLLECTIVE = [("collective", seed, 6) for seed in range(14)]
 SM80 = [("sm80", seed, 5) for seed in range(42)]
 POINTWISE = [seed for _, seed, _ in SM80 if PRODUCTS["sm80"][seed % len(PRODUCTS["sm80"])].a.is_half]

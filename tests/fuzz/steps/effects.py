@@ -39,7 +39,7 @@ def accumulated(d):
     x = d.pick(lambda x: x.dim >= 2 and not x.tensor.requires_grad and x.dtype.is_floating_point, recent=0.9)
     total = d.input(x.shape, d.one_of(x.dtype, torch.float32), plain=d.chance(0.7))
     require(total.is_writable and not total.tensor.requires_grad and not total.shares_memory(x))
-    return d.do(d.one_of(f"{total}.add_({x})", f"{total}.mul_(2).sub_({x})", f"{total}.copy_({x})"))
+    d.let(d.one_of(f"{total}.add_({x})", f"{total}.mul_(2).sub_({x})", f"{total}.copy_({x})"))
 
 
 @step(3)

@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.fuzz.steps.parts import activations, require, step
+from tests.fuzz.steps.parts import activated, activations, require, step
 
 
 @step(2)
@@ -45,8 +45,34 @@ def unpacked_weights(d):
     )
     weights = [d.let(f"({d.input([n, k // 2], torch.int8, plain=True)} * 91).byte()") for _ in range(d.one_of(1, 1, 2))]
     d.do("torch._dynamo.graph_break()")  # the bytes are then in memory
+    products = []
     for data in weights:
         q = d.let(f"torch.stack(({pair.format(data)}), -1).view({n}, -1, {group})")
         scale, zero = (d.input(d.one_of([n, k // group, 1], [n, k // group, 1], [n, 1, 1])) for _ in range(2))
-        result = d.let(f"F.linear({x}, ({formula.format(q=q, s=scale, z=zero, t=d.dtype)}).flatten(1))")
-    return result
+        products.append(d.let(f"F.linear({x}, ({formula.format(q=q, s=scale, z=zero, t=d.dtype)}).flatten(1))"))
+    return _perhaps_gated(d, products)
+
+
+@step(2)
+def narrow_forms(d):
+    """Gates and siblings of 8-bit weights, whose scales come before or after the GEMM."""
+    require(d.dtype.itemsize == 2 and not d.special)
+    x, narrow = d.input([d.size(varying=0.9), d.one_of(32, 48)], plain=True), d.one_of(torch.int8, torch.float8_e4m3fn)
+    n, products = d.one_of(16, 48, 21), []
+    formulas = [
+        "F.linear({x}, {w}.to({t}))",
+        "F.linear({x}, {w}.to({t})) * {s}",
+        "{x} @ ({w}.to({t}) * {s}[:, None]).T",
+    ]
+    formula = d.rng.choice(formulas)
+    for _ in range(d.one_of(1, 2, 2, 3)):
+        own = d.rng.choice(formulas) if d.chance(0.1) else formula
+        products.append(d.let(own.format(x=x, w=d.input([n, x.shape[1]], narrow), s=d.input([n], peak=2), t=d.dtype)))
+    return _perhaps_gated(d, products)
+
+
+def _perhaps_gated(d, products):
+    if d.chance(0.4):
+        return products[-1]
+    gate, up = products[:2] if products[1:] else (d.let(f"{products[0]}.chunk(2, -1)[{half}]") for half in range(2))
+    return d.let(f"{activated(d, gate)} * {up}")
