@@ -12,7 +12,7 @@ import torch
 
 SUITES = (
     *("gemms", "models", "real", "experts", "power", "startup", "host", "dynamic", "threshold", "shortlist"),
-    *("packages", "loss", "quantised"),
+    *("packages", "loss", "quantised", "generate"),
 )
 CONTENDERS = (*harness.COMPILERS, "eager", "aot_eager", "cublaslt")
 _TOO_LONG_TO_PRINT = ("gemms", "profile")

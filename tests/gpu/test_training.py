@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import cutlass_backend
+from tests.support import language_model
 from tests.support.cases import r
 from tests.support.forms import with_gradients
 from tests.support.gpu import forced
@@ -124,6 +125,19 @@ def test_200_steps_follow_inductors_loss_curve():
     assert all(entry.taken for entry in cutlass_backend.report())
     assert ours[-1] < ours[0] / 4
     torch.testing.assert_close(ours, theirs, rtol=0.01, atol=0)
+
+
+@pytest.mark.parametrize("loss_memory", ["default", "low"])
+def test_a_language_model_with_dropout_follows_inductors_loss_curve(loss_memory):
+    """Masks may differ from Inductor's, so the curves are compared as means of 20 steps."""
+
+    def losses(compile_loss):
+        return language_model.losses(compile_loss, steps=200, device="cuda").view(-1, 20).mean(1)
+
+    theirs, ours = losses(torch.compile), losses(lambda loss: forced(loss, loss_memory=loss_memory))
+    assert any("_dropout" in entry.winner for entry in cutlass_backend.report() if entry.taken)
+    assert ours[-1] < ours[0] / 2
+    torch.testing.assert_close(ours, theirs, rtol=0.03, atol=0.02)
 
 
 @pytest.mark.parametrize("family", ["lean", "sm80"])

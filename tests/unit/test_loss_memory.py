@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import cutlass_backend
-from tests.support import cpu
+from tests.support import cpu, language_model
 from tests.support.cases import r
 from tests.support.numerics import assert_right
 
@@ -129,3 +129,14 @@ def test_the_option_reaches_the_joint_graph_after_the_users_own_pass(way):
     finally:
         cutlass_backend.disable()
     assert (len(seen), sizes) == (1, [256, 256, 256, 33])
+
+
+def test_a_language_model_with_dropout_trains_as_it_does_with_whole_logits():
+    def losses(loss_memory):
+        def compile_loss(loss):
+            return cpu.compiled(loss, codegen=False, loss_memory=loss_memory)[0]
+
+        torch._dynamo.reset()
+        return language_model.losses(compile_loss, steps=4, device="cpu")
+
+    torch.testing.assert_close(losses("low"), losses("default"), rtol=0.01, atol=0)

@@ -98,6 +98,16 @@ def test_projections_of_differently_scaled_inputs_are_not_joined():
     assert [fusion.product.parts for fusion in fusion_pass.fusions] == [1, 1]
 
 
+def test_siblings_do_not_wait_for_an_unpacking_that_they_do_themselves():
+    def function(x, *tensors):
+        return [quantised.nibbles_linear(x, *tensors[i : i + 2]).cumsum(-1) for i in (0, 2)]
+
+    arguments = r(16, 256), *quantised.nibbles_weights(256, 256, 64), *quantised.nibbles_weights(128, 256, 64)
+    module, fusion_pass = cpu.rewritten(function, arguments)
+    assert_right(function, module, arguments)
+    assert [fusion.product.parts for fusion in fusion_pass.fusions] == [2]
+
+
 SCALED_WEIGHTS = {
     "along K": lambda x, w, s: dequantised_linear(x, w, s[:96].T),
     "in groups": lambda x, w, s: F.linear(x, (w.to(s.dtype).view(-1, 3, 32) * s[:3]).flatten(1).to(x.dtype)),

@@ -48,7 +48,9 @@ def readiness(
 
 def _place(region: Region, info: GraphInfo) -> tuple[float, set[Node]]:
     inside = region.shared.union(region.members)
-    sources = [source for node in inside for source in needs(node, inside)]
+    skipped = set(() if region.group.without_prologue else region.group.prologue)  # no variant will compute them
+    sources = [source for node in inside for source in needs(node, inside) if source not in skipped]
+    sources += [source for node in skipped for source in node.all_input_nodes if source not in skipped]
     if any(operand in inside for gemm in region.group.gemms for operand in operands(gemm)):
         raise UnsupportedError("one product is an operand of another")
     return readiness(sources, region.gemm, inside, info)
