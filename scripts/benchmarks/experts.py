@@ -59,20 +59,13 @@ def _dense(arguments, training):
 
 
 def measure(sizes, training, contenders, device="cuda"):
-    """The first contender sets the standard of accuracy."""
     arguments = _arguments(*sizes, device)
     direction = torch.randn_like(arguments[0])
     exact = _step(_exact, [x.float() if x.is_floating_point() else x for x in arguments], training, direction)
-    row, runs = {"error": {}, "peak_megabytes": {}, "gemms": {}}, {}
     torch._dynamo.reset()
-    for name in contenders:
-        runs[name] = functools.partial(_step, harness.compile_with(name, block), arguments, training, direction)
-        errors = [harness.relative_error([got], [right]) for got, right in zip(runs[name](), exact, strict=True)]
-        row["error"][name], row["gemms"][name] = round(max(errors), 6), harness.outcomes()
-        if device == "cuda":
-            row["peak_megabytes"][name] = harness.peak_megabytes(runs[name])
-    if not all(error <= 1.5 * row["error"][contenders[0]] for error in row["error"].values()):
-        row["failures"] = {"accuracy": row["error"]}
+    compiled = {name: harness.compile_with(name, block) for name in contenders}
+    runs = {name: functools.partial(_step, each, arguments, training, direction) for name, each in compiled.items()}
+    row = harness.checked(runs, exact)
     timed = sustained.under_load(runs | {"bmm": _dense(arguments, training)}, rounds=4)
     times = row["microseconds"] = {name: each["microseconds"] for name, each in timed.items()}
     row["share_of_bmm_rate"] = {name: round(times["bmm"] / times[name], 3) for name in contenders}

@@ -67,12 +67,25 @@ def relative_error(got, exact):
     return float((error / sum(b.double().square().sum() for b in exact)).sqrt())
 
 
-def peak_megabytes(run):
+def _peak_megabytes(run):
     """Beyond what is held before the run."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     run()
     return round((torch.cuda.max_memory_allocated() - before) / 1e6)
+
+
+def checked(runs, exact):
+    """A row with each run's worst error, memory and GEMMs. The first run sets the standard of accuracy."""
+    row = {"error": {}, "peak_megabytes": {}, "gemms": {}}
+    for name, run in runs.items():
+        errors = [relative_error([got], [right]) for got, right in zip(run(), exact, strict=True)]
+        row["error"][name], row["gemms"][name] = round(max(errors), 6), outcomes()
+        if exact[0].is_cuda:
+            row["peak_megabytes"][name] = _peak_megabytes(run)
+    standard = next(iter(row["error"].values()))
+    is_right = all(error <= 1.5 * standard for error in row["error"].values())
+    return row if is_right else row | {"failures": {"accuracy": row["error"]}}
 
 
 def graphed(run, repeats):

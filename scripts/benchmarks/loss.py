@@ -35,22 +35,13 @@ def _bare(x, w):
 
 
 def measure(sizes, contenders, device="cuda"):
-    """The first contender sets the standard of accuracy."""
     tokens, vocabulary, width = sizes
     torch.manual_seed(0)
     x, w = (torch.randn(rows, width, device=device).bfloat16() for rows in (tokens, vocabulary))
     arguments = x, w.mul_(width**-0.5), torch.randint(vocabulary, (tokens,), device=device)
-    exact, runs = _exact(*arguments), {}
-    row = {"error": {}, "peak_megabytes": {}, "gemms": {}}
     torch._dynamo.reset()
-    for name in contenders:
-        runs[name] = functools.partial(_step, harness.compile_with(name, _loss), *arguments)
-        errors = [harness.relative_error([got], [right]) for got, right in zip(runs[name](), exact, strict=True)]
-        row["error"][name], row["gemms"][name] = round(max(errors), 6), harness.outcomes()
-        if device == "cuda":
-            row["peak_megabytes"][name] = harness.peak_megabytes(runs[name])
-    if not all(error <= 1.5 * row["error"][contenders[0]] for error in row["error"].values()):
-        row["failures"] = {"accuracy": row["error"]}
+    runs = {name: functools.partial(_step, harness.compile_with(name, _loss), *arguments) for name in contenders}
+    row = harness.checked(runs, _exact(*arguments))
     timed = sustained.under_load(runs | {"cublas": functools.partial(_bare, x, w)}, rounds=4)
     times = row["microseconds"] = {name: each["microseconds"] for name, each in timed.items()}
     return row | {"time_over_cublas": {name: round(times[name] / times["cublas"], 3) for name in contenders}}
