@@ -7,7 +7,7 @@ M, N, K = 72, 72, 96
 
 CASES = {
     "added": lambda total, a, b: total.add_(a @ b),
-    "with momentum": lambda total, a, b: total.mul_(0.5).add_(a @ b, alpha=2),
+    "with momentum": lambda total, a, b: total.mul_(0.5).add_(2 * (a @ b)),
     "overwritten": lambda total, a, b: total.copy_((a @ b).relu().to(total.dtype)),
     "two products": lambda total, a, b: total.add_(a @ b + a[:, :32] @ b[32:64]),
 }

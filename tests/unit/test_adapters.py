@@ -44,6 +44,18 @@ def test_an_fp32_adapter_keeps_more_digits_than_bf16_has():
     assert relative_error(got, exact) < 0.01 < 0.1 < relative_error(function(x, w, h.bfloat16(), up.bfloat16()), exact)
 
 
+def test_an_fp32_adapter_keeps_infinities_and_nans():
+    def function(x, w, h, up):
+        return F.linear(x, w) + F.linear(h, up) * 3
+
+    h, up = torch.randint(1, 4, (M, 16)).float(), torch.randint(1, 4, (N, 16)).float()
+    h[0, 0], h[1, 1], up[2, 2] = torch.inf, torch.nan, -torch.inf
+    compiled, fusion_pass = cpu.compiled(function, codegen=False)
+    arguments = r(M, K) * 0, r(N, K), h, up
+    torch.testing.assert_close(compiled(*arguments), function(*arguments), equal_nan=True)
+    assert depths(fusion_pass) == [K + 3 * 16]
+
+
 def test_fp32_adapters_are_folded_forward_and_backward():
     compiled, fusion_pass = cpu.compiled(lora, codegen=False)
     assert_right(with_gradients(lora), with_gradients(compiled), adapted(M, F32))

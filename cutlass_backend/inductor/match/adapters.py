@@ -1,5 +1,6 @@
 """LoRA's up-projection, `scale * (h @ b)`, as a few more terms of the large GEMM that it is added to."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -29,15 +30,18 @@ def _factor(node: Node) -> float | None:
     return 1 if node.target in RESHAPES or is_float_cast else None
 
 
-def _in_bf16_pieces(call: Callable[..., Any], matrix: Any, k_dim: int, lows: tuple[bool, ...]) -> Any:
+def _in_bf16_pieces(call: Callable[..., Any], matrix: Any, is_a: bool) -> Any:
     """An fp32 matrix is the sum of a high and a low bf16 one. This lays such pieces end to end along K.
 
-    (high, low, high) times (high, high, low) then has 16 good bits.
+    (high, low, high) times (high, high, low) then has 16 good bits. Only the first piece keeps an infinity or a NaN.
     """
-    bits = call(aten.bitwise_and.Scalar, call(aten.view.dtype, matrix, torch.int32), -(2**16))
+    is_finite = call(aten.lt.Scalar, call(aten.abs.default, matrix), math.inf)
+    zero = call(aten.full.default, [], 0, dtype=torch.float32, device=value_of(matrix).device)
+    finite = call(aten.where.self, is_finite, matrix, zero)
+    bits = call(aten.bitwise_and.Scalar, call(aten.view.dtype, finite, torch.int32), -(2**16))
     high = call(aten.view.dtype, bits, torch.float32)
-    low = call(aten.sub.Tensor, matrix, high)
-    pieces = call(aten.cat.default, [low if is_low else high for is_low in lows], k_dim)
+    first, low = call(aten.where.self, is_finite, high, matrix), call(aten.sub.Tensor, finite, high)
+    pieces = call(aten.cat.default, [first, low, high], 1) if is_a else call(aten.cat.default, [first, high, low], 0)
     return call(prims.convert_element_type.default, pieces, torch.bfloat16)
 
 
@@ -97,7 +101,7 @@ class Adapter:
         for side, operand, like in zip("ab", operands(self.gemm), theirs, strict=True):
             steps: list[Any] = [(aten.mul.Tensor, (self.scale,))] * (side == "b" and self.scale != 1)
             if dtype is torch.float32:
-                steps.append((_in_bf16_pieces, (1, (False, True, False)) if side == "a" else (0, (False, False, True))))
+                steps.append((_in_bf16_pieces, (side == "a",)))
             is_row_major = strides_of(like)[-1] == 1
             if steps or is_row_major != (strides_of(value_of(operand))[-1] == 1):
                 steps.append((_laid_like, (is_row_major,)))
