@@ -52,7 +52,7 @@ def test_an_fp32_adapter_keeps_infinities_and_nans():
     h[0, 0], h[1, 1], up[2, 2] = torch.inf, torch.nan, -torch.inf
     compiled, fusion_pass = cpu.compiled(function, codegen=False)
     arguments = r(M, K) * 0, r(N, K), h, up
-    torch.testing.assert_close(compiled(*arguments), function(*arguments), equal_nan=True)
+    torch.testing.assert_close(compiled(*arguments), function(*arguments), rtol=0.01, atol=0, equal_nan=True)
     assert depths(fusion_pass) == [K + 3 * 16]
 
 

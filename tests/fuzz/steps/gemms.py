@@ -94,7 +94,8 @@ def eight_bit(d):
         product = d.let(f"torch._int_mm({a}, {b}.T)")
         return d.let(f"({product} * {d.input([n], torch.float32)}).to({d.dtype})")
     require(not d.training and not d.special)
-    scales = ", ".join(d.input([], torch.float32, peak=3) for _ in "ab")
+    # On a CPU, eager scales before it sums. With other scales than positive ones, a zero could get the other sign.
+    scales = ", ".join(f"{d.input([], torch.float32, peak=3)}.abs() + 1" for _ in "ab")
     return d.let(f"torch._scaled_mm({a}, {b}.T, {scales}, out_dtype={d.dtype})")
 
 
