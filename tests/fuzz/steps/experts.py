@@ -71,8 +71,9 @@ def experts(d):
         w = d.one_of(
             lambda: d.input([count, k, width], plain=True), lambda: f"{d.input([count, width, k], plain=True)}.mT"
         )
-        y = d.let(f"F.grouped_mm({x}, {w()}, offs={ends})")
-        return d.let(f"{y}.masked_fill({chosen}[:, None] >= {count}, 0)") if has_tail else y
+        # torch leaves the rows past the last offset unwritten, so no other line may see them.
+        masking = f".masked_fill({chosen}[:, None] >= {count}, 0)" * has_tail
+        return d.let(f"F.grouped_mm({x}, {w()}, offs={ends}){masking}")
 
     form, x = d.one_of("single", "single", "chunked", "gated", "summed", "ragged K"), rows(k)
     if form == "ragged K":
