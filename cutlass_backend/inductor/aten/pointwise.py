@@ -124,6 +124,11 @@ def is_cast(node: Node) -> bool:
     return _COMPOSITES.get(_name(node)) is _convert
 
 
+def is_moderate(factor: float) -> bool:
+    """Whether a constant factor may move across a GEMM: it is far from where bf16 overflows or loses digits."""
+    return 2**-10 <= abs(factor) <= 2**10
+
+
 def constant_of(node: Node) -> bool | int | float | None:
     """The number that fills the node's tensor, if it is known."""
     number = node.args[_CONSTANTS[_name(node)]] if _name(node) in _CONSTANTS else None

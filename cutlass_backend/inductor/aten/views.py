@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch.fx import Node
 
+from cutlass_backend.inductor.aten.symbolic import named_arguments
 from cutlass_backend.inductor.compat import OpOverload
 
 aten = torch.ops.aten
@@ -21,6 +22,7 @@ RESHAPES = (
     aten.expand.default,
     aten.alias.default,
 )
+PLAIN_RESHAPES = tuple(op for op in RESHAPES if op is not aten.expand.default)
 
 _INDEXING_VIEWS = {
     *(aten.reshape, aten.permute, aten.t, aten.transpose, aten.expand, aten.squeeze, aten.unsqueeze, aten.alias),
@@ -47,6 +49,10 @@ def is_view(node: Node) -> bool:
 def is_indexing_view(node: Node) -> bool:
     """Whether the view picks elements by their indices, and so means the same for any strides of its source."""
     return getattr(_op(node), "overloadpacket", None) in _INDEXING_VIEWS
+
+
+def is_transpose(node: Node) -> bool:
+    return node.target is aten.permute.default and list(named_arguments(node)["dims"]) == [1, 0]
 
 
 def base(node: Node) -> Node:

@@ -260,14 +260,14 @@ class IndexMap:
         return None
 
 
-def piece_of(node: Argument, piece: Half | None) -> Argument:
-    """One half of a tensor. A tensor that is broadcast along the last dimension is the same for both halves."""
+def piece_of(node: Argument, piece: Half | None, dim: int = -1) -> Argument:
+    """One half of a tensor along `dim`. A tensor that is broadcast along it is the same for both halves."""
     value = value_of(node)
-    if piece is None or not isinstance(value, Tensor) or shape_of(value)[-1:] in ((), (1,)):
+    if piece is None or not isinstance(value, Tensor) or not value.dim() or shape_of(value)[dim] == 1:
         return node
-    width = shape_of(value)[-1] // 2
+    width = shape_of(value)[dim] // 2
     start = width if piece is Half.RIGHT else 0
-    step = (aten.slice.Tensor, (value.dim() - 1, start, start + width))
+    step = (aten.slice.Tensor, (dim % value.dim(), start, start + width))
     return PendingView(node, (step,)) if isinstance(node, Node) else then(node, step)
 
 

@@ -17,10 +17,11 @@ from torch.fx import Graph, Node
 
 from cutlass_backend.errors import UnsupportedError, warn_once
 from cutlass_backend.inductor.aten.symbolic import same_shape, shape_of, value_of
+from cutlass_backend.inductor.aten.views import is_transpose
 from cutlass_backend.inductor.graph import ordering
 from cutlass_backend.inductor.graph.edits import add_call
 from cutlass_backend.inductor.joint.columns import Call, Chunk, Elsewhere, Target, as_column
-from cutlass_backend.inductor.joint.logits import HEADS, Logits, is_gather, is_one_hot, is_row_reduction, is_transpose
+from cutlass_backend.inductor.joint.logits import HEADS, Logits, is_gather, is_one_hot, is_row_reduction
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

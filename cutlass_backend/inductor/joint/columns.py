@@ -13,10 +13,10 @@ from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor.aten.gemms import operands, side_inputs
 from cutlass_backend.inductor.aten.pointwise import constant_of
 from cutlass_backend.inductor.aten.symbolic import same_shape, shape_of, value_of
-from cutlass_backend.inductor.aten.views import RESHAPES
+from cutlass_backend.inductor.aten.views import RESHAPES, is_transpose
 from cutlass_backend.inductor.graph import ordering
 from cutlass_backend.inductor.graph.edits import add_call, recompute
-from cutlass_backend.inductor.joint.logits import Logits, is_one_hot, is_transpose
+from cutlass_backend.inductor.joint.logits import Logits, is_one_hot
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 from cutlass_backend.inductor.aten import rows
 from cutlass_backend.inductor.aten.pointwise import constant_of
 from cutlass_backend.inductor.aten.symbolic import bytes_of, named_arguments, same, same_shape, shape_of, value_of
-from cutlass_backend.inductor.aten.views import RESHAPES, is_view, readers
+from cutlass_backend.inductor.aten.views import PLAIN_RESHAPES, is_view, readers
 from cutlass_backend.inductor.graph.edits import add_call, recompute
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -18,12 +18,12 @@ aten, prims = torch.ops.aten, torch.ops.prims
 
 def _repeats(node: Node) -> int | None:
     """k, if the node is `arange(n).repeat_interleave(k)`."""
-    while node.target in (*RESHAPES, aten.clone.default) and node.target is not aten.expand.default:
+    while node.target in (*PLAIN_RESHAPES, aten.clone.default):
         node = node.all_input_nodes[0]
     if node.target is not aten.expand.default:
         return None
     column = iota = node.all_input_nodes[0]
-    while iota.target in RESHAPES and iota.target is not aten.expand.default:
+    while iota.target in PLAIN_RESHAPES:
         iota = iota.all_input_nodes[0]
     if iota.target is not prims.iota.default or (iota.kwargs["start"], iota.kwargs["step"]) != (0, 1):
         return None

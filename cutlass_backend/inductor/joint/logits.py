@@ -10,7 +10,7 @@ from torch.fx import Node
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor.aten.pointwise import constant_of, is_pointwise
 from cutlass_backend.inductor.aten.symbolic import named_arguments, same, same_shape, shape_of, value_of
-from cutlass_backend.inductor.aten.views import RESHAPES
+from cutlass_backend.inductor.aten.views import RESHAPES, is_transpose
 
 aten = torch.ops.aten
 
@@ -49,10 +49,6 @@ def _is_column_sum(node: Node) -> bool:
     if node.target is not aten.sum.dim_IntList or node.kwargs.get("dtype"):
         return False
     return list(named_arguments(node)["dim"] or ()) == [*range(value_of(node.args[0]).dim() - 1)]
-
-
-def is_transpose(node: Node) -> bool:
-    return node.target is aten.permute.default and list(named_arguments(node)["dims"]) == [1, 0]
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import torch
 from torch.fx import Graph, Node
 
+from cutlass_backend.inductor.aten.pointwise import is_moderate
 from cutlass_backend.inductor.aten.symbolic import bytes_of, strides_of, value_of
 from cutlass_backend.inductor.aten.views import base, is_indexing_view, readers
 from cutlass_backend.inductor.graph.edits import add_call
@@ -11,7 +12,6 @@ aten = torch.ops.aten
 
 _LEAST_BYTES = 2**24  # writing them takes longer than the launches that the factor may now need
 _THIN = 16  # the operand is at least this many times as large as the products
-_FACTORS = (2**-10, 2**10)  # their sizes: far from where bf16 overflows or loses digits
 
 
 def _has_only_plain_views(node: Node) -> bool:
@@ -29,7 +29,7 @@ def scale_the_products(graph: Graph) -> None:
             continue
         gemms = list(readers(node))
         is_alike = value_of(source).dtype is value.dtype and strides_of(value_of(source)) == strides_of(value)
-        if not (is_alike and _FACTORS[0] <= abs(factor) <= _FACTORS[1] and bytes_of(value) >= _LEAST_BYTES):
+        if not (is_alike and is_moderate(factor) and bytes_of(value) >= _LEAST_BYTES):
             continue
         are_thin = all(
             gemm.target is aten.mm.default and _THIN * bytes_of(value_of(gemm)) <= bytes_of(value) for gemm in gemms

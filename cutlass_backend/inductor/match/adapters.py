@@ -19,7 +19,6 @@ aten, prims = torch.ops.aten, torch.ops.prims
 
 _MAX_RANK = 256
 _MAX_NODES = 8
-_SCALES = (2**-10, 2**10)  # their sizes: far from where bf16 overflows or loses digits
 
 
 def _factor(node: Node) -> float | None:
@@ -71,7 +70,7 @@ class Adapter:
             if (factor := _factor(user := next(iter(nodes[-1].users)))) is None:
                 break
             nodes, scale = [*nodes, user], scale * factor
-        is_thin = isinstance(rank, int) and rank <= _MAX_RANK and _SCALES[0] <= abs(scale) <= _SCALES[1]
+        is_thin = isinstance(rank, int) and rank <= _MAX_RANK and pointwise.is_moderate(scale)
         is_wide = value_of(gemm).dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
         return Adapter(tuple(nodes), scale) if is_thin and (scale != 1 or is_wide) else None
 

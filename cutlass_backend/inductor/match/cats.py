@@ -9,7 +9,7 @@ from cutlass_backend.inductor.aten import heads
 from cutlass_backend.inductor.aten.gemms import operands
 from cutlass_backend.inductor.aten.pending_view import PendingView, views_to
 from cutlass_backend.inductor.aten.symbolic import shape_of, value_of
-from cutlass_backend.inductor.aten.views import RESHAPES, readers
+from cutlass_backend.inductor.aten.views import PLAIN_RESHAPES, readers
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.graph_info import GraphInfo
 from cutlass_backend.ir.operands import Part
@@ -30,7 +30,7 @@ def with_cat(group: GemmGroup, info: GraphInfo) -> GemmGroup | None:
     widths = [shape_of(value_of(piece))[-1] for piece in pieces]
     if not all(isinstance(width, int) and width > 0 for width in widths) or cat in info.claimed:
         return None
-    keeps_rows = all(view.target in RESHAPES and view.target is not aten.expand.default for view in views)
+    keeps_rows = all(view.target in PLAIN_RESHAPES for view in views)
     if not keeps_rows or shape_of(value_of(a))[-1] != sum(widths):
         return None
     parts = tuple(

@@ -11,8 +11,8 @@ from torch.fx import Node
 
 from cutlass_backend.inductor.aten import halves, pointwise
 from cutlass_backend.inductor.aten.gemms import op_of, operands
-from cutlass_backend.inductor.aten.pending_view import Argument, then
-from cutlass_backend.inductor.aten.symbolic import SYMBOLIC, expression, shape_of, value_of
+from cutlass_backend.inductor.aten.pending_view import Argument
+from cutlass_backend.inductor.aten.symbolic import SYMBOLIC, expression, value_of
 from cutlass_backend.inductor.aten.views import RESHAPES, is_view
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.graph_info import GraphInfo, is_generated
@@ -78,13 +78,8 @@ def _gate(first: GemmGroup, second: GemmGroup) -> GemmGroup:
 def _half_of(group: GemmGroup, half: Half) -> GemmGroup:
     """The product of half of the weights' columns."""
     a, b = group.parts[0].a, group.parts[0].b
-
-    def cut(tensor: Argument, dim: int) -> Argument:
-        length = shape_of(value_of(tensor))[dim] // 2
-        return then(tensor, (aten.slice.Tensor, (dim, *((0, length) if half is Half.LEFT else (length, 2 * length)))))
-
     # Of all weights with scales, only int4 ones come here. Their columns are the data's first dimension.
-    b = Operand(cut(b.data, 0), cut(b.scales, 1)) if b.scales else Operand(piece_of(b.data, half))
+    b = Operand(piece_of(b.data, half, 0 if b.scales else -1), b.scales and piece_of(b.scales, half, 1))
     return replace(
         group,
         parts=(Part(a, b),),

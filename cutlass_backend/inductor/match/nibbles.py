@@ -19,7 +19,7 @@ from cutlass_backend.inductor.aten import heads, pointwise
 from cutlass_backend.inductor.aten.gemms import operands
 from cutlass_backend.inductor.aten.pending_view import Argument, PendingView
 from cutlass_backend.inductor.aten.symbolic import is_static, shape_of, value_of
-from cutlass_backend.inductor.aten.views import RESHAPES
+from cutlass_backend.inductor.aten.views import PLAIN_RESHAPES, is_transpose
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.graph_info import GraphInfo
 from cutlass_backend.ir import int4
@@ -75,7 +75,7 @@ class _Unpacking:
         """The node behind any reshapes, and behind casts that change no value."""
         while True:
             self.nodes.add(node)
-            is_reshape = node.target in RESHAPES and node.target is not aten.expand.default
+            is_reshape = node.target in PLAIN_RESHAPES
             widens = pointwise.is_cast(node) and value_of(node).dtype in _SIGNED
             if not (is_reshape or (widens and not value_of(node.args[0]).is_floating_point())):
                 return node
@@ -119,7 +119,7 @@ def _side_by_side(call: Callable[..., Any], scale: Any, zero: Any, shapes: Any, 
 
 def _unpacked(gemm: Node, info: GraphInfo) -> GemmGroup:
     a, b = operands(gemm)
-    _require(b.target is aten.permute.default and b.args[1] == [1, 0] and is_static(value_of(b)))
+    _require(is_transpose(b) and is_static(value_of(b)))
     found, (k, n) = _Unpacking(b.all_input_nodes[0]), value_of(b).shape
     prologue = sorted({*found.nodes, b}, key=info.position.__getitem__)
     inside = {*prologue, gemm}
