@@ -31,7 +31,7 @@ from cutlass_backend.inductor.plan import alternatives
 from cutlass_backend.inductor.plan.first_calls import FirstCalls
 from cutlass_backend.inductor.plan.gemm_plan import GemmPlan
 from cutlass_backend.inductor.plan.planner import plan_graph
-from cutlass_backend.inductor.prepare import decompose, saved, unused
+from cutlass_backend.inductor.prepare import decompose, saved, transposed, unused
 from cutlass_backend.inductor.settings import TorchSettings, options_in_effect
 from cutlass_backend.jit import artifacts, folders, receipt
 from cutlass_backend.jit.cache import Cache, Kind
@@ -171,6 +171,7 @@ class FusionPass(GraphPass):
                 kept = alternatives.keep_best(decided)
                 entries = [describe(plan, decision) for plan, decision in kept.items()]
                 _rewrite(graph, kept, entries, options)
+        transposed.keep_column_major(graph)
 
         used = _entries_behind(list(decided.values()))
         if used and (first_call := first_call or first_calls.store_own()):

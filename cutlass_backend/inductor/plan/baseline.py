@@ -14,9 +14,10 @@ from cutlass_backend.inductor.aten import pointwise, rows
 from cutlass_backend.inductor.aten.gemms import describe_op, operands, unscaled_part_of
 from cutlass_backend.inductor.aten.pending_view import Argument
 from cutlass_backend.inductor.aten.symbolic import SYMBOLIC, Values, concrete, layout_at, value_of
-from cutlass_backend.inductor.compat import inductor, inductor_config, inductor_meta_from_config
+from cutlass_backend.inductor.compat import inductor, inductor_config, inductor_meta_from_config, inductor_prims
 from cutlass_backend.inductor.graph import ordering
 from cutlass_backend.inductor.graph.region import BaselineRegion, results_of
+from cutlass_backend.inductor.prepare import transposed
 from cutlass_backend.ir.dtypes import DType
 
 # The outer compilation's settings apply, but for these.
@@ -80,6 +81,8 @@ class _Extraction:
             source = chain[0].all_input_nodes[0]
             self._copies[source] = self._placeholder(source, terms)
             copies: list[Node] = [*map(self._copy, chain)]
+            if strides := transposed.strides_to_keep(self._region.group.gemms[0], node):
+                return self._graph.call_function(inductor_prims.force_stride_order, (copies[-1], strides))
             return copies[-1]
         # Inductor's pattern for int8 weights includes the other operand's reshape, so that is copied too.
         if prologue and node.target is torch.ops.aten.reshape.default:
