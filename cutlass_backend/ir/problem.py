@@ -289,6 +289,9 @@ def measure(fusion: Fusion, layouts: Sequence[Layout]) -> Geometry:
     parts, outputs = [*map(_operand_views, named.parts)], [*map(matrix_view, named.outputs)]
     if any(x.scales and x.scales.row.stride > MAX_SIZE for part in parts for x in (part.a, part.b)):
         raise UnsupportedError("its scales are past the limit of 2^31 for a stride")
+    gathered = [getattr(part, slot.side).data for part in parts for slot in fusion.product.index_slots]
+    if any(max(data.row.stride, data.column.stride) > MAX_SIZE for data in gathered):
+        raise UnsupportedError("a gathered operand is past the limit of 2^31 for a stride")
     sizes, extents = joined(each, form)
     if fusion.transposed:
         sizes = replace(sizes, m=sizes.n, n=sizes.m)

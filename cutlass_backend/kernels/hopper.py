@@ -19,7 +19,7 @@ def with_ragged_ends(problem: Problem) -> Problem:
 
 def tile_k(problem: Problem) -> int:
     product = problem.product
-    return int4.TILE_TERMS if product.a.is_int4 else product.multiplied.elements_in(LINE_BYTES)
+    return int4.TILE_TERMS if product.a.is_int4 else product.a.elements_in(LINE_BYTES)
 
 
 def stage_bytes(problem: Problem, tiling: Tiling) -> int:

@@ -109,7 +109,7 @@ class Lean(Family):
             for tile_n, cluster, splits_k in itertools.product(widths, _CLUSTERS, (False, True)):
                 tiling = Tiling(schedule, tile_m, tile_n, *cluster, splits_k)
                 fits = tile_n % unit == 0 and config.has_registers(product, tiling) and routed.allows(problem, tiling)
-                if fits and _suits(product, schedule, tile_m):
+                if fits and config.has_stages(problem, tiling) and _suits(product, schedule, tile_m):
                     yield tiling
 
 

@@ -44,7 +44,7 @@ def _slabs(tiling: Tiling) -> int:
 
 def _registers(product: Product, tiling: Tiling) -> int:
     """That a consumer thread needs for the main loop's data."""
-    slabs, widened = _slabs(tiling), 32 if product.a.is_int4 else 16 * product.is_mixed
+    slabs, widened = _slabs(tiling), 32 * product.is_mixed
     return (slabs + hopper.promotes(product)) * tiling.tile_n // 2 + slabs * widened
 
 
@@ -52,6 +52,11 @@ def has_registers(product: Product, tiling: Tiling) -> bool:
     """Only the simplest producer makes do with so few that a consumer can have 208 for its data."""
     is_simple = product.has_only_data and not tiling.splits_k
     return _registers(product, tiling) <= (128 if hopper.consumers(tiling) == 3 else 208 if is_simple else 192)
+
+
+def has_stages(problem: Problem, tiling: Tiling) -> bool:
+    """Whether enough stages fit beside the smallest of the epilogue's buffers."""
+    return _MIN_STAGES * hopper.stage_bytes(problem, tiling) <= hopper.SHARED_BYTES - 11 * 1024
 
 
 def _mma(product: Product, tiling: Tiling) -> str:

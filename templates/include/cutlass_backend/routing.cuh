@@ -60,8 +60,7 @@ CB_DEVICE T element_of(const Bound& vector, int position) {
 
 // Which of `count` lines an index selects, or kNowhere if it is out of range. A negative one counts from the end.
 template <class T>
-CB_DEVICE int look_up(const Bound& index, int position, int count) {
-  const T line = element_of<T>(index, position);
+CB_DEVICE int line_among(T line, int count) {
   return line < -count || line >= count ? kNowhere : line < 0 ? line + count : line;
 }
 

@@ -26,10 +26,10 @@ struct Geometry : Config, Config::Route {
   static constexpr int kTileWarps = Config::kPingPong ? 4 : kConsumerWarps;  // that work on one tile
   static constexpr int kClusterSize = Config::kClusterM * Config::kClusterN;
 
-  // A step is as deep as the widest swizzle, or as a tile of int4.
+  // A step is as deep as the widest swizzle. For narrow weights that is a line of bytes, or a tile of int4.
   static constexpr bool kInt4Tiles = kSame<typename Config::A, i4>, kInt4 = kInt4Tiles || kSame<typename Config::A, u4>;
   static constexpr bool kWidensA = kInt4 || sizeof(typename Config::A) < sizeof(typename Config::B);
-  static constexpr int kTileK = kInt4 ? 128 : 128 / sizeof(typename Config::B);
+  static constexpr int kTileK = kWidensA ? 128 : 128 / sizeof(typename Config::B);
 
   // The products that the epilogue reads lie above one another, or side by side.
   static constexpr int kProducts = Config::kForm == Form::kGated ? 2 : 1;

@@ -84,31 +84,23 @@ class Mainloop {
       pipeline_.wait(at_);
 #pragma unroll
       for (int slab = 0; slab < G::kSlabs; ++slab) {
+        const bool is_last = slab + 1 == G::kSlabs;
         Slab partial;
         cute::warpgroup_arrive();
 #pragma unroll
         for (int k = 0; k < G::kTileK; k += kMmaK) multiply(partial, k > 0, a(slab, k), b(k));
         cute::warpgroup_commit_batch();
+        const Factors<G> factors(stage_scales(), first_row_ + slab * kSlabM, lane_);
         cute::warpgroup_wait<0>();
-        if (!G::kScaled && slab + 1 == G::kSlabs) pipeline_.release(at_.stage, lane_);
+        if (is_last && Factors<G>::kInRegisters) pipeline_.release(at_.stage, lane_);
         fence(partial);
 #pragma unroll
-        for (int i = 0; i < G::kTileN / 2; ++i) acc[slab][i] += partial[i] * scale(slab, i);
+        for (int i = 0; i < G::kTileN / 2; ++i) acc[slab][i] += partial[i] * factors[i];
         fence(acc[slab]);
+        if (is_last && !Factors<G>::kInRegisters) __syncwarp(), pipeline_.release(at_.stage, lane_);
       }
-      if constexpr (G::kScaled) __syncwarp(), pipeline_.release(at_.stage, lane_);
       signal(step);
     }
-  }
-
-  // The product of both operands' scales for a thread's value i. The compiler loads and multiplies each only once.
-  CB_DEVICE float scale(int slab, int i) const {
-    if constexpr (!G::kScaled) return 1.f;
-    const int lane = Scales::B::kRowsEach == 1 ? lane_ : 0;  // all lanes have the same block of B, or it is a column
-    const int row = first_row_ + slab * kSlabM + pair_row(i / 2, lane_), column = pair_column(i / 2, 0) + i % 2;
-    const int of_b =
-        Scales::b_at(column / G::kOutputN) + Scales::B::word(column % G::kOutputN, 0) + pair_column(0, lane);
-    return __uint_as_float(stage_scales()[Scales::A::word(row, 0)]) * __uint_as_float(stage_scales()[of_b]);
   }
 
   // While the WGMMAs of one half of a step run, the registers for the other half are filled.

@@ -55,23 +55,38 @@ struct Producer {
     if constexpr (G::kClusterSize > 1) pipeline.drain(at);
   }
 
-  // The whole warpgroup calls it.
+  // The whole warpgroup calls it. Each step fetches the index for the one after it, which may be the next job's first.
   CB_DEVICE void run_gathering(Pipeline<G>& pipeline, char* stages, int warp) const {
     constexpr bool kSelectsRows = Gatherer<G>::kSelectsRows;
-    Gatherer<G> gatherer(maps, threadIdx.x);
+    Gatherer<G> gatherer(maps, warp, threadIdx.x % 32);
     auto at = Pipeline<G>::producer_start();
-    for_each_job([&](const Job& job, Origin tile) {
-      const int bytes = bytes_by_tma(tile), row = G::kGathered == kA ? tile.row : tile.column;
-      if constexpr (kSelectsRows) gatherer.select(row, gathered_rows(tile));
+    unsigned index = scheduler.first();
+    Job next;
+    Origin next_tile{};
+    const auto look_ahead = [&] {
+      next = scheduler.job(index), index += scheduler.stride();
+      if (!next.steps) return;
+      next_tile = scheduler.locate(next.tile);
+      if (kSelectsRows) gatherer.fetch(gathered_row(next_tile), gathered_rows(next_tile));
+      if (!kSelectsRows) gatherer.fetch(first_k(next, next_tile), scheduler.terms(next_tile.batch));
+    };
+    for (look_ahead(); next.steps;) {
+      const Job job = next;
+      const Origin tile = next_tile;
+      const int bytes = bytes_by_tma(tile);
+      int left = job.steps;
+      if (kSelectsRows) gatherer.select();
       for_each_step(job, tile, [&](const Slot* part, int k) {
+        if (!kSelectsRows) gatherer.select();
+        if (--left == 0) look_ahead();
+        if (left && !kSelectsRows) gatherer.fetch(k + G::kTileK, scheduler.terms(tile.batch));
         char* stage = stages + at.stage * Stage<G>::kBytes;
         if (warp == 0 && cute::elect_one_sync()) load_by_tma(part, pipeline.acquire(at, bytes), stage, tile, k);
         __syncwarp();
-        if constexpr (!kSelectsRows) gatherer.select(k, scheduler.terms(tile.batch));
-        pipeline.gather(at, [&] { gatherer.load(stage, tile.batch, kSelectsRows ? k : row); });
+        pipeline.gather(at, [&] { gatherer.load(stage, tile.batch, kSelectsRows ? k : gathered_row(tile)); });
         at.next();
       });
-    });
+    }
     cute::cp_async_wait<0>();
     if constexpr (G::kClusterSize > 1) pipeline.drain(at);
   }
@@ -121,6 +136,8 @@ struct Producer {
     }
   }
 
+  CB_DEVICE static int gathered_row(Origin tile) { return G::kGathered == kA ? tile.row : tile.column; }
+
   // The rows past the last offset are not read: they may hold NaN, which B's zeros would not cancel.
   CB_DEVICE Span gathered_rows(Origin tile) const {
     if (G::kGathered == kB) return {0, scheduler.work.n};
@@ -138,11 +155,15 @@ struct Producer {
     }
   }
 
-  // Calls `visit(part, k)`, where `part` points to a part's slots. A sum's steps run through its parts in turn. With
-  // ragged K the steps end where the group does, because a load can lose only its first lines: see Window.
+  // With ragged K the steps end where the group does, because a load can lose only its first lines: see Window.
+  CB_DEVICE int first_k(const Job& job, Origin tile) const {
+    return G::kRaggedK ? scheduler.terms(tile.batch).end - int(job.steps) * G::kTileK : job.first_step * G::kTileK;
+  }
+
+  // Calls `visit(part, k)`, where `part` points to a part's slots. A sum's steps run through its parts in turn.
   template <class Visit>
   CB_DEVICE void for_each_step(const Job& job, Origin tile, Visit visit) const {
-    const int start = G::kRaggedK ? scheduler.terms(tile.batch).end - int(job.steps) * G::kTileK : 0;
+    const int start = G::kRaggedK ? first_k(job, tile) : 0;
     int part = tile.part, step = job.first_step;
 #pragma unroll 1
     for (int left = job.steps; left > 0; --left, ++step) {

@@ -18,38 +18,41 @@ CB_DEVICE uint32_t and_or(uint32_t x, uint32_t mask, uint32_t bits) {
   return x;
 }
 
-// int8 and FP8 are widened exactly.
+// int8 and FP8 are widened exactly. A quad of lanes reads a row's 16 terms for one WGMMA, and each keeps four.
 template <class G>
 struct ByteWidener {
   int first_row, lane;
 
   CB_DEVICE void widen(const char* stage, const uint32_t*, int half, HalfStep<G>& words) const {
-    constexpr int kLineBytes = Stage<G>::A::kLineBytes;
-    const int row = first_row + lane / 4, twist = row / 2 % 4;  // the swizzle of 64-byte lines
-    const char* mine = stage + row * kLineBytes + lane % 4 * 2;
+    const int row = first_row + lane / 4;
 #pragma unroll
     for (int i = 0; i < 8 * G::kAllSlabs; ++i) {
-      const int slab = i / 8, mma = i / 4 % 2, word = i % 4, piece = (2 * half + mma) ^ twist;
-      const int below = slab / G::kSlabs * G::kOutputM + slab % G::kSlabs * kSlabM + word % 2 * 8;
-      const char* pair = mine + below * kLineBytes + piece * 16 + word / 2 * 8;
-      words[slab][mma][word] = widen_pair(*reinterpret_cast<const unsigned short*>(pair));
+      const int slab = i / 8, mma = i / 2 % 4, lower = i % 2, piece = (4 * half + mma) ^ row % 8;
+      const int below = slab / G::kSlabs * G::kOutputM + slab % G::kSlabs * kSlabM + lower * 8;
+      const auto sixteen = reinterpret_cast<const Vector<uint32_t, 4>*>(stage)[8 * (row + below) + piece];
+#pragma unroll
+      for (int eight = 0; eight < 2; ++eight) {
+        words[slab][mma][2 * eight + lower] = widen_pair(sixteen.elements[2 * eight], sixteen.elements[2 * eight + 1]);
+      }
     }
   }
 
  private:
-  // An int8 is its low seven bits less its sign bit, and both fit in the mantissa of a power of two.
-  CB_DEVICE static uint32_t widen_pair(unsigned short both) {
+  // Of eight terms, this lane's two. An int8 is its low seven bits less its sign bit, and both fit in the mantissa of
+  // a power of two.
+  CB_DEVICE uint32_t widen_pair(uint32_t low_four, uint32_t high_four) const {
     using To = typename G::B;
     if constexpr (kSame<typename G::A, i8>) {
       constexpr uint32_t kPower = kSame<To, bf16> ? 0x43004300 : 0x64006400;
-      const uint32_t bytes = __byte_perm(both, 0, 0x4140), sign = and_or(bytes, 0x00800080, kPower);
-      uint32_t word = and_or(bytes, 0x007f007f, kPower);
+      const uint32_t spread = __byte_perm(low_four, high_four, lane % 4 * 0x202 + 0x100);
+      const uint32_t sign = and_or(spread, 0x00800080, kPower);
+      uint32_t word = and_or(spread, 0x007f007f, kPower);
       if constexpr (kSame<To, bf16>) asm("sub.bf16x2 %0, %0, %1;" : "+r"(word) : "r"(sign));
       if constexpr (kSame<To, f16>) asm("sub.f16x2 %0, %0, %1;" : "+r"(word) : "r"(sign));
       return word;
-    } else if constexpr (kSame<To, f16>) {
-      return as_f16_pair<typename G::A>(both);
     } else {
+      const unsigned short both = __byte_perm(low_four, high_four, lane % 4 * 0x22 + 0x10);
+      if constexpr (kSame<To, f16>) return as_f16_pair<typename G::A>(both);
       float low, high;
       unpack<typename G::A>(both, low, high);
       return pack<To>(low, high);
