@@ -16,7 +16,7 @@ _BURST_ROUNDS, _BURST_MICROSECONDS = 9, 1000
 # A second finalist of ours runs under load if its slowdown is this much less than the leader's, and its score close.
 _MORE_FRUGAL, _CLOSE = 1.015, 1.02
 _HOPELESS = 1.01  # finalists that take this much longer than Inductor's code in bursts have lost
-_CLEAR_LEAD = 1.12  # the clock also wanders slowly, which puts a turn off by about 3%
+_CLEAR_LEAD = 1.08  # the clock also wanders slowly, which puts a turn off by about 3%
 _PLAUSIBLE = 1.05  # a lead under load that exceeds the lead in bursts by this much means that the host fell behind
 
 

@@ -25,6 +25,7 @@ from cutlass_backend.inductor.compat import (
 )
 from cutlass_backend.inductor.entries import describe
 from cutlass_backend.inductor.graph.region import Rules
+from cutlass_backend.inductor.lower import short_sums
 from cutlass_backend.inductor.lower.rewrite import Rewriter
 from cutlass_backend.inductor.native import admission
 from cutlass_backend.inductor.plan import alternatives
@@ -172,6 +173,8 @@ class FusionPass(GraphPass):
                 entries = [describe(plan, decision) for plan, decision in kept.items()]
                 _rewrite(graph, kept, entries, options)
         transposed.keep_column_major(graph)
+        if any(plan.layouts[0].fusion.product.groups for plan in kept if plan.layouts) and options.epilogue_fusion:
+            short_sums.unroll(graph)
 
         used = _entries_behind(list(decided.values()))
         if used and (first_call := first_call or first_calls.store_own()):

@@ -1,6 +1,7 @@
 """The element types of operands, and of what an epilogue reads, computes and writes."""
 
 import enum
+import functools
 
 import torch
 
@@ -39,7 +40,7 @@ class DType(enum.Enum):
     def native(self) -> torch.dtype:
         return _TO_TORCH[self]
 
-    @property
+    @functools.cached_property
     def bits(self) -> int:
         return 4 if self.is_int4 else 8 * self.native.itemsize
 

@@ -64,7 +64,7 @@ def candidates(
     specs = [
         spec
         for spec in (KernelSpec(name, problem, tiling, options.fast_math, device.arch) for tiling in ranked)
-        if re.search(options.allow_kernels or "", spec.name)
+        if (not options.allow_kernels or re.search(options.allow_kernels, spec.name))
         and not (options.deny_kernels and re.search(options.deny_kernels, spec.name))
     ]
     if not specs:

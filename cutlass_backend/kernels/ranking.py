@@ -11,6 +11,8 @@ from cutlass_backend.kernels.spec import Device, Tiling
 # A second opinion: it takes a family's own estimates, and gives others for the same tilings.
 Ranker = Callable[[Problem, Sizes, Mapping[Tiling, float], Device], Mapping[Tiling, float]]
 
+_WITH_HANDICAPS = 16  # more than any shortlist
+
 
 def _traits(tiling: Tiling) -> dict[Hashable, float]:
     """With the share by which a pick handicaps the tilings that have the trait too."""
@@ -26,8 +28,9 @@ def rank(times: Mapping[Tiling, float]) -> list[Tiling]:
     """Best first. A model errs alike on tilings that are alike, so each pick makes its kin less attractive."""
     traits = {tiling: _traits(tiling) for tiling in times}
     handicaps = defaultdict[Hashable, float](float)
-    left, ranked = sorted((time, place, tiling) for place, (tiling, time) in enumerate(times.items())), []
-    while left:
+    left = sorted((time, place, tiling) for place, (tiling, time) in enumerate(times.items()))
+    ranked: list[Tiling] = []
+    while left and len(ranked) < _WITH_HANDICAPS:
         time, place, best = heapq.heappop(left)
         handicapped = times[best] * (1 + sum(handicaps[trait] for trait in traits[best]))
         if time < handicapped:  # handicaps only grow, so one need be brought up to date only when it leads
@@ -36,4 +39,4 @@ def rank(times: Mapping[Tiling, float]) -> list[Tiling]:
         ranked.append(best)
         for trait, share in traits[best].items():
             handicaps[trait] += share
-    return ranked
+    return ranked + [tiling for _, _, tiling in sorted(left)]

@@ -1,13 +1,16 @@
-"""An expert block with its routing given, forward and with its backward pass, under sustained load."""
+"""An expert block with its routing given, under sustained load: forward, in training, and for a few tokens."""
 
 import functools
 import statistics
 
 import harness
+import profiles
 import sustained
 import torch
 import torch.nn.functional as F
 import workloads
+
+_FEW_TOKENS = 8
 
 
 def block(x, choices, shares, gate_up, down):
@@ -72,11 +75,34 @@ def measure(sizes, training, contenders, device="cuda"):
     return row | {"speedup": round(times[contenders[0]] / times[contenders[-1]], 3)}
 
 
+def measure_decoding(sizes, contenders):
+    """Under a CUDA graph. The chosen experts' weights are several times as large as L2."""
+    arguments = _, choices, _, *weights = _arguments(_FEW_TOKENS, *sizes[1:], "cuda")
+    exact = _exact(*(x.float() if x.is_floating_point() else x for x in arguments))
+    torch._dynamo.reset()
+    runs = {name: functools.partial(harness.compile_with(name, block), *arguments) for name in contenders}
+    row = harness.checked({name: lambda run=run: [run()] for name, run in runs.items()}, [exact])
+    timed = sustained.under_load({name: harness.graphed(run, 1) for name, run in runs.items()}, 2, turn_seconds=0.1)
+    times = row["microseconds"] = {name: each["microseconds"] for name, each in timed.items()}
+    least = len(choices.unique()) * sum(w[0].nbytes for w in weights) / harness.copy_bandwidth()
+    ours = sum(time for name, time in profiles.launches(runs[contenders[-1]]) if profiles.kind_of(name) == "our_gemms")
+    row["share_of_copy_bandwidth"] = {name: round(least / time, 3) for name, time in times.items()}
+    row["share_of_copy_bandwidth"]["our GEMMs alone"] = round(least / ours, 3) if ours else None
+    return row | {"speedup": round(times[contenders[0]] / times[contenders[-1]], 3)}
+
+
+_MODES = {
+    "forward": functools.partial(measure, training=False),
+    "training": functools.partial(measure, training=True),
+    "decoding": measure_decoding,
+}
+
+
 def run(names, contenders):
-    for mode in names or ("forward", "training"):
-        training, speedups = {"forward": False, "training": True}[mode], []
+    for mode in names or _MODES:
+        speedups = []
         for sizes in workloads.EXPERTS:
-            row = measure(sizes, training, contenders)
+            row = _MODES[mode](sizes, contenders=contenders)
             speedups.append(row["speedup"])
             yield f"{mode}_{'x'.join(map(str, sizes))}", row
         yield f"{mode}_geomean", {"geomean": round(statistics.geometric_mean(speedups), 3)}

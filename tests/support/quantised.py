@@ -100,7 +100,9 @@ def block_linear(x, x_scales, w, w_scales, op="first"):
     a, b = (
         scales if recipe is ONE_ROW else scales.T for scales, recipe in zip((x_scales, w_scales), recipes, strict=True)
     )
-    return F.scaled_mm(x, w.T, a, recipes[0], b, recipes[1])
+    of_a, of_b = ([recipe.value] for recipe in recipes)
+    # Dynamo 2.11 cannot trace F.scaled_mm, which calls this op.
+    return torch.ops.aten._scaled_mm_v2(x, w.T, [a], of_a, [], [b], of_b, [], None, BF16)
 
 
 def in_blocks(rows, k, block_rows, as_cublas=True):

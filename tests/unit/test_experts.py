@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._inductor.utils import run_and_get_code
 
 from cutlass_backend import config
 from cutlass_backend.autotune.ahead import device_for
@@ -114,6 +115,78 @@ def test_only_an_index_that_names_each_token_equally_often_is_summed_by_a_gather
     compiled, fusion_pass = cpu.compiled(function, codegen=False)
     assert_right(function, compiled, (r(10, 32), torch.randperm(40), r(40, 32)))
     assert ("sum" in fusion_pass.leftovers) == is_rewritten
+
+
+def _back(order, places=lambda count: torch.arange(count)):
+    return torch.zeros_like(order).index_put((order,), places(len(order)))
+
+
+@pytest.mark.parametrize(
+    ("back", "is_rewritten"),
+    [
+        (_back, True),
+        (lambda order: order.argsort(), True),
+        (lambda order: _back(order, lambda count: torch.arange(count) // 2), False),
+        (lambda order: _back(order.clamp(max=30).sort().values), False),
+    ],
+)
+def test_the_gradient_of_a_gather_by_a_permutation_is_a_gather(back, is_rewritten):
+    def function(x, w, keys):
+        return (x @ w)[back(keys.argsort())]
+
+    compiled, fusion_pass = cpu.compiled(function, codegen=False)
+    assert_right(*map(experts.with_gradients, (function, compiled)), (r(40, 32), r(32, 16), torch.randperm(40)))
+    atomics = [x for x in fusion_pass.graphs[1].nodes if "index_put" in str(x.target) and x.args[3:] == (True,)]
+    assert bool(atomics) != is_rewritten
+
+
+@pytest.mark.parametrize(("terms", "width", "is_unrolled"), [(8, 64, True), (20, 64, False), (8, 8, False)])
+def test_a_sum_of_eight_experts_is_no_reduction_for_inductor(terms, width, is_unrolled):
+    def function(x, w, ends):
+        return grouped(x, w, ends).view(-1, terms, width).sum(1)
+
+    compiled, fusion_pass = cpu.compiled(function, codegen=is_unrolled)
+    arguments = r(80, 16), r(2, 16, width), offsets(30, 80)
+    _, sources = run_and_get_code(assert_right, function, compiled, arguments)
+    assert ("sum" not in fusion_pass.leftovers) == len(sources) == is_unrolled
+    assert not any("tmp_acc" in source for source in sources)
+
+
+def test_a_gates_operand_is_written_once():
+    def function(x, i, gate, up):
+        rows = x[i]
+        return F.silu(rows @ gate) * (rows @ up)
+
+    compiled, fusion_pass = cpu.compiled(function, variant=1)
+    _, (source,) = run_and_get_code(assert_right, function, compiled, (r(9, 32), index(40, 9), r(32, 16), r(32, 16)))
+    assert fusion_pass.plans[0].layouts[1].label == "gated, whole, gather apart"
+    assert source.count("empty_strided_cpu((40, 32)") == 1
+
+
+def test_inductor_keeps_a_computed_operand_of_its_grouped_gemm_transposed():
+    """Row-major, it would fail an assertion in torch's CUDA kernel: in the race, and in the graph after a lost one."""
+
+    def function(x, i, y, ends):
+        return grouped(x[i].T, y, ends)
+
+    arguments = r(9, 32), index(40, 9), r(40, 16), offsets(7, 40)
+    fusion_pass = cpu.cpu_pass()
+    (plan,) = fusion_pass.plan(trace(function, arguments).graph, fusion_pass.options)
+    compiled, _ = cpu.compiled(function, min_gemm_size=2**40)
+    _, (raced,) = run_and_get_code(baseline.compile_baseline, plan.baseline_region, {})
+    _, (left,) = run_and_get_code(assert_right, function, compiled, arguments)
+    assert ["(32, 40), (1, 32)" in source for source in (raced, left)] == [True, True]
+
+
+@pytest.mark.parametrize(("dtype", "is_taken"), [(torch.int32, True), (torch.int64, False)])
+def test_transformers_op_for_fp16_is_a_grouped_gemm(dtype, is_taken):
+    pytest.importorskip("transformers.integrations.moe")
+
+    def function(x, w, ends):
+        return torch.ops.transformers.grouped_mm_fallback(x, w, ends).relu()
+
+    fusion_pass = fuse(function, r(40, 32).half(), r(3, 32, 16).half(), offsets(7, 7, 33).to(dtype))
+    assert [*map(traits, fusion_pass.fusions)] == ["rows"] * is_taken
 
 
 def test_inductor_generates_code_around_the_calls():

@@ -16,6 +16,7 @@ from cutlass_backend.ir.reduction import GROUP_ROWS
 
 _BLOCK_ELEMENTS = 2**24  # bounds the reference's memory
 _TOLERANCE = 2**-6  # two roundings to bf16, relative to an element's magnitude plus the mean magnitude
+_FAST_TERMS = 4096  # FP8's fast accumulation drops bits at every addition, and passes the tolerance beyond this K
 
 # The share of elements that may miss the tolerance. A difference in the last bit of an intermediate value becomes
 # large near a pole, such as that of a division, and far more often at a discontinuity, such as that of a comparison.
@@ -70,10 +71,10 @@ def _batched(tensor: Tensor) -> Tensor:
     return tensor if tensor.dim() == 3 else tensor[None]
 
 
-def _count_wrong(got: Tensor, expected: Tensor) -> Tensor:
+def _count_wrong(got: Tensor, expected: Tensor, tolerance: float) -> Tensor:
     if not got.is_floating_point():
         return (bits(got) != bits(expected.to(got.dtype))).sum()
-    tolerance = max(_TOLERANCE, torch.finfo(got.dtype).eps)
+    tolerance = max(tolerance, torch.finfo(got.dtype).eps)
     got, expected = got.float(), expected.to(got.dtype).float()
     size = expected.nan_to_num(0, 0, 0).abs_()
     close = (got - expected).abs_() <= (size + size.mean()).mul_(tolerance)
@@ -110,12 +111,14 @@ def _mismatch(fusion: Fusion, arguments: Sequence[Any]) -> str | None:
     inputs = [value.expand(shape) for value in interpreter.spread_inputs(fusion, named, shape, outputs[0].device)]
     wrong = torch.zeros(len(outputs), dtype=torch.int64, device=outputs[0].device)
     ordinary = Product(product.a, product.b, product.form, product.parts)
+    terms = named.parts[0].a.data.shape[-1]
+    tolerance = _TOLERANCE * (max(terms / _FAST_TERMS, 1) if product.fast_accumulation else 1)
     for batches, rows, parts in _blocks(product, named.parts, shape):
         accumulators = interpreter.accumulate(ordinary, parts, torch.float32)
         results = interpreter.evaluate(fusion, accumulators, [value[batches, rows] for value in inputs])
         for index, (output, result) in enumerate(zip(fusion.outputs, results, strict=True)):
             first = rows.start // GROUP_ROWS if output.reduction and output.reduction.over_rows else rows.start
-            wrong[index] += _count_wrong(outputs[index][batches, first : first + result.shape[1]], result)
+            wrong[index] += _count_wrong(outputs[index][batches, first : first + result.shape[1]], result, tolerance)
 
     share = _JUMPING_OUTLIERS if _jumps_after_error(fusion) else _SMOOTH_OUTLIERS
     for index, (errors, tensor) in enumerate(zip(wrong.tolist(), outputs, strict=True)):

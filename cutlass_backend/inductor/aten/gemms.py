@@ -113,7 +113,10 @@ GEMM_OPS: dict[object, GemmOp] = {
     aten._weight_int4pack_mm.default: quantised.Int4Weights(),
 }
 # These exist only once another library has registered them.
-_BY_NAME: dict[str, GemmOp] = {"ao::blockwise_fp8_gemm": quantised.TorchaoBlockMatmul()}
+_BY_NAME: dict[str, GemmOp] = {
+    "ao::blockwise_fp8_gemm": quantised.TorchaoBlockMatmul(),
+    "transformers::grouped_mm_fallback": GroupedMatmul(),  # for fp16
+}
 
 # Other ops that multiply matrices are listed in the report. Many come from other libraries, so we go by their names.
 _GEMM_LIKE = re.compile(r"(^|_)((add|b|addb|baddb)?mm|(add)?mv|matmul|gemm|gemv|(tri)?linear)(_|$)", re.IGNORECASE)
@@ -179,6 +182,8 @@ def _groups(gemm: Node) -> Groups | None:
         return None
     if part.a.data.dim() != 2:
         raise UnsupportedError("its groups are of columns, and only ragged rows and ragged K are supported")
+    if part.a.offsets.dtype is not torch.int32:
+        raise UnsupportedError(f"its offsets are {part.a.offsets.dtype}, and not torch.int32")
     (count,) = shape_of(part.a.offsets)
     if not isinstance(count, int):
         raise UnsupportedError("the number of its groups is dynamic")

@@ -62,9 +62,24 @@ def is_empty(node: Node) -> bool:
     return node.target in (aten.empty.memory_format, aten.empty_strided.default, aten.empty_permuted.default)
 
 
-def is_permutation(index: Node) -> bool:
+def inverted_by(index: Node) -> Node | None:
+    """`order`, if the node is its inverse: `new[order] = arange(len(order))`."""
+    if index.target is not aten.index_put.default or not (order := only_index(index)):
+        return None
+    given = named_arguments(index)
+    places, shape = given["values"], shape_of(value_of(index))
+    counts = places.target is torch.ops.prims.iota.default and (places.kwargs["start"], places.kwargs["step"]) == (0, 1)
+    fits = all(same_shape(shape_of(value_of(each)), shape) for each in (order, places))
+    return order if counts and fits and not given["accumulate"] and _is_order(order) else None
+
+
+def _is_order(index: Node) -> bool:
     is_second = index.target is operator.getitem and bool(index.args[1] == 1)
     return is_second and index.all_input_nodes[0].target in (aten.sort.default, aten.sort.stable)
+
+
+def is_permutation(index: Node) -> bool:
+    return _is_order(index) or inverted_by(index) is not None
 
 
 def scatter_of(node: Node) -> RowMove | None:

@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from cutlass_backend.inductor.aten.symbolic import layout_at, value_of
-from cutlass_backend.inductor.compat import fake_mode_of, inductor_prims
+from cutlass_backend.inductor.compat import fake_mode_of, inductor_prims, tree_leaves
 
 aten = torch.ops.aten
 
@@ -24,6 +24,16 @@ def add_call(graph: Graph, like: Node, target: Callable[..., Any], *args: Any, *
     with fake_mode_of(value_of(like)):
         node.meta["val"] = target(*torch.fx.map_arg(args, value_of), **kwargs)
     return node
+
+
+def update_value(node: Node) -> None:
+    """Works out the node's fake value again, after a change to its arguments."""
+    assert callable(node.target)
+    with fake_mode_of(tree_leaves(value_of(node))[0]):
+        node.meta["val"] = node.target(
+            *torch.fx.map_arg(node.args, value_of), **torch.fx.map_arg(node.kwargs, value_of)
+        )
+    node.meta.pop("tensor_meta", None)
 
 
 def recompute(nodes: Iterable[Node]) -> None:

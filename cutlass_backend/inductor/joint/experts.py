@@ -34,7 +34,8 @@ def _repeats(node: Node) -> int | None:
 
 def _token_of_each(index: Node) -> tuple[Node, int] | None:
     """`order` and k, if the index is `order // k` for a permutation. It then names each token exactly k times."""
-    order = k = None
+    order: object = index
+    k: object = 1
     if index.target is aten.div.Tensor_mode and index.kwargs["rounding_mode"] in ("floor", "trunc"):
         order, k = index.args
     elif index.target is aten.index.Tensor and value_of(index.args[0]).dim() == 1:
@@ -44,18 +45,29 @@ def _token_of_each(index: Node) -> tuple[Node, int] | None:
     )
 
 
-def _summed_by_token(call: Callable[..., Node], values: Node, order: Node, k: int) -> Node:
+def _inverse(call: Callable[..., Node], order: Node) -> Node:
+    if known := rows.inverted_by(order):
+        return known
     options = {"dtype": torch.int64, "device": value_of(order).device}
     length = shape_of(value_of(order))[0]
     count = length if isinstance(length, int) else call(aten.sym_size.int, order, 0)
     places = call(prims.iota.default, count, start=0, step=1, requires_grad=False, **options)
-    inverse = call(aten.index_put.default, call(aten.full.default, [count], 0, **options), [order], places)
+    return call(aten.index_put.default, call(aten.full.default, [count], 0, **options), [order], places)
+
+
+def _summed_by_token(call: Callable[..., Node], values: Node, order: Node, k: int) -> Node:
+    inverse = _inverse(call, order)
+    if k == 1:
+        return call(aten.index.Tensor, values, [inverse])
     by_token = call(aten.index.Tensor, values, [call(aten.view.default, inverse, [-1, k])])
     return call(aten.sum.dim_IntList, by_token, [1])
 
 
 def sum_without_atomics(graph: Graph) -> None:
-    """`total[order // k] += values` becomes a gather and a sum. That moves fewer bytes, and repeats bit for bit."""
+    """`total[order // k] += values` becomes a gather and a sum. That moves fewer bytes, and repeats bit for bit.
+
+    With k = 1 this is the gradient of a gather by a permutation.
+    """
     for node in graph.find_nodes(op="call_function", target=aten.index_put.default):
         given, index = named_arguments(node), rows.only_index(node)
         if not (given["accumulate"] and index and (found := _token_of_each(index))):

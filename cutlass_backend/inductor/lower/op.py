@@ -182,13 +182,19 @@ def _constrain(node: Node, tensors: list[Any], *others: Any) -> tuple[Sequence[A
     their next reader. So if the view keeps its strides, the tensor behind it is stored first.
     """
     (wanted, *_), _ = node.meta["eager_input_vals"]
-    for tensor, source, value in zip(tensors, typing.cast(list[Node], node.args[0]), wanted, strict=True):
+    sources = typing.cast(list[Node], node.args[0])
+    for tensor, source, value in zip(tensors, sources, wanted, strict=True):
         whole = value_of(base(source))
         is_whole = bytes_of(whole) == bytes_of(value) and is_contiguous_or_false(whole)
         if is_view(source) and is_whole and strides_of(value) == strides_of(value_of(source)):
             tensor.realize()
-    (constrained,), _ = lowering.constrain_to_fake_tensors([tensors], {}, [wanted], {})
-    return (constrained, *others), {}
+    # Inductor would write a tensor once for each time that it is named, as a gate's A is for each product.
+    keys = [(source, strides_of(value)) for source, value in zip(sources, wanted, strict=True)]
+    distinct = dict(zip(keys, zip(tensors, wanted, strict=True), strict=True))
+    given, asked = map(list, zip(*distinct.values(), strict=True))
+    (constrained,), _ = lowering.constrain_to_fake_tensors([given], {}, [asked], {})
+    by_key = dict(zip(distinct, constrained, strict=True))
+    return ([by_key[key] for key in keys], *others), {}
 
 
 def _sympy(sizes: Sequence[Any]) -> list[Any]:

@@ -98,3 +98,18 @@ def summed_by_token(d):
     tokens = d.let(d.one_of(f"{order} // {k}", f"{order} // {k}", f"{order} // {2 * k}", f"{order} % {x}.shape[0]"))
     y = d.let(f"{x}[{tokens}] @ {weights(d, [x.shape[1], x.shape[1]])}")
     return d.let(f"{d.one_of(x, f'torch.zeros_like({x})')}.index_put(({tokens},), {y}, accumulate=True)")
+
+
+@step(1)
+def combined(d):
+    """Rows go back to their tokens' order by an inverse permutation, or by a near miss, and each token's are summed."""
+    require(d.dtype is torch.bfloat16)
+    tokens, k = d.size(varying=0.5), d.one_of(2, 8, 8, 10)
+    choices = d.let(f"{d.input([tokens.times(k)], torch.int64, peak=4)}.abs() % 2")
+    order = d.let(f"{choices}.argsort(stable=True)")
+    ends = d.let(f"({choices}[:, None] <= torch.arange(2, device={choices}.device)).sum(0).int()")
+    x, w = d.input([tokens, 16], plain=True), d.input([2, 16, 64], plain=True)
+    y = d.let(f"F.grouped_mm({x}[{order} // {k}], {w}, offs={ends})")
+    places = f"torch.arange({order}.shape[0], device={order}.device)" + d.one_of("", "", "", " // 2")
+    back = d.let(f"torch.zeros_like({order}).index_put(({order},), {places})")
+    return d.let(f"{y}[{back}].view(-1, {k}, 64).sum(1)")

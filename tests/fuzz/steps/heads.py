@@ -76,3 +76,19 @@ def alternating_gate(d):
     both = d.let(f"F.linear({x}, {weights(d, [n, x.shape[-1]])})")
     gate, up = (d.let(f"{both}[..., {start}::2]") for start in d.rng.sample(range(2), 2))
     return d.let(f"{activated(d, gate)} * {up}" + (f" + {_table(d, up)}" if d.chance(0.3) else ""))
+
+
+@step(1)
+def grouped_attention(d):
+    """The copies of each head of keys are adjacent, or only seem to be."""
+    x, count = activations(d, 3), d.one_of(2, 3)
+    q, k, v = (
+        d.let(
+            f"F.linear({x}, {d.input([heads * 16, x.shape[-1]], plain=True)}).unflatten(-1, (-1, 16)).transpose(1, 2)"
+        )
+        for heads in (2 * count, 2, 2)
+    )
+    adjacent = f"{{}}[:, :, None].expand(-1, -1, {count}, -1, -1).flatten(1, 2)"
+    spelled = d.one_of(adjacent, adjacent, f"{{}}.repeat_interleave({count}, 1)", f"{{}}.repeat(1, {count}, 1, 1)")
+    k, v = (d.let(spelled.format(each)) for each in (k, v))
+    return d.let(f"F.scaled_dot_product_attention({q}, {k}, {v}, is_causal={d.chance(0.5)}, scale=2**-12)")
