@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from cutlass_backend.autotune.measure.gpu import Gpu
 from cutlass_backend.autotune.measure.race import Race
-from cutlass_backend.autotune.task import RunFactory, Trial
+from cutlass_backend.autotune.task import MARGIN, RunFactory, Trial
 
 _BURST_ROUNDS, _BURST_MICROSECONDS = 9, 1000
 
@@ -17,7 +17,8 @@ _BURST_ROUNDS, _BURST_MICROSECONDS = 9, 1000
 _MORE_FRUGAL, _CLOSE = 1.015, 1.02
 _HOPELESS = 1.01  # finalists that take this much longer than Inductor's code in bursts have lost
 _CLEAR_LEAD = 1.08  # the clock also wanders slowly, which puts a turn off by about 3%
-_PLAUSIBLE = 1.05  # a lead under load that exceeds the lead in bursts by this much means that the host fell behind
+_PLAUSIBLE = 1.05  # no lead grows by more than this under load
+_SURE_LEAD = 1.15  # on an H200, such a lead in bursts was always at least 5% under load
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,17 +52,23 @@ def _leaders(scores: Mapping[Finalist, float]) -> list[Finalist]:
     return [best, *[each for each in frugal if scores[each] <= scores[best] * _CLOSE][:1]]
 
 
-def _under_load(race: Race, indices: Sequence[int], bursts: Sequence[float]) -> list[float]:
-    """A second round follows in reverse order, unless the first confirms a clear lead from the bursts.
+def _under_load(race: Race, indices: Sequence[int], bursts: Sequence[float], has_rival: bool) -> list[float]:
+    """A second round follows in reverse order, unless the first confirms what the bursts showed.
 
     Each contender's better round counts, because a stalled host or a dip in the clock can only add time.
     """
     first = race.under_load(indices)
     best = first.index(min(first))
     leads = (time / times[best] for times in (first, bursts) for index, time in enumerate(times) if index != best)
-    if min(leads) >= _CLEAR_LEAD:
+    rival_leads = has_rival and best == len(indices) - 1
+    if min(leads) >= (1 / MARGIN if rival_leads else _CLEAR_LEAD):
         return first
     return [*map(min, first, reversed(race.under_load(indices[::-1])))]
+
+
+def _is_plausible(in_bursts: float, under_load: float) -> bool:
+    """Given our lead by each method. If not, the host fell behind, or another process used the card."""
+    return under_load <= in_bursts * _PLAUSIBLE and (in_bursts < _SURE_LEAD or under_load >= MARGIN)
 
 
 def _trials(times: Mapping[Finalist, float], final: bool) -> list[Trial]:
@@ -83,9 +90,11 @@ def run(ours: Sequence[Finalist], rival: Finalist | None, gpu: Gpu) -> Outcome:
         indices = [*map(everyone.index, leaders)]
         loaded = {}
         if len(leaders) > 1 and all(map(race.can_sustain, indices)):
-            loaded = with_overheads(leaders, _under_load(race, indices, [bursts[each] for each in leaders]))
+            loaded = with_overheads(
+                leaders, _under_load(race, indices, [bursts[each] for each in leaders], bool(rival))
+            )
 
-    if loaded and rival and loaded[rival] / loaded[leaders[0]] > bursts[rival] / bursts[leaders[0]] * _PLAUSIBLE:
+    if loaded and rival and not _is_plausible(*(times[rival] / times[leaders[0]] for times in (bursts, loaded))):
         loaded = {}
     if not loaded:
         return Outcome(sorted(ours, key=scores.__getitem__), bursts, _trials(bursts, final=True))

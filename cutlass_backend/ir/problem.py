@@ -32,6 +32,7 @@ from cutlass_backend.ir.product import Form, Product
 from cutlass_backend.ir.reduction import Reduction
 
 MAX_SIZE = 2**31 - 1024  # coordinates are 32-bit, and run up to a cluster's tile past the edge
+_MAX_COPIED_STRIDE = 2**30  # for a tensor that a kernel's threads copy, which keep its strides as 32 bits of bytes
 MAX_ELEMENTS = 2**34  # of the output, with rows counted in eights: so are the counters of tiles and vectors
 
 
@@ -287,11 +288,12 @@ def measure(fusion: Fusion, layouts: Sequence[Layout]) -> Geometry:
         for index, (read, layout) in enumerate(zip(fusion.inputs, named.inputs, strict=True))
     ]
     parts, outputs = [*map(_operand_views, named.parts)], [*map(matrix_view, named.outputs)]
-    if any(x.scales and x.scales.row.stride > MAX_SIZE for part in parts for x in (part.a, part.b)):
-        raise UnsupportedError("its scales are past the limit of 2^31 for a stride")
+    scales = [x.scales for part in parts for x in (part.a, part.b) if x.scales]
     gathered = [getattr(part, slot.side).data for part in parts for slot in fusion.product.index_slots]
-    if any(max(data.row.stride, data.column.stride) > MAX_SIZE for data in gathered):
-        raise UnsupportedError("a gathered operand is past the limit of 2^31 for a stride")
+    if any(max(view.row.stride, view.column.stride) >= _MAX_COPIED_STRIDE for view in scales + gathered):
+        raise UnsupportedError("block scales or a gathered operand are past the limit of 2^30 for a stride")
+    if any(view.batch.stride for view in scales):
+        raise UnsupportedError("its block scales have a batch")
     sizes, extents = joined(each, form)
     if fusion.transposed:
         sizes = replace(sizes, m=sizes.n, n=sizes.m)

@@ -5,10 +5,10 @@ from dataclasses import replace
 from cutlass_backend.ir import int4
 from cutlass_backend.ir.problem import Problem
 from cutlass_backend.ir.product import Product
-from cutlass_backend.kernels.spec import Tiling
+from cutlass_backend.kernels.spec import Schedule, Tiling
 
 ARCH = 90
-SHARED_BYTES = 227 * 1024
+SHARED_BYTES = 227 * 1024  # for a block that has its SM to itself
 LINE_BYTES = 128  # of one row of an operand in one step along K: the widest swizzle
 
 
@@ -34,7 +34,18 @@ def promotes(product: Product) -> bool:
 
 def consumers(tiling: Tiling) -> int:
     """How many warpgroups of a block multiply."""
-    return 2 if tiling.ping_pong else {64: 1, 192: 3}.get(tiling.tile_m, 2)
+    if tiling.schedule is Schedule.COOPERATIVE:
+        return {64: 1, 192: 3}.get(tiling.tile_m, 2)
+    return 2 if tiling.ping_pong else 1
+
+
+def resident_blocks(tiling: Tiling) -> int:
+    return 2 if tiling.schedule is Schedule.CO_RESIDENT else 1
+
+
+def shared_bytes(tiling: Tiling) -> int:
+    """The system keeps a kilobyte of the SM's for each block."""
+    return (SHARED_BYTES + 1024) // resident_blocks(tiling) - 1024
 
 
 def product_tiles(product: Product) -> tuple[int, int]:

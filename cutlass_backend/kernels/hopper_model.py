@@ -16,9 +16,10 @@ _PER_L2_BYTE = 0.008
 _PER_STREAMED_BYTE = 0.019  # of an operand that only this block reads, and so comes from memory
 _LOAD_LATENCY = 2000.0  # shared among the stages
 _SHORTEST_STEP = 130.0
-_PER_CAST_ROW = 4.5
+_CAST_LATENCY, _PER_CAST_ROW = 150.0, 4.3  # for narrow weights, whose cast also waits for half of the multiplication
 # ...and a little more. The card is power-limited, so moving operands slows it even when they are in time.
 _PER_STAGE_BYTE = 0.0019
+_PER_GATHERED_BYTE = 0.02  # cp.async holds the WGMMAs up, and TMA does not
 _PER_PROMOTED_COLUMN = 0.76  # shared among the consumers
 _IDLE_REFUND = 0.38  # the share of an idle SM's time that the others gain as a higher clock
 
@@ -31,6 +32,7 @@ _COOPERATIVE_SHARE = 0.56  # of one warpgroup's time for the whole tile
 
 _START = 6600.0
 _CLUSTER_START = 300.0
+_EARLY_START = 2000.0  # a co-resident block gets ready while the kernel before it runs
 _PER_MEMORY_BYTE = 0.048
 _REREAD_SLOWDOWN = 1.25  # where no operand streams
 
@@ -53,18 +55,20 @@ def _step(problem: Problem, sizes: Sizes, tiling: Tiling) -> float:
     m, n, product, stage = tiling.tile_m, tiling.tile_n, problem.product, hopper.stage_bytes(problem, tiling)
     a_bytes = min(m, sizes.m) / tiling.cluster_n * product.a.bytes_for(hopper.tile_k(problem))
     b_bytes = min(n, sizes.n) / tiling.cluster_m * product.b.bytes_for(hopper.tile_k(problem))
-    rows, columns = tiling.grid(sizes)
-    stages = (hopper.SHARED_BYTES - 16 * 1024) // stage
+    (rows, columns), blocks = tiling.grid(sizes), hopper.resident_blocks(tiling)
+    stages = hopper.shared_bytes(tiling) * 0.93 // stage
     lines = product.multiplied.bytes_for(hopper.tile_k(problem)) // hopper.LINE_BYTES
+    multiplying = blocks * m * n / 32 * lines
     limits = (
-        m * n / 32 * lines,  # the tensor cores
-        (a_bytes + b_bytes) * _PER_L2_BYTE,
-        (a_bytes * (columns == 1) + b_bytes * (rows == 1)) * _PER_STREAMED_BYTE,
+        multiplying,
+        blocks * (a_bytes + b_bytes) * _PER_L2_BYTE,
+        blocks * (a_bytes * (columns == 1) + b_bytes * (rows == 1)) * _PER_STREAMED_BYTE,
         _LOAD_LATENCY / stages,
-        _SHORTEST_STEP + m * _PER_CAST_ROW * product.is_mixed,
+        _SHORTEST_STEP + (_CAST_LATENCY + blocks * m * _PER_CAST_ROW + multiplying / 2) * product.is_mixed,
     )
     promotion = hopper.promotes(product) * m / 64 * n * _PER_PROMOTED_COLUMN / hopper.consumers(tiling)
-    return _slowest(*limits) + stage * _PER_STAGE_BYTE + promotion
+    gathered = sum(m if slot.side == "a" else n for slot in product.index_slots) * hopper.LINE_BYTES
+    return _slowest(*limits) + stage * _PER_STAGE_BYTE + gathered * _PER_GATHERED_BYTE + promotion
 
 
 def _epilogue(problem: Problem, tiling: Tiling) -> float:
@@ -75,7 +79,7 @@ def _epilogue(problem: Problem, tiling: Tiling) -> float:
     work += _PER_RANDOM_VALUE * sum(read.draws for read in problem.inputs)
     waits = _PER_CHUNK + _PER_TMA_CHUNK * any(access.suits_tma for access in problem.inputs)
     alone = tiling.tile_m / 64 * width * (work / 2 + waits / math.gcd(width, 64))
-    return alone if tiling.ping_pong or tiling.tile_m == 64 else alone * _COOPERATIVE_SHARE
+    return alone if tiling.ping_pong or hopper.consumers(tiling) == 1 else alone * _COOPERATIVE_SHARE
 
 
 def _tiles(problem: Problem, sizes: Sizes, tiling: Tiling) -> int:
@@ -89,7 +93,10 @@ def _tiles(problem: Problem, sizes: Sizes, tiling: Tiling) -> int:
 def _times(problem: Problem, sizes: Sizes, tiling: Tiling, device: Device) -> dict[int, float]:
     """The kernel's time for each way to divide K that it can take."""
     product, cluster = problem.product, tiling.cluster_m * tiling.cluster_n
-    clusters, tiles = max(device.sm_count // cluster, 1), _tiles(problem, sizes, tiling)
+    clusters, tiles = (
+        max(device.sm_count * hopper.resident_blocks(tiling) // cluster, 1),
+        _tiles(problem, sizes, tiling),
+    )
     steps, epilogue = math.ceil(sizes.k / hopper.tile_k(problem)), _epilogue(problem, tiling)
     main_loop = steps * _step(problem, sizes, tiling)
     # Under ping-pong an epilogue hides behind the other warpgroup's main loop, but for the last.
@@ -110,7 +117,8 @@ def _times(problem: Problem, sizes: Sizes, tiling: Tiling, device: Device) -> di
     operand_bytes = sizes.batch * (product.a.bytes_for(sizes.m * sizes.k) + product.b.bytes_for(sizes.n * sizes.k))
     memory = operand_bytes * _PER_MEMORY_BYTE / device.sm_count
     memory *= 1 if 1 in tiling.grid(sizes) else _REREAD_SLOWDOWN
-    return {key: _START + _CLUSTER_START * (cluster > 1) + _slowest(time, memory) for key, time in times.items()}
+    start = _START + _CLUSTER_START * (cluster > 1) - _EARLY_START * (hopper.resident_blocks(tiling) > 1)
+    return {key: start + _slowest(time, memory) for key, time in times.items()}
 
 
 def estimate(problem: Problem, sizes: Sizes, tiling: Tiling, device: Device) -> float:
@@ -126,7 +134,7 @@ def tile_orders(problem: Problem, sizes: Sizes, tiling: Tiling, device: Device) 
     times = _times(problem, sizes, tiling, device)
     ranked = sorted(times, key=times.__getitem__)
     divisions = [splits for splits in ranked if times[splits] <= times[ranked[0]] * _WORTH_TIMING]
-    if rows * columns * tiling.cluster_m * tiling.cluster_n <= device.sm_count:
+    if rows * columns * tiling.cluster_m * tiling.cluster_n <= device.sm_count * hopper.resident_blocks(tiling):
         return [TileOrder(splits=splits) for splits in divisions[:4]]
     orders = [
         TileOrder(swizzle, along_n)

@@ -20,6 +20,7 @@ class Device:
 class Schedule(enum.Enum):
     PING_PONG = "pingpong"  # two consumer warpgroups, each with a tile of its own
     COOPERATIVE = "cooperative"  # the consumer warpgroups share a tile's rows
+    CO_RESIDENT = "coresident"  # one consumer warpgroup, and two such blocks on an SM
     MULTISTAGE = "multistage"  # no warp specialisation
 
 

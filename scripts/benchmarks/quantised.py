@@ -74,7 +74,8 @@ def measure(kind, sizes, contenders):
         runs[name] = _graphed(compiled, arguments)
     if not all(error <= 1.5 * row["error"][contenders[0]] for error in row["error"].values()):
         row["failures"] = {"accuracy": row["error"]}
-    timed = sustained.under_load({name: run for name, (run, _) in runs.items()}, rounds=4, turn_seconds=0.2)
+    turn = 0.04 if len(x) <= _FEW_ROWS else 0.2  # with few rows the card stays below its power limit
+    timed = sustained.under_load({name: run for name, (run, _) in runs.items()}, rounds=4, turn_seconds=turn)
     times = row["microseconds"] = {name: round(timed[name]["microseconds"] / len(runs[name][1]), 2) for name in runs}
     if len(x) <= _FEW_ROWS:
         moved = sum(each.nbytes for each in arguments) + 2 * exact.numel()

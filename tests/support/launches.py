@@ -12,7 +12,7 @@ from torch._inductor import inductor_prims
 from cutlass_backend.inductor.trace import trace
 from cutlass_backend.ir.problem import classify, geometry_of
 from cutlass_backend.kernels import FAMILIES
-from cutlass_backend.kernels.spec import KernelSpec, TileOrder
+from cutlass_backend.kernels.spec import KernelSpec, Schedule, TileOrder
 from tests.support import cpu, forms, heads, quantised
 from tests.support.cases import r
 from tests.support.sweep import Trial
@@ -54,11 +54,11 @@ FUNCTIONS = {
 
 
 def trial(name, seed=0, family="lean"):
-    return trial_of(*FUNCTIONS[name](), f"{name} {seed}", family)
+    return trial_of(*FUNCTIONS[name](), f"{name} {seed}", family, Schedule.CO_RESIDENT if seed % 2 else None)
 
 
-def trial_of(function, arguments, seed, family="lean"):
-    """A kernel with a random tiling for the function's largest launch, and a run of it."""
+def trial_of(function, arguments, seed, family="lean", preferred=None):
+    """A kernel for the function's largest launch, and a run of it. Its tiling is random, of that schedule if any is."""
     rng = random.Random(seed)
     fusion_pass, graph = cpu.cpu_pass(contenders=[family]), trace(function, [x.cpu() for x in arguments]).graph
     plans = [plan for plan in fusion_pass.plan(graph, fusion_pass.options) if plan.task]
@@ -67,6 +67,7 @@ def trial_of(function, arguments, seed, family="lean"):
     if plan.sizes.m <= 16:
         workload = replace(workload, fusion=replace(workload.fusion, swapped=True))
     problem = FAMILIES[family].accept(classify(workload.fusion, geometry_of(workload)), 90)
-    tiling = rng.choice([*FAMILIES[family].tilings(problem, 90)])
+    tilings = [*FAMILIES[family].tilings(problem, 90)]
+    tiling = rng.choice([each for each in tilings if each.schedule is preferred] or tilings)
     order = TileOrder(rng.choice([1, 2]), rng.random() < 0.5, splits=2 if tiling.splits_k else 1)
     return Trial(KernelSpec(family, problem, tiling, fast_math=True), ((workload, order),))

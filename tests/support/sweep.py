@@ -10,7 +10,7 @@ from cutlass_backend.ir.problem import classify, covers, geometry_of
 from cutlass_backend.ir.product import Form, Product
 from cutlass_backend.ir.reduction import Combine, Reduction
 from cutlass_backend.kernels import FAMILIES
-from cutlass_backend.kernels.spec import STREAM_K, KernelSpec, TileOrder
+from cutlass_backend.kernels.spec import STREAM_K, KernelSpec, Schedule, TileOrder
 
 PERIOD = 3  # sizes along a split axis are multiples of it
 
@@ -71,6 +71,10 @@ PRODUCTS = {
 JOINING_ROWS = 1000
 _NARROW = [Product(BF16, I8, Form.GATED, 2), Product(F16, E4M3, Form.SIBLINGS, 3), Product(F16, I8, Form.SIBLINGS, 2)]
 
+# Those from CO_RESIDENT on have that schedule, and so narrow weights.
+CO_RESIDENT = 2000
+_MIXED = [*_NARROW, Product(BF16, I8), Product(BF16, E4M3)]
+
 
 def _fusion(rng, product, kinds, family):
     half = product.multiplied if product.multiplied.is_half else BF16
@@ -113,7 +117,7 @@ def _fusion(rng, product, kinds, family):
 def trial(family, seed, launches):
     """One kernel, and `launches` workloads of different sizes for it."""
     rng = random.Random(f"{family} {seed}")
-    products = PRODUCTS[family] if seed < JOINING_ROWS else _NARROW
+    products = PRODUCTS[family] if seed < JOINING_ROWS else _NARROW if seed < CO_RESIDENT else _MIXED
     names, product = list(INPUTS), products[seed % len(products)]
     extra = rng.choice([0, 1, 1, 2] + [4] * (product.form is not Form.SIBLINGS))
     kinds = [names[seed % len(names)], *rng.choices(names + ["full", "row"] * 4, k=extra)]
@@ -152,13 +156,17 @@ def trial(family, seed, launches):
     while len(workloads) < launches:
         if covers(problem, problem_of(other := workload(rng.choice([40, 300, 700, 2000])))):
             workloads.append(other)
-    tiling = rng.choice(list(FAMILIES[family].tilings(problem, 90)))
+    tilings = FAMILIES[family].tilings(problem, 90)
+    tiling = rng.choice([each for each in tilings if seed < CO_RESIDENT or each.schedule is Schedule.CO_RESIDENT])
     splits = [STREAM_K, 2, 3, 7, STREAM_K, 1] if tiling.splits_k else [1]
     orders = [TileOrder(rng.choice([1, 2, 4, 8]), rng.random() < 0.5, splits[i % len(splits)]) for i in range(launches)]
     return Trial(KernelSpec(family, problem, tiling, fast_math=True), tuple(zip(workloads, orders, strict=True)))
 
 
-LEAN = [("lean", seed, 5) for seed in (*range(184), *range(JOINING_ROWS, JOINING_ROWS + 12))]
+LEAN = [
+    ("lean", seed, 5)
+    for seed in (*range(184), *(first + i for first in (JOINING_ROWS, CO_RESIDENT) for i in range(12)))
+]
 COLLECTIVE = [("collective", seed, 6) for seed in range(14)]
 SM80 = [("sm80", seed, 5) for seed in range(42)]
 POINTWISE = [seed for _, seed, _ in SM80 if PRODUCTS["sm80"][seed % len(PRODUCTS["sm80"])].a.is_half]

@@ -77,7 +77,7 @@ class Card:
 
 
 @pytest.mark.parametrize(
-    ("theirs", "turns"), [((400, 430), 4), ((600, 600), 2), ((370, 340), 4), ((480, 430), 4)], ids=str
+    ("theirs", "turns"), [((400, 430), 4), ((600, 600), 2), ((370, 340), 4), ((480, 430), 4), ((360, 390), 2)], ids=str
 )
 def test_a_race_waits_for_the_clock_and_stops_when_the_order_is_clear(theirs, turns, monkeypatch):
     card = Card(monkeypatch)
@@ -91,6 +91,10 @@ def test_a_race_waits_for_the_clock_and_stops_when_the_order_is_clear(theirs, tu
 
 def test_a_lead_that_only_a_stalled_host_explains_is_not_believed():
     assert race(finalist("a", (24.5, 27)), inductor=(25.4, 36)) == ("a", {"a": 24.5, "inductor": 25.4})
+
+
+def test_nor_is_the_loss_of_a_large_lead():
+    assert race(finalist("a", (300, 423)), inductor=(412, 412)) == ("a", {"a": 300, "inductor": 412})
 
 
 def problem_and_sizes(m, n, k):

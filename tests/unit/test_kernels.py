@@ -67,8 +67,8 @@ def test_views_address_the_elements_that_the_interpreter_reads(seed):
 
 def test_the_sweep_reaches_every_schedule_500_times():
     tilings = [sweep.trial(*arguments).spec.tiling for arguments in sweep.LEAN]
-    assert len({(t.schedule, t.tile_m, t.cluster_m, t.cluster_n) for t in tilings}) == 18
-    assert len({(t.schedule, t.tile_m) for t in tilings if t.splits_k}) == 6
+    assert len({(t.schedule, t.tile_m, t.cluster_m, t.cluster_n) for t in tilings}) == 20
+    assert len({(t.schedule, t.tile_m) for t in tilings if t.splits_k}) == 8
     assert sum(launches for _, _, launches in sweep.LEAN) >= 500
 
 

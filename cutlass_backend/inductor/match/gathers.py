@@ -6,6 +6,7 @@ import torch
 from torch.fx import Node
 
 from cutlass_backend.inductor.aten import rows
+from cutlass_backend.inductor.aten.gemm_op import transposed
 from cutlass_backend.inductor.aten.pending_view import Argument, PendingView
 from cutlass_backend.inductor.aten.symbolic import bytes_of, same_shape, shape_of, strides_of, value_of
 from cutlass_backend.inductor.aten.views import RESHAPES, readers
@@ -61,14 +62,14 @@ def with_gather(group: GemmGroup, info: GraphInfo) -> GemmGroup | None:
             continue
         chain = _chain_to(operand.data)
         gather = rows.gather_of(chain[0])
-        if not gather or (transposed := _is_transposed(chain)) is None or not _serves_only(chain, group, info):
+        if not gather or (is_transposed := _is_transposed(chain)) is None or not _serves_only(chain, group, info):
             continue
         # A source that Inductor would compute in passing must be stored, which is no gain if it is the larger one.
         if not info.is_stored(gather.matrix) and bytes_of(value_of(gather.matrix)) >= bytes_of(value_of(chain[0])):
             continue
-        role = Role.ROW_INDEX if transposed == (side == "b") else Role.K_INDEX
+        role = Role.ROW_INDEX if is_transposed == (side == "b") else Role.K_INDEX
         index = _index(gather, rows.mask_of(chain[1]) if chain[1:] else None)
-        data = PendingView(gather.matrix, ((aten.permute.default, ((1, 0),)),)) if transposed else gather.matrix
+        data = transposed(gather.matrix) if is_transposed else gather.matrix
         gathered = replace(operand, data=data, **{role.value: index})
         product = replace(group.product, **{f"{side}_{role.value}": Index(DType.of(value_of(index).dtype))})  # type: ignore[arg-type]
         parts = tuple(replace(part, **{side: gathered}) for part in group.parts)

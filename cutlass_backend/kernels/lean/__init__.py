@@ -26,9 +26,11 @@ _WIDTHS = {
     (Schedule.COOPERATIVE, 128): (16, 32, 64, 96, 128, 160, 192, 224, 256),
     (Schedule.COOPERATIVE, 192): (96, 128, 192),
     (Schedule.COOPERATIVE, 256): (64, 96, 128, 160, 192),
+    (Schedule.CO_RESIDENT, 64): (16, 32, 48, 64),
+    (Schedule.CO_RESIDENT, 128): (16, 32),
 }
 # A gate that joins rows needs two slabs for each consumer, however few rows the activations have.
-_STACKED_WIDTHS = {(Schedule.COOPERATIVE, 256): (16, 32, 48, 64, 96, 128)}
+_STACKED_WIDTHS = {(Schedule.COOPERATIVE, 256): (16, 32, 48, 64, 96, 128), (Schedule.CO_RESIDENT, 128): (16, 32)}
 _CLUSTERS = ((2, 1), (1, 2), (1, 1))
 
 
@@ -57,14 +59,16 @@ def _column_unit(problem: Problem) -> int:
     return math.lcm(*units, *(output.every for output in problem.outputs))
 
 
-def _suits(product: Product, schedule: Schedule, tile_m: int) -> bool:
+def _suits(product: Product, tiling: Tiling) -> bool:
     """Casting or promoting makes a consumer wait for each step's WGMMAs, which idles ping-pong's tensor cores.
 
     For any other product, ping-pong is at least as fast as a cooperative block with one consumer.
     """
+    if tiling.schedule is Schedule.CO_RESIDENT:  # narrow weights with few rows, which only one block reads
+        return product.is_mixed and tiling.cluster_m * tiling.cluster_n == 1
     if product.is_mixed or hopper.promotes(product):
-        return schedule is Schedule.COOPERATIVE
-    return schedule is Schedule.PING_PONG or tile_m > 64
+        return not tiling.ping_pong
+    return tiling.ping_pong or tiling.tile_m > 64
 
 
 class Lean(Family):
@@ -109,7 +113,7 @@ class Lean(Family):
             for tile_n, cluster, splits_k in itertools.product(widths, _CLUSTERS, (False, True)):
                 tiling = Tiling(schedule, tile_m, tile_n, *cluster, splits_k)
                 fits = tile_n % unit == 0 and config.has_registers(product, tiling) and routed.allows(problem, tiling)
-                if fits and config.has_stages(problem, tiling) and _suits(product, schedule, tile_m):
+                if fits and config.has_stages(problem, tiling) and _suits(product, tiling):
                     yield tiling
 
 

@@ -33,6 +33,7 @@ class Buffers:
 @dataclass(frozen=True)
 class LeanConfig(Buffers):
     consumers: int
+    resident_blocks: int
     mma: str
     extended_mma: bool
     promotes: bool
@@ -50,13 +51,15 @@ def _registers(product: Product, tiling: Tiling) -> int:
 
 def has_registers(product: Product, tiling: Tiling) -> bool:
     """Only the simplest producer makes do with so few that a consumer can have 208 for its data."""
+    if hopper.resident_blocks(tiling) > 1:
+        return _registers(product, tiling) <= 96
     is_simple = product.has_only_data and not tiling.splits_k
     return _registers(product, tiling) <= (128 if hopper.consumers(tiling) == 3 else 208 if is_simple else 192)
 
 
 def has_stages(problem: Problem, tiling: Tiling) -> bool:
     """Whether enough stages fit beside the smallest of the epilogue's buffers."""
-    return _MIN_STAGES * hopper.stage_bytes(problem, tiling) <= hopper.SHARED_BYTES - 11 * 1024
+    return _MIN_STAGES * hopper.stage_bytes(problem, tiling) <= hopper.shared_bytes(tiling) * 0.96
 
 
 def _mma(product: Product, tiling: Tiling) -> str:
@@ -115,13 +118,13 @@ def _fit(problem: Problem, tiling: Tiling, inputs: tuple[bool, ...], outputs: tu
         rings = 16 * chunk_n * (input_depth * sum(read) + output_depth * sum(written)) // 8  # bytes, of one warp
         buffers = warps * (rings + 8 * input_depth) + (8 * (product.groups.count + 2) if product.groups else 0)
         stages = min(
-            (hopper.SHARED_BYTES - buffers - 8) // (stage + _scale_bytes(problem, tiling) + 16), _MAX_STAGES
+            (hopper.shared_bytes(tiling) - buffers - 8) // (stage + _scale_bytes(problem, tiling) + 16), _MAX_STAGES
         )  # a barrier is 8 bytes
         if stages >= _MIN_STAGES:
             fits.append(Buffers(stages, chunk_n, input_depth, output_depth, inputs, outputs))
     # Measured on an H200 at K = 1024: chunks of 16 cost up to 25%, and a single output buffer up to 7%, while a stage
     # beyond the fourth gains 1-4%. With several tensors on TMA, wide chunks are worth more than that stage.
-    enough = (200 if len(read + written) == 1 else 180) * 1024 // stage
+    enough = (200 if len(read + written) == 1 else 180) * 1024 // stage // hopper.resident_blocks(tiling)
 
     def merit(fit: Buffers) -> tuple[int, ...]:
         return (fit.chunk_n > 16, min(fit.stages, 4), fit.output_depth, min(fit.stages, enough))
@@ -145,6 +148,7 @@ def configure(problem: Problem, tiling: Tiling, arch: int) -> LeanConfig:
     return LeanConfig(
         **vars(buffers),
         consumers=hopper.consumers(tiling),
+        resident_blocks=hopper.resident_blocks(tiling),
         mma=_mma(product, tiling),
         extended_mma=tiling.tile_n not in _STOCK_MMA_WIDTHS,
         promotes=hopper.promotes(product),

@@ -24,7 +24,7 @@ class Kernel {
   static constexpr int kBarriersAt = kScalesAt + G::kStages * StageScales<G>::kWords * sizeof(uint32_t);
   static constexpr int kGroupsAt = kBarriersAt + sizeof(Barriers);
   static constexpr int kSharedBytes = kGroupsAt + G::kGrouped * sizeof(GroupTable<G>);
-  static_assert(kSharedBytes <= 227 * 1024);
+  static_assert(G::kResidentBlocks * (kSharedBytes + 1024) <= 228 * 1024);
 
   // The warpgroups share about 512 registers a lane. At 24 the producer spills a little, once for each tile.
   static constexpr bool kMovesRegisters = G::kConsumers > 1;
@@ -46,7 +46,7 @@ class Kernel {
     Manifest result{G::kThreads,
                     kSharedBytes,
                     G::kClusterSize,
-                    1,
+                    G::kResidentBlocks,
                     G::kTileM * G::kClusterM,
                     G::kTileN * G::kClusterN,
                     G::kTileK,
@@ -96,10 +96,11 @@ class Kernel {
       if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
       if constexpr (G::kGathers) {
         producer.run_gathering(barriers.pipeline, shared, warp);
+      } else if (G::kScaled && warp == 2) {
+        producer.run_scales(barriers.pipeline, scales_in(shared));
       } else if (warp == 0 && cute::elect_one_sync()) {
         producer.run(barriers.pipeline, shared);
       }
-      if (G::kScaled && warp == 2) producer.run_scales(barriers.pipeline, scales_in(shared));
       if (G::kSplitsK && warp == 1) open_counters(arguments.workspace, scheduler, barriers.counters_open);
     } else {
       if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();

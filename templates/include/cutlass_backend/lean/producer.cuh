@@ -102,12 +102,11 @@ struct Producer {
         pipeline.gather(at, [&] {
 #pragma unroll
           for (int product = 0; product < G::kProductsM; ++product) {
-            Scales::A::load(part + G::kSlots * product, words + Scales::a_at(product), lane, tile.batch, tile.row, k);
+            Scales::A::load(part + G::kSlots * product, words + Scales::a_at(product), lane, tile.row, k);
           }
 #pragma unroll
           for (int product = 0; product < G::kProductsN; ++product) {
-            Scales::B::load(part + G::kSlots * product, words + Scales::b_at(product), lane, tile.batch, tile.column,
-                            k);
+            Scales::B::load(part + G::kSlots * product, words + Scales::b_at(product), lane, tile.column, k);
           }
         });
         at.next();

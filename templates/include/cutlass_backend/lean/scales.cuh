@@ -19,22 +19,23 @@ struct ScaleTile {
   CB_DEVICE static constexpr int word(int row, int k) { return k / kTermsEach * kHeight + row / kRowsEach; }
 
   // By a whole warp. Rows and terms past the operand's edge get the last scale: they are zeros, or are never stored.
-  CB_DEVICE static void load(const Slot* part, uint32_t* words, int lane, int batch, int row, int k) {
+  // The warp has to keep up with the main loop, so an address takes one instruction: see the limit in ir/problem.py.
+  CB_DEVICE static void load(const Slot* part, uint32_t* words, int lane, int row, int k) {
     if constexpr (Scales::kScaled) {
       const Bound& scales = part[Scales::kSlot].bound;
       const View& view = scales.view;
-      const uint32_t* const matrix = static_cast<const uint32_t*>(scales.datum.pointer) + batch * view.batch.stride;
-      const int pitch = view.row.stride;  // ir/problem.py checks that it fits
-#pragma unroll 1                          // the producer has too few registers to keep an address for each copy
+      const unsigned row_bytes = view.row.stride * 4, column_bytes = view.column.stride * 4;
+#pragma unroll 1  // the producer has too few registers to keep an address for each copy
       for (unsigned term = 0; term < TileK; term += kTermsEach) {
-        const uint32_t* const column =
-            matrix + min(int((k + term) / Scales::kBlockK), view.columns - 1) * view.column.stride;
+        const unsigned x = min((k + term) / Scales::kBlockK, view.columns - 1u);
+        const char* const column = static_cast<const char*>(scales.datum.pointer) + uint64_t(x) * column_bytes;
+        uint32_t* const mine = words + word(0, term) + lane;
 #pragma unroll
         for (unsigned first = 0; first < kHeight; first += 32) {
-          const unsigned i = first + lane;
-          const int y = min(int((row + i * kRowsEach) / Scales::kBlockRows), view.rows - 1);
-          if (first + 32 <= kHeight || i < kHeight) {
-            cute::SM80_CP_ASYNC_CACHEALWAYS<uint32_t>::copy(column[i64(y) * pitch], words[word(0, term) + i]);
+          const unsigned y = min((row + (first + lane) * kRowsEach) / Scales::kBlockRows, view.rows - 1u);
+          if (first + 32 <= kHeight || first + lane < kHeight) {
+            cute::SM80_CP_ASYNC_CACHEALWAYS<uint32_t>::copy(
+                *reinterpret_cast<const uint32_t*>(column + uint64_t(y) * row_bytes), mine[first]);
           }
         }
       }
