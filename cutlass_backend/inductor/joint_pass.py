@@ -44,6 +44,7 @@ class JointPass(CustomGraphPass):
         families = [FAMILIES[name] for name in self.options.contenders if name in FAMILIES]
         if families:
             attention.share_heads(graph)
+            experts.gather_by_index(graph)
             experts.sum_without_atomics(graph)
             scalings.scale_the_products(graph)
         can_gather = any({Role.K_INDEX, Role.OFFSETS} <= each.roles and each.runs_on(arch) for each in families)

@@ -60,7 +60,7 @@ def test_an_expert_block_runs_on_our_kernels(block):
     assert_ran(["grouped_gather", "_scatter"], compiled, arguments)
 
 
-@every_block
+@pytest.mark.parametrize("block", experts.BLOCKS | experts.ADDING_BLOCKS, ids=lambda block: block.__name__)
 def test_so_does_its_backward_pass(block):
     compiled, arguments = with_weights_gradients(forced(block)), experts.arguments(block, 700)
     assert_right(with_weights_gradients(block), compiled, arguments)

@@ -56,6 +56,22 @@ def some_elsewhere(x, choices, shares, gate_up, down):
     return combined(grouped(F.silu(gate) * up, down.mT, ends).masked_fill(absent, 0), order, shares)
 
 
+def by_columns(x, choices, shares, gate, up, down):
+    """As in torchtitan, `gather` and `scatter_add` have an index for every column."""
+    _, order, ends = route(choices)
+    tokens = (order // CHOSEN).reshape(-1, 1).expand(-1, WIDTH)
+    rows = x.gather(0, tokens)
+    y = grouped(F.silu(grouped(rows, gate, ends)) * grouped(rows, up, ends), down, ends)
+    return x.scatter_add(0, tokens, y * shares.flatten()[order, None])
+
+
+def added_by_index(x, choices, shares, gate_up, down):
+    _, order, ends = route(choices)
+    gate, up = grouped(x.index_select(0, order // CHOSEN), gate_up.mT, ends).chunk(2, -1)
+    y = grouped(F.silu(gate) * up, down.mT, ends) * shares.flatten()[order, None]
+    return torch.zeros_like(x).index_add(0, order // CHOSEN, y)
+
+
 _JOINED = [(2 * INNER, WIDTH), (WIDTH, INNER)]
 
 # The shapes of one expert's parameters.
@@ -65,12 +81,14 @@ BLOCKS = {
     with_biases: [(WIDTH, INNER), (INNER,), (INNER, WIDTH), (WIDTH,)],
     some_elsewhere: _JOINED,
 }
+# These add each row to its token's, and so have nothing to scatter.
+ADDING_BLOCKS = {by_columns: BLOCKS[two_weights], added_by_index: _JOINED}
 
 
 def arguments(block, tokens, popularity=(1, 1, 0, 4, 1, 1)):
     x = r(tokens, WIDTH)
     choices = torch.tensor(popularity, dtype=torch.float).expand(tokens, -1).multinomial(CHOSEN).to(x.device)
-    return x, choices, r(tokens, CHOSEN), *(r(EXPERTS, *shape) / 4 for shape in BLOCKS[block])
+    return x, choices, r(tokens, CHOSEN), *(r(EXPERTS, *shape) / 4 for shape in (BLOCKS | ADDING_BLOCKS)[block])
 
 
 def with_gradients(block):

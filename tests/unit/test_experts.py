@@ -117,6 +117,34 @@ def test_only_an_index_that_names_each_token_equally_often_is_summed_by_a_gather
     assert ("sum" in fusion_pass.leftovers) == is_rewritten
 
 
+@pytest.mark.parametrize("block", experts.ADDING_BLOCKS, ids=lambda block: block.__name__)
+def test_other_spellings_gather_in_the_loads_and_have_no_atomics(block):
+    compiled, fusion_pass = cpu.compiled(block, codegen=False)
+    assert_right(experts.with_gradients(block), experts.with_gradients(compiled), experts.arguments(block, 37))
+    assert traits(fusion_pass.fusions[0]) == "rows, gated, a row_index"
+    assert {"_grouped_mm", "gather", "scatter_add", "index_add"}.isdisjoint(fusion_pass.leftovers)
+
+
+@pytest.mark.parametrize(
+    "add",
+    [
+        lambda total, tokens, values: total.index_add(0, tokens, values, alpha=2),
+        lambda total, tokens, values: total.T.contiguous().index_add(1, tokens, values.T),
+        lambda total, tokens, values: total.scatter_add(0, tokens[:, None].expand(-1, 16), values),
+        lambda total, tokens, values: total.scatter_add(0, tokens[None].expand(32, -1)[:, :32], values),
+        lambda total, tokens, values: total.gather(0, tokens[:, None].expand(-1, 16)),
+        lambda total, tokens, values: total.gather(1, tokens[:, None].expand(-1, 32)[:10]),
+    ],
+)
+def test_a_near_miss_of_those_spellings_is_left_alone(add):
+    def function(total, keys, values):
+        return add(total, keys.argsort() // 4, values)
+
+    compiled, fusion_pass = cpu.compiled(function, codegen=False)
+    assert_right(function, compiled, (r(10, 32), torch.randperm(40), r(40, 32)))
+    assert "index" not in fusion_pass.leftovers
+
+
 def _back(order, places=lambda count: torch.arange(count)):
     return torch.zeros_like(order).index_put((order,), places(len(order)))
 

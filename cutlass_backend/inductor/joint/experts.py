@@ -9,11 +9,13 @@ from torch.fx import Graph, Node
 
 from cutlass_backend.inductor.aten import rows
 from cutlass_backend.inductor.aten.pointwise import constant_of
-from cutlass_backend.inductor.aten.symbolic import bytes_of, named_arguments, same, same_shape, shape_of, value_of
+from cutlass_backend.inductor.aten.symbolic import Size, bytes_of, named_arguments, same, same_shape, shape_of, value_of
 from cutlass_backend.inductor.aten.views import PLAIN_RESHAPES, is_view, readers
 from cutlass_backend.inductor.graph.edits import add_call, recompute
 
 aten, prims = torch.ops.aten, torch.ops.prims
+
+_ADDING_ROWS = (aten.index_put.default, aten.index_add.default, aten.scatter_add.default)
 
 
 def _repeats(node: Node) -> int | None:
@@ -63,26 +65,62 @@ def _summed_by_token(call: Callable[..., Node], values: Node, order: Node, k: in
     return call(aten.sum.dim_IntList, by_token, [1])
 
 
+def _row_index(spread: Node, width: Size) -> Node | None:
+    """The vector, if the node is `vector[:, None].expand(-1, width)`, as `gather` and `scatter_add` want it."""
+    if spread.target is not aten.expand.default:
+        return None
+    column = vector = spread.all_input_nodes[0]
+    while vector.target in PLAIN_RESHAPES:
+        vector = vector.all_input_nodes[0]
+    length = shape_of(value_of(spread))[0]
+    shapes = (vector, (length,)), (column, (length, 1)), (spread, (length, width))
+    return vector if all(same_shape(shape_of(value_of(node)), shape) for node, shape in shapes) else None
+
+
+def _rows_added(node: Node) -> tuple[Node | None, Node]:
+    """The values, and the index if the node is `total[index] += values` in any of its spellings."""
+    given = named_arguments(node)
+    if node.target is aten.index_put.default:
+        return rows.only_index(node) if given["accumulate"] else None, given["values"]
+    is_by_row = value_of(node).dim() == 2 and given["dim"] in (0, -2)
+    if node.target is aten.index_add.default:
+        return given["index"] if is_by_row and given["alpha"] == 1 else None, given["source"]
+    return _row_index(given["index"], shape_of(value_of(node))[1]) if is_by_row else None, given["src"]
+
+
 def sum_without_atomics(graph: Graph) -> None:
     """`total[order // k] += values` becomes a gather and a sum. That moves fewer bytes, and repeats bit for bit.
 
     With k = 1 this is the gradient of a gather by a permutation.
     """
-    for node in graph.find_nodes(op="call_function", target=aten.index_put.default):
-        given, index = named_arguments(node), rows.only_index(node)
-        if not (given["accumulate"] and index and (found := _token_of_each(index))):
+    for node in [node for node in graph.nodes if node.target in _ADDING_ROWS]:
+        start, (index, added) = node.all_input_nodes[0], _rows_added(node)
+        if not (index and value_of(index).dim() == 1 and (found := _token_of_each(index))):
             continue
-        (order, k), total, values = found, value_of(node), value_of(given["values"])
+        (order, k), total, values = found, value_of(node), value_of(added)
         fits = total.dim() == values.dim() == 2 and total.is_floating_point() and total.dtype is values.dtype
         (tokens, *width), (length,) = shape_of(total), shape_of(value_of(order))
         if not (fits and same(tokens * k, length) and same_shape(shape_of(values), (length, *width))):
             continue
-        if rows.has_plain_rows(node) and rows.has_plain_rows(given["values"]) and math.prod(width) != 0:
+        if rows.has_plain_rows(node) and rows.has_plain_rows(added) and math.prod(width) != 0:
             with graph.inserting_before(node):
                 call = functools.partial(add_call, graph, node)
-                summed = _summed_by_token(call, given["values"], order, k)
-                result = summed if constant_of(given["self"]) == 0 else call(aten.add.Tensor, given["self"], summed)
+                summed = _summed_by_token(call, added, order, k)
+                result = summed if constant_of(start) == 0 else call(aten.add.Tensor, start, summed)
             node.replace_all_uses_with(result)
+            graph.erase_node(node)
+
+
+def gather_by_index(graph: Graph) -> None:
+    """`x.gather(0, (order // k)[:, None].expand(...))` becomes `x[order // k]`, which a GEMM can do as it loads."""
+    for node in graph.find_nodes(op="call_function", target=aten.gather.default):
+        given = named_arguments(node)
+        if not (rows.has_plain_rows(given["self"]) and rows.has_plain_rows(node) and given["dim"] in (0, -2)):
+            continue
+        index = _row_index(given["index"], shape_of(value_of(given["self"]))[1])
+        if index and _token_of_each(index):
+            with graph.inserting_before(node):
+                node.replace_all_uses_with(add_call(graph, node, aten.index.Tensor, given["self"], [index]))
             graph.erase_node(node)
 
 

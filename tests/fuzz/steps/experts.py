@@ -96,8 +96,13 @@ def summed_by_token(d):
     x, k = activations(d, 2), d.one_of(1, 2, 4)
     order = d.let(f"{d.input([x.shape[0].times(k)], torch.int64, peak=4)}.argsort(stable=True)")
     tokens = d.let(d.one_of(f"{order} // {k}", f"{order} // {k}", f"{order} // {2 * k}", f"{order} % {x}.shape[0]"))
-    y = d.let(f"{x}[{tokens}] @ {weights(d, [x.shape[1], x.shape[1]])}")
-    return d.let(f"{d.one_of(x, f'torch.zeros_like({x})')}.index_put(({tokens},), {y}, accumulate=True)")
+    spread = f"{tokens}[:, None].expand(-1, {x}.shape[1])"
+    rows = d.let(d.one_of(f"{x}[{tokens}]", f"{x}.gather(0, {spread})"))
+    y = d.let(f"{rows} @ {weights(d, [x.shape[1], x.shape[1]])}")
+    add = d.one_of(
+        f"index_put(({tokens},), {y}, True)", f"index_add(0, {tokens}, {y})", f"scatter_add(0, {spread}, {y})"
+    )
+    return d.let(f"{d.one_of(x, f'torch.zeros_like({x})')}.{add}")
 
 
 @step(1)
