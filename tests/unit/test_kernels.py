@@ -16,11 +16,12 @@ from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.fusion import Layout
 from cutlass_backend.ir.operands import Arguments
 from cutlass_backend.ir.problem import Sizes, classify, covers, geometry_of, named_views
+from cutlass_backend.ir.product import Product
 from cutlass_backend.kernels import lean
 from cutlass_backend.kernels.spec import STREAM_K, Binary, Device, KernelSpec, Schedule, TileOrder, Tiling
 from cutlass_backend.runtime.dispatch import FusedGemm
 from cutlass_backend.runtime.program import Choice, Program, decode
-from tests.support import sweep, table
+from tests.support import routed, sweep, table
 from tests.support.tuning import workload
 
 H100 = Device("H100", 90, 132)
@@ -79,6 +80,22 @@ def test_the_check_finds_one_wrong_row():
     assert check.mismatch(each.fusion, [a, b, out]) is None
     check.poison([out[5]])
     assert "64 of 4096" in check.mismatch(each.fusion, [a, b, out])
+
+
+@pytest.mark.parametrize(("k", "is_fast", "passes"), [(16384, True, True), (16384, False, False), (1024, True, False)])
+def test_the_check_allows_for_fast_accumulation_over_a_long_k(k, is_fast, passes):
+    each = workload(32, 32, k, op=None)
+    fusion = replace(each.fusion, product=Product(DType.E4M3, DType.E4M3, fast_accumulation=is_fast))
+    a, b, out = Tensors(torch.device("cpu")).arguments(replace(each, fusion=fusion))
+    out.copy_(a.float() @ b.float() * 0.96)
+    assert (check.mismatch(fusion, [a, b, out]) is None) == passes
+
+
+def test_a_stride_that_a_gathering_kernel_cannot_hold_is_refused():
+    each, _ = routed.trial(5, 1).runs[0]
+    a, *others = each.layouts
+    with pytest.raises(UnsupportedError, match=r"2\^30 for a stride"):
+        geometry_of(replace(each, layouts=(replace(a, strides=(2**30, 1)), *others)))
 
 
 @pytest.mark.parametrize(
