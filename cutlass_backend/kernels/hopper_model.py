@@ -93,10 +93,8 @@ def _tiles(problem: Problem, sizes: Sizes, tiling: Tiling) -> int:
 def _times(problem: Problem, sizes: Sizes, tiling: Tiling, device: Device) -> dict[int, float]:
     """The kernel's time for each way to divide K that it can take."""
     product, cluster = problem.product, tiling.cluster_m * tiling.cluster_n
-    clusters, tiles = (
-        max(device.sm_count * hopper.resident_blocks(tiling) // cluster, 1),
-        _tiles(problem, sizes, tiling),
-    )
+    blocks = hopper.resident_blocks(tiling)
+    clusters, tiles = max(device.sm_count * blocks // cluster, 1), _tiles(problem, sizes, tiling)
     steps, epilogue = math.ceil(sizes.k / hopper.tile_k(problem)), _epilogue(problem, tiling)
     main_loop = steps * _step(problem, sizes, tiling)
     # Under ping-pong an epilogue hides behind the other warpgroup's main loop, but for the last.
@@ -117,7 +115,7 @@ def _times(problem: Problem, sizes: Sizes, tiling: Tiling, device: Device) -> di
     operand_bytes = sizes.batch * (product.a.bytes_for(sizes.m * sizes.k) + product.b.bytes_for(sizes.n * sizes.k))
     memory = operand_bytes * _PER_MEMORY_BYTE / device.sm_count
     memory *= 1 if 1 in tiling.grid(sizes) else _REREAD_SLOWDOWN
-    start = _START + _CLUSTER_START * (cluster > 1) - _EARLY_START * (hopper.resident_blocks(tiling) > 1)
+    start = _START + _CLUSTER_START * (cluster > 1) - _EARLY_START * (blocks > 1)
     return {key: start + _slowest(time, memory) for key, time in times.items()}
 
 

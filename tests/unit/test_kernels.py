@@ -91,6 +91,12 @@ def test_the_check_allows_for_fast_accumulation_over_a_long_k(k, is_fast, passes
     assert (check.mismatch(fusion, [a, b, out]) is None) == passes
 
 
+def test_a_stored_tile_that_is_too_large_for_narrow_weights_is_refused():
+    spec = replace(sweep.trial("lean", sweep.CO_RESIDENT + 3, 1).spec, tiling=Tiling(Schedule.COOPERATIVE, 128, 256))
+    with pytest.raises(UnsupportedError, match="no room for 3 stages"):
+        render(spec)
+
+
 def test_a_stride_that_a_gathering_kernel_cannot_hold_is_refused():
     each, _ = routed.trial(5, 1).runs[0]
     a, *others = each.layouts

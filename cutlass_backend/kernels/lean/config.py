@@ -4,6 +4,7 @@ import itertools
 import math
 from dataclasses import dataclass
 
+from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.ir import heads
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.problem import Access, Problem
@@ -137,6 +138,8 @@ def configure(problem: Problem, tiling: Tiling, arch: int) -> LeanConfig:
 
     A scattered output counts as moved by TMA, because it passes through the same buffers.
     """
+    if not has_stages(problem, tiling):  # a tiling that an earlier release stored
+        raise UnsupportedError(f"the tile {tiling} has no room for {_MIN_STAGES} stages of {problem.product}")
     count, product = len(problem.inputs), problem.product
     from_afar = heads.inputs_read_from_afar(problem.epilogue)  # a buffer holds only the current chunk
     by_tma = [access.suits_tma and index not in from_afar for index, access in enumerate(problem.inputs)]
