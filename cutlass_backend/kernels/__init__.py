@@ -50,6 +50,11 @@ def _promise(family: Family, problem: Problem, sizes: Sizes, tiling: Tiling, dev
     return family.estimate(problem, sizes, tiling, device) * math.sqrt(slowdown)
 
 
+def _is_allowed(spec: KernelSpec, options: Options) -> bool:
+    is_named = not options.allow_kernels or re.search(options.allow_kernels, spec.name)
+    return bool(is_named) and not (options.deny_kernels and re.search(options.deny_kernels, spec.name))
+
+
 def candidates(
     name: str, problem: Problem, sizes: Sizes, device: Device, options: Options, ranker: Ranker | None = None
 ) -> list[KernelSpec]:
@@ -59,17 +64,11 @@ def candidates(
     tilings = [t for t in family.tilings(problem, device.arch) if options.split_k or not t.splits_k]
     if not tilings:
         raise UnsupportedError("none of its tiles has room for this GEMM")
-    times = {tiling: _promise(family, problem, sizes, tiling, device) for tiling in tilings}
-    ranked = rank(ranker(problem, sizes, times, device) if ranker else times)
-    specs = [
-        spec
-        for spec in (KernelSpec(name, problem, tiling, options.fast_math, device.arch) for tiling in ranked)
-        if (not options.allow_kernels or re.search(options.allow_kernels, spec.name))
-        and not (options.deny_kernels and re.search(options.deny_kernels, spec.name))
-    ]
-    if not specs:
+    specs = {tiling: KernelSpec(name, problem, tiling, options.fast_math, device.arch) for tiling in tilings}
+    if not (allowed := [tiling for tiling in tilings if _is_allowed(specs[tiling], options)]):
         raise UnsupportedError("allow_kernels and deny_kernels leave none of its kernels")
-    return specs
+    times = {tiling: _promise(family, problem, sizes, tiling, device) for tiling in allowed}
+    return [specs[tiling] for tiling in rank(ranker(problem, sizes, times, device) if ranker else times)]
 
 
 def pointwise(problem: Problem, device: Device, options: Options) -> KernelSpec:

@@ -12,6 +12,8 @@ import pytest
 EXAMPLES = Path(__file__).parents[2] / "examples"
 COMMAND = [sys.executable, "-m", "cutlass_backend"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+CACHE = ["--cache-dir", "cache"]
+RUN = ["run", *CACHE]
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("peft"), reason="needs the `examples` extra")
 
@@ -43,7 +45,7 @@ def test_an_example_runs_on_our_kernels(name):
 
 @pytest.mark.parametrize(
     "launcher",
-    [[*COMMAND, "run"], [*COMMAND, "run", *TORCHRUN], [*TORCHRUN, "-m", "cutlass_backend", "run"]],
+    [[*COMMAND, *RUN], [*COMMAND, *RUN, *TORCHRUN], [*TORCHRUN, "-m", "cutlass_backend", *RUN]],
     ids=["alone", "around torchrun", "under torchrun"],
 )
 def test_an_unedited_trainer_script_trains_on_our_kernels_forward_and_backward(launcher):
@@ -54,7 +56,6 @@ def test_an_unedited_trainer_script_trains_on_our_kernels_forward_and_backward(l
     assert any(name.startswith("cutlass_backend_lean") for name in launches)"""
     script = "".join(line for line in lines if "cutlass_backend" not in line).replace("trainer.train()", profiled)
     Path("train.py").write_text(script)
-    cache = ["--cache-dir", "cache"]
-    call(*launcher, *cache, "train.py")
-    entries = json.loads(call(*COMMAND, "explain", "--json", *cache).stdout)["entries"]
+    call(*launcher, "train.py")
+    entries = json.loads(call(*COMMAND, "explain", "--json", *CACHE).stdout)["entries"]
     assert {"backward" in entry["place"] for entry in entries if entry["winner"] != "inductor"} == {False, True}

@@ -142,6 +142,11 @@ def test_inputs_load_directly_when_shared_memory_runs_short():
     assert (chosen.tma_inputs[0], chosen.tma_inputs[-1], chosen.tma_outputs) == (True, False, (True,))
 
 
+def test_a_narrowed_shortlist_is_not_filled_with_twins():
+    specs = shortlist(workload(), allow_kernels="_(64|128)x128_1x1_pingpong")
+    assert {spec.tiling.tile_m for spec in specs[:2]} == {64, 128}
+
+
 def test_ranking_fills_the_card():
     best = shortlist(workload(1000, 7168, 2048))[0].tiling
     tiles = -(-1000 // best.tile_m) * -(-7168 // best.tile_n)

@@ -16,6 +16,7 @@ struct Product : Route {
   static constexpr Form kForm = How;
   static constexpr int kParts = Parts, kCopies = How == Form::kSiblings ? Parts : 1;
   static constexpr bool kJoinsRows = JoinsRows;
+  static constexpr bool kJoinsColumns = (How == Form::kGated || How == Form::kSiblings) && !JoinsRows;
   static constexpr int kAccumulators = How == Form::kGated ? 2 : 1;
 };
 
@@ -65,7 +66,7 @@ void make_tensors(const Work& work, int copy, Application<Functor>* all, Indices
   using Outputs = typename Functor::Outputs;
   constexpr bool kSummed = Product::kForm == Form::kSummed;
   const int batch = Product::kRaggedRows ? 1 : work.batch, m = Product::kJoinsRows ? work.extents[copy] : work.m;
-  const int n = kSummed || Product::kJoinsRows ? work.n : work.extents[copy];
+  const int n = Product::kJoinsColumns ? work.extents[copy] : work.n;
   Application<Functor>& it = all[copy] = {batch, m, n, Product::kParts / Product::kCopies};
   for (int part = 0; part < it.parts; ++part) {
     Bound* const slots = it.operands + part * Product::kSlots;
@@ -130,7 +131,7 @@ int run(int argc, char** argv, Work defaults, int head, Open open) {
   constexpr typename Functor::Outputs::Positions outputs;
   Call call{parse<Product>(argc, argv, defaults)};
   const Work& work = call.work;
-  if ((Product::kForm == Form::kSummed ? work.n : work.extents[0]) % head) require("N must be a whole number of heads");
+  if ((Product::kJoinsColumns ? work.extents[0] : work.n) % head) require("N must be a whole number of heads");
   require(cudaDeviceGetAttribute(&call.sm_count, cudaDevAttrMultiProcessorCount, 0));
   Application<Functor> all[Product::kCopies];
   for (int copy = 0; copy < Product::kCopies; ++copy) make_tensors<Product>(work, copy, all, inputs, outputs);
