@@ -30,7 +30,8 @@ struct Strip {
   CB_DEVICE int indexed_row(const Slot& tensor, int slab, int row_in_slab) const {
     const int row = origin.row + slab * kSlabM + row_in_slab;
     if (row >= m) return kNowhere;
-    return line_among(element_of<typename Access::Index>(inputs[Access::kIndexInput].bound, row), tensor.bound.view.rows);
+    return line_among(element_of<typename Access::Index>(inputs[Access::kIndexInput].bound, row),
+                      tensor.bound.view.rows);
   }
 };
 

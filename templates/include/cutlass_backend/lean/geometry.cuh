@@ -1,10 +1,9 @@
 // Sizes that follow from a kernel's configuration.
 //
 // A block has one producer warpgroup and up to three consumer warpgroups. Under ping-pong there are two, and each has a
-// tile to itself; under the cooperative schedule they share one tile's rows. A co-resident block has one
-// consumer, and shares its SM with another block, which may be the next kernel's. A consumer's rows are one or two
-// *slabs* of 64, the height of a WGMMA, of which each warp owns 16. The epilogue works in *chunks*: one warp's 16 rows
-// by kChunkN columns.
+// tile to itself; under the cooperative schedule they share one tile's rows. A co-resident block has one consumer, and
+// shares its SM with another block, which may be the next kernel's. A consumer's rows are one or two *slabs* of 64, the
+// height of a WGMMA, of which each warp owns 16. The epilogue works in *chunks*: one warp's 16 rows by kChunkN columns.
 //
 // A gated tile is one WGMMA wide, with the first product in its left half and the second in its right. So a thread
 // holds both values that it needs, and the output's tile is half as wide.

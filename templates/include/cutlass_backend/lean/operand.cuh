@@ -133,7 +133,8 @@ struct Int4Tiles {
 template <class G>
 struct Stage {
   static constexpr int kLineK = 128 / sizeof(typename G::B);
-  using PlainA = Operand<typename G::A, G::kOutputM, G::kTileK / (1 + G::kInt4), G::kAKMajor, G::kClusterN, G::kRaggedK>;
+  using PlainA =
+      Operand<typename G::A, G::kOutputM, G::kTileK / (1 + G::kInt4), G::kAKMajor, G::kClusterN, G::kRaggedK>;
   using PlainB = Operand<typename G::B, G::kOutputN, kLineK, G::kBKMajor, G::kClusterM, G::kRaggedK>;
   using A = Select<G::kInt4 + G::kInt4Tiles, PlainA, Int4Rows<PlainA>, Int4Tiles<G::kOutputM, G::kClusterN>>;
   using B = Select<G::kWidensA, PlainB, TwoDeep<PlainB, kLineK>>;
