@@ -24,6 +24,9 @@ from typing import Any, NoReturn
 from cutlass_backend.errors import ChildError, TemporaryFolderError, cause_of
 from cutlass_backend.version import PACKAGE
 
+# A folder with fewer free bytes counts as full. Other helpers free a little as they fail.
+_LEAST_ROOM = 1 << 20
+
 
 def temporary_folder_error(cause: str) -> TemporaryFolderError:
     folder = " ".join(filter(None, ["the temporary folder", tempfile.tempdir]))  # None if Python has found none
@@ -116,7 +119,7 @@ class Child:
         how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
         with contextlib.suppress(OSError):  # a helper that leaves in order removes its folder
             disk = shutil.disk_usage(self.scratch)
-            if disk.total and not disk.free:  # then it could not even write its last words
+            if disk.total and disk.free < _LEAST_ROOM:  # then it may not even have written its last words
                 return temporary_folder_error(os.strerror(errno.ENOSPC))
             last_words = (self.scratch / "stderr").read_text(errors="replace").strip().splitlines()[-1:]
         return ChildError(": ".join([f"the process {how}", *last_words]))

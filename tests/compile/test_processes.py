@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+import types
 from pathlib import Path
 
 import pytest
@@ -17,9 +18,10 @@ import pytest
 from cutlass_backend import config
 from cutlass_backend.autotune import head_start
 from cutlass_backend.autotune.measure import gpu
+from cutlass_backend.errors import CutlassBackendError
 from cutlass_backend.jit import pool
 from cutlass_backend.jit.cache import Cache, Kind
-from cutlass_backend.process import Keeper
+from cutlass_backend.process import Child, Keeper
 from tests.support import tuning
 from tests.support.tuning import decide, inject, screened, winner
 
@@ -61,6 +63,11 @@ def descendants():
         with contextlib.suppress(OSError):
             found += [path.parent] * (marker in path.read_bytes().split(b"\0"))
     return found
+
+
+def wait_until_nothing_is_left(folder):
+    """The list of processes alone can miss the shell that removes a helper's folder, if it starts meanwhile."""
+    wait_until(lambda: not descendants() and not any(path.is_dir() for path in folder.glob("cutlass_backend_*")))
 
 
 def test_eight_ranks_build_and_tune_once_and_agree(tmp_path):
@@ -121,8 +128,7 @@ def test_a_stopped_parent_leaves_no_process_and_a_sound_cache(stop, stage, fake_
     parent.send_signal(stop)
     parent.communicate(timeout=20)
     assert parent.returncode != 0
-    wait_until(lambda: not descendants())
-    assert not [path for path in fake_gpu.glob("cutlass_backend_*") if path.is_dir()]
+    wait_until_nothing_is_left(fake_gpu)
     assert all(Cache(config.cache_dir).read(Kind.BINARY, key) for key in built)
     inject({})
     assert "128x32" in winner(decide())
@@ -135,8 +141,14 @@ def test_a_helper_that_outlives_its_parent_removes_its_folder(then, fake_gpu, mo
     parent = start("-c", script)
     parent.communicate(timeout=60)
     assert parent.returncode == -signal.SIGKILL
-    wait_until(lambda: not descendants())
-    assert not list(fake_gpu.glob("cutlass_backend_*"))
+    wait_until_nothing_is_left(fake_gpu)
+
+
+@pytest.mark.parametrize(("free", "cause"), [(0, "set TMPDIR"), (4096, "set TMPDIR"), (1 << 30, "No module named")])
+def test_a_helper_that_dies_with_little_room_blames_the_temporary_folder(free, cause, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(total=1 << 40, free=free))
+    with pytest.raises(CutlassBackendError, match=cause):
+        Child("no_such_module").ask(None, 60)
 
 
 def test_from_a_daemon_process_and_a_notebook():
