@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from cutlass_backend.autotune.task import INDUCTOR, Trial
 from cutlass_backend.codegen.render import render_template
-from cutlass_backend.report_data import Entry, Measurement, Origin, ReportData, saving_of
+from cutlass_backend.report_data import Entry, Graph, Measurement, Origin, ReportData, Rewrite
 from cutlass_backend.runtime.cublaslt import NAME as CUBLASLT
 
 _WIDTH = 110
@@ -78,6 +78,7 @@ class _Section:
 
     title: str
     groups: list[_Group]
+    rewrites: list[str]
     total: str
 
 
@@ -92,8 +93,12 @@ def _groups(entries: Sequence[Entry]) -> list[_Group]:
     return list(groups.values())
 
 
-def _total(entries: Sequence[Entry], unit: str) -> str:
-    text = f"Estimated saving: {saving_of(entries):.1f} {unit} a run."
+def _rewrite(rewrite: Rewrite, unit: str) -> str:
+    return f"Not raced: {rewrite.description} ({_counted(rewrite.places, 'place')}, about {rewrite.saving:.0f} {unit})."
+
+
+def _total(graph: Graph, entries: Sequence[Entry], unit: str) -> str:
+    text = f"Estimated saving: {graph.saving(entries):.1f} {unit} a run."
     if unraced := sum(entry.saving is None for entry in entries):
         text += f" It leaves out {_counted(unraced, 'GEMM')} that did not race Inductor."
     if any(len({trial.sizes for trial in entry.trials if trial.final}) > 1 for entry in entries):
@@ -108,7 +113,8 @@ def _sections(report: ReportData, unit: str) -> list[_Section]:
             Origin.COMPILED: f"Graph {number}" + f", compiled {graph.copies} times" * (graph.copies > 1),
             Origin.UNDIVIDED: "All graphs together",
         }[graph.origin]
-        sections.append(_Section(title, _groups(entries), _total(entries, unit)))
+        rewrites = [_rewrite(each, unit) for each in graph.rewrites]
+        sections.append(_Section(title, _groups(entries), rewrites, _total(graph, entries, unit)))
     return sections
 
 
@@ -122,7 +128,9 @@ def _summary(report: ReportData, unit: str) -> list[str]:
     if report.saving:
         lines.append(f"Estimated saving for one run of each graph: {report.saving:.1f} {unit}.")
         if not report.measurements:
-            lines.append("That adds up races of single GEMMs. `cutlass-backend explain --measure` times whole graphs.")
+            lines.append(
+                "That adds up single GEMMs and rewrites. `cutlass-backend explain --measure` times whole graphs."
+            )
     return lines
 
 
@@ -180,7 +188,7 @@ def table(report: ReportData) -> str:
     lines = []
     for section in _sections(report, "us"):
         rows = _lines(_GEMM_HEADER, [_gemm_row(group) for group in section.groups], right=[4, 5])
-        lines += [section.title, *rows, *textwrap.wrap(section.total, _WIDTH), ""]
+        lines += [section.title, *rows, *section.rewrites, *textwrap.wrap(section.total, _WIDTH), ""]
     lines += _summary(report, "us")
     if measured := [_measured_row(each, "us") for each in report.measurements]:
         lines += ["", "Measured under sustained load", *_lines(_MEASURED_HEADER, measured, right=range(2, 8))]

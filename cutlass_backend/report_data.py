@@ -58,9 +58,13 @@ class Entry:
         return round(theirs - ours, 2) if ours and round(theirs / ours, 4) >= MARGIN else 0.0
 
 
-def saving_of(entries: Iterable[Entry]) -> float:
-    """The estimate for one run of each entry. Those that were not raced add nothing."""
-    return round(sum((entry.saving or 0 for entry in entries), 0.0), 2)
+@dataclass(frozen=True)
+class Rewrite:
+    """One kind of change to a graph that is not raced."""
+
+    description: str
+    places: int
+    saving: float  # at all places together, estimated from the bytes and launches that it removes
 
 
 class Origin(enum.Enum):
@@ -75,6 +79,11 @@ class Graph:
     length: int  # the number of entries
     copies: int = 1  # how many graphs with exactly these entries were compiled
     origin: Origin = Origin.COMPILED
+    rewrites: tuple[Rewrite, ...] = ()
+
+    def saving(self, entries: Iterable[Entry]) -> float:
+        """The estimate for one run, given its entries. Those that did not race Inductor add nothing."""
+        return round(sum(entry.saving or 0.0 for entry in entries) + sum(each.saving for each in self.rewrites), 2)
 
 
 @dataclass(frozen=True)
@@ -125,5 +134,5 @@ class ReportData:
 
     @property
     def saving(self) -> float:
-        """An estimate of the microseconds that one run of each graph saves, from the final races."""
-        return saving_of(entry for graph, entries in self.by_graph() for entry in entries * graph.copies)
+        """An estimate of the microseconds that one run of each graph saves."""
+        return round(sum((graph.saving(entries) * graph.copies for graph, entries in self.by_graph()), 0.0), 2)

@@ -13,7 +13,7 @@ from cutlass_backend.compat import counters
 from cutlass_backend.errors import CacheError, FormatError
 from cutlass_backend.jit import folders, progress
 from cutlass_backend.jit.cache import Cache, Kind
-from cutlass_backend.report_data import FORMAT, Entry, Origin, ReportData, saving_of
+from cutlass_backend.report_data import FORMAT, Entry, Graph, Origin, ReportData, Rewrite
 
 # Inductor stores with each graph the counters that moved while it was compiled, and moves them again on a cache hit.
 # A counter that names a stored report therefore brings that report back on a warm start, when our pass does not run.
@@ -40,8 +40,8 @@ class Report(ReportData, Sequence[Entry]):
 
     def to_json(self) -> str:
         data = serial.plain(self)
-        for written, (_, entries) in zip(data["graphs"], self.by_graph(), strict=True):
-            written[_ESTIMATE] = saving_of(entries)
+        for written, (graph, entries) in zip(data["graphs"], self.by_graph(), strict=True):
+            written[_ESTIMATE] = graph.saving(entries)
         return json.dumps(data | {_ESTIMATE: self.saving}, indent=1)
 
     def to_html(self) -> str:
@@ -80,9 +80,9 @@ def read(path: Path) -> Report:
     return saved
 
 
-def record(entries: Sequence[Entry], cache: Cache) -> str:
+def record(entries: Sequence[Entry], cache: Cache, rewrites: Sequence[Rewrite] = ()) -> str:
     """Adds one graph's entries, and returns the key of their report."""
-    graph = Report(tuple(entries))
+    graph = Report(tuple(entries), graphs=(Graph(len(entries), rewrites=tuple(rewrites)),))
     key = serial.digest(graph)
     name = f"{_COUNTER}{key}"
     _seen[name] = graph

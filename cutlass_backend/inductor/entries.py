@@ -1,16 +1,17 @@
-"""Describes a GEMM and its fate for the report."""
+"""Describes, for the report, each GEMM with its fate, and the rewrites that were not raced."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
 from torch.fx import Node
 
-from cutlass_backend.autotune.task import INDUCTOR, Decision
+from cutlass_backend.autotune.measure.gpu import Gpu
+from cutlass_backend.autotune.task import INDUCTOR, Decision, Overhead
 from cutlass_backend.inductor.aten.symbolic import value_of
 from cutlass_backend.inductor.plan.gemm_plan import GemmPlan
-from cutlass_backend.reporting import Entry
+from cutlass_backend.report_data import Entry, Rewrite
 
 _TORCH = str(Path(torch.__file__).parent)
 
@@ -51,3 +52,12 @@ def describe(plan: GemmPlan, decision: Decision) -> Entry:
         trials=decision.trials,
         workloads=tuple(w for each in plan.task.variants for w in each.workloads) if plan.task else (),
     )
+
+
+def describe_rewrites(noted: Mapping[str, Sequence[Overhead]], gemms: Sequence[Node]) -> list[Rewrite]:
+    """Their traffic is priced as in a race, on the card that the graph's GEMMs use."""
+    card = next((value.device.index for value in map(value_of, gemms) if getattr(value, "is_cuda", False)), None)
+    return [
+        Rewrite(rewrite, len(each), 0 if card is None else round(Gpu(card).microseconds(sum(each, Overhead())), 2))
+        for rewrite, each in noted.items()
+    ]

@@ -23,7 +23,8 @@ from cutlass_backend.inductor.compat import (
     judge_cached_graphs,
     real_tensors,
 )
-from cutlass_backend.inductor.entries import describe
+from cutlass_backend.inductor.entries import describe, describe_rewrites
+from cutlass_backend.inductor.graph import savings
 from cutlass_backend.inductor.graph.region import Rules
 from cutlass_backend.inductor.lower import short_sums
 from cutlass_backend.inductor.lower.rewrite import Rewriter
@@ -159,6 +160,7 @@ class FusionPass(GraphPass):
             return _are_stored(self.plan(graph, options), options)
 
         unused.remove_pointwise(graph)
+        noted = savings.noted(graph)  # a node that carries a note may be fused away
         saved.restore_strides(graph)
         with decompose.taken_apart(graph):
             first_calls = FirstCalls(graph, cache)
@@ -175,12 +177,14 @@ class FusionPass(GraphPass):
         transposed.keep_column_major(graph)
         if any(plan.layouts[0].fusion.product.groups for plan in kept if plan.layouts) and options.epilogue_fusion:
             short_sums.unroll(graph)
+            noted = savings.noted(graph) | noted
 
         used = _entries_behind(list(decided.values()))
         if used and (first_call := first_call or first_calls.store_own()):
             used.append((Kind.FIRST_CALL, first_call))
         if entries:
-            used.append((Kind.REPORT, reporting.record(entries, cache)))
+            rewrites = describe_rewrites(noted, [plan.gemm for plan in kept])
+            used.append((Kind.REPORT, reporting.record(entries, cache, rewrites)))
             undecided = next((each.reason for each in decided.values() if not each.cacheable), None)
             receipt.issue(used, options, bool(undecided or (borrows and not first_call)), undecided)
         if options.generate_standalone and any(entry.taken for entry in entries):

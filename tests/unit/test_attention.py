@@ -3,8 +3,11 @@
 import pytest
 import torch
 
+from cutlass_backend import reporting
+from cutlass_backend.autotune.task import Overhead
+from cutlass_backend.inductor.graph import savings
 from tests.support import cpu
-from tests.support.attention import GROUPS, HEADS, arguments, attention, heads_of_keys, repeated
+from tests.support.attention import GROUPS, HEADS, WIDTH, arguments, attention, heads_of_keys, repeated
 from tests.support.experts import with_gradients
 from tests.support.numerics import assert_right
 
@@ -24,6 +27,15 @@ def heads_read_by(function, training, dynamic=False):
 )
 def test_keys_and_values_are_not_repeated(function, dynamic, training):
     assert heads_read_by(function, training, dynamic) == [GROUPS] * (1 + training) * (1 + dynamic)
+
+
+def test_each_graph_reports_the_traffic_that_it_is_spared():
+    compiled, fusion_pass = cpu.compiled(attention(), codegen=False)
+    with_gradients(compiled)(*arguments())
+    large, small = (2 * (2 * heads * 80 * WIDTH * 2) for heads in (HEADS, GROUPS))  # keys and values, in bytes
+    saved = [[*savings.noted(graph).values()] for graph in fusion_pass.graphs]
+    assert saved == [[[Overhead(2 * large, launches=2)]], [[Overhead(3 * (large - small))]]]
+    assert [[each.places for each in graph.rewrites] for graph in reporting.report().graphs] == [[1], [1]]
 
 
 NEAR_MISSES = {

@@ -1,14 +1,19 @@
 import json
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
+from torch._subclasses import FakeTensorMode
 
 from cutlass_backend import reporting
-from cutlass_backend.autotune.task import Trial
+from cutlass_backend.autotune.task import Overhead, Trial
 from cutlass_backend.errors import FormatError
+from cutlass_backend.inductor import entries
 from cutlass_backend.ir.problem import Sizes
 from cutlass_backend.jit.cache import Cache
+from cutlass_backend.report_data import Rewrite
 from cutlass_backend.reporting import Entry, Report
 
 SMALL, LARGE = Sizes(1, 96, 64, 64), Sizes(1, 4096, 64, 64)
@@ -24,7 +29,7 @@ def entry(*trials, place="fc", winner="kernel"):
 
 @pytest.fixture
 def record(tmp_path):
-    return lambda *entries, **keywords: reporting.record(entries, Cache(tmp_path), **keywords)
+    return lambda *gemms, **keywords: reporting.record(gemms, Cache(tmp_path), **keywords)
 
 
 @pytest.mark.parametrize(
@@ -62,6 +67,26 @@ def test_identical_layers_and_identical_graphs_all_count(record, tmp_path):
     assert [each["estimated_saving"] for each in (*data["graphs"], data)] == [90, 5, 185]
     (tmp_path / "saved.json").write_text(report.to_json())
     assert reporting.read(tmp_path / "saved.json") == report
+
+
+def test_rewrites_count_once_for_each_copy_of_their_graph(record, tmp_path):
+    for _ in range(2):
+        record(entry(*race(70, 100)), rewrites=[Rewrite("Keys <are> shared", 4, 12.4)])
+    report = reporting.report()
+    assert (report.saving, json.loads(report.to_json())["graphs"][0]["estimated_saving"]) == (84.8, 42.4)
+    assert "Not raced: Keys <are> shared (4 places, about 12 us).\nEstimated saving: 42.4 us" in str(report)
+    assert "Keys &lt;are&gt; shared (4 places, about 12 µs)" in report.to_html()
+    (tmp_path / "saved.json").write_text(report.to_json())
+    assert reporting.read(tmp_path / "saved.json") == report
+
+
+def test_rewrites_are_priced_on_the_card_of_the_gemms(monkeypatch):
+    cards = {1: SimpleNamespace(microseconds=lambda overhead: overhead.bytes / 1000 + overhead.launches)}
+    monkeypatch.setattr(entries, "Gpu", cards.get)
+    with FakeTensorMode():
+        gemms = [SimpleNamespace(meta={"val": torch.empty(2, 2, device=name)}) for name in ("cpu", "cuda:1")]
+    noted = {"Keys are shared": [Overhead(5000, launches=2), Overhead(500)]}
+    assert entries.describe_rewrites(noted, gemms) == [Rewrite("Keys are shared", 2, 7.5)]
 
 
 def test_long_places_and_unknown_sizes_keep_the_table_narrow():

@@ -1,11 +1,14 @@
 """Lets attention read grouped keys and values where they lie, and not from a copy with a head for each query's."""
 
 import operator
+from collections.abc import Iterable
 
 import torch
 from torch.fx import Graph, Node
 
+from cutlass_backend.autotune.task import Overhead
 from cutlass_backend.inductor.aten.symbolic import (
+    bytes_of,
     expression,
     named_arguments,
     same,
@@ -15,6 +18,7 @@ from cutlass_backend.inductor.aten.symbolic import (
     value_of,
 )
 from cutlass_backend.inductor.aten.views import PLAIN_RESHAPES
+from cutlass_backend.inductor.graph import savings
 from cutlass_backend.inductor.graph.edits import add_call, update_value
 from cutlass_backend.ir.fusion import ALIGNMENT
 
@@ -67,6 +71,15 @@ def _sum_of_repeats(gradient: Node, heads: Node) -> Node | None:
     return total if fits and total.args[1:] == ([2], True) and not total.kwargs else None
 
 
+def _note_savings(attention: Node, backward: Iterable[Node], copies: Iterable[Node], heads: Iterable[Node]) -> None:
+    """The copies were written and read. The backward op read them too, and wrote gradients for a sum to read."""
+    large, small = (sum(bytes_of(value_of(node)) for node in nodes) for nodes in (copies, heads))
+    rewrite = "Attention reads grouped keys and values where they lie"
+    savings.note(attention, rewrite, Overhead(2 * large, launches=2))
+    for node in backward:
+        savings.note(node, rewrite, Overhead(3 * (large - small)))
+
+
 def _share_heads(attention: Node) -> None:
     given = named_arguments(attention)
     copies = {name: given[name] for name in _GRADIENTS}
@@ -88,6 +101,7 @@ def _share_heads(attention: Node) -> None:
     if not all(sums.values()):
         return
 
+    _note_savings(attention, backward, copies.values(), heads.values())
     for node in (attention, *backward):
         for name, copy in copies.items():
             node.replace_input_with(copy, heads[name])

@@ -7,10 +7,12 @@ from collections.abc import Callable
 import torch
 from torch.fx import Graph, Node
 
+from cutlass_backend.autotune.task import Overhead
 from cutlass_backend.inductor.aten import rows
 from cutlass_backend.inductor.aten.pointwise import constant_of
 from cutlass_backend.inductor.aten.symbolic import Size, bytes_of, named_arguments, same, same_shape, shape_of, value_of
 from cutlass_backend.inductor.aten.views import PLAIN_RESHAPES, is_view, readers
+from cutlass_backend.inductor.graph import savings
 from cutlass_backend.inductor.graph.edits import add_call, recompute
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -107,6 +109,8 @@ def sum_without_atomics(graph: Graph) -> None:
                 call = functools.partial(add_call, graph, node)
                 summed = _summed_by_token(call, added, order, k)
                 result = summed if constant_of(start) == 0 else call(aten.add.Tensor, start, summed)
+            # An atomic addition reads and writes the row that it adds to.
+            savings.note(summed, "A token's rows are summed with no atomics", Overhead(2 * bytes_of(values)))
             node.replace_all_uses_with(result)
             graph.erase_node(node)
 

@@ -3,9 +3,11 @@
 import torch
 from torch.fx import Graph, Node
 
+from cutlass_backend.autotune.task import Overhead
 from cutlass_backend.inductor.aten.pointwise import is_moderate
 from cutlass_backend.inductor.aten.symbolic import bytes_of, strides_of, value_of
 from cutlass_backend.inductor.aten.views import base, is_indexing_view, readers
+from cutlass_backend.inductor.graph import savings
 from cutlass_backend.inductor.graph.edits import add_call
 
 aten = torch.ops.aten
@@ -36,11 +38,13 @@ def scale_the_products(graph: Graph) -> None:
         )
         if not (are_thin and _has_only_plain_views(node) and any(x.target is aten.mm.default for x in readers(source))):
             continue
-        for gemm in set(gemms):
+        saved = Overhead(2 * bytes_of(value))
+        for gemm in dict.fromkeys(gemms):
             users, times = set(gemm.users), sum(isinstance(x, Node) and base(x) is node for x in gemm.args)
             with graph.inserting_after(gemm):
-                gemm.replace_all_uses_with(
-                    add_call(graph, gemm, aten.mul.Tensor, gemm, factor**times), users.__contains__
-                )
+                scaled = add_call(graph, gemm, aten.mul.Tensor, gemm, factor**times)
+            gemm.replace_all_uses_with(scaled, users.__contains__)
+            if gemm is gemms[0]:
+                savings.note(scaled, "A scale multiplies thin products, and not their large operand", saved)
         node.replace_all_uses_with(source)
         graph.erase_node(node)

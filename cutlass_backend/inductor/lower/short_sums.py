@@ -10,12 +10,15 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from cutlass_backend.inductor.aten.symbolic import named_arguments, shape_of, value_of
+from cutlass_backend.autotune.task import Overhead
+from cutlass_backend.inductor.aten.symbolic import bytes_of, named_arguments, shape_of, value_of
 from cutlass_backend.inductor.compat import inductor_config, lowering
+from cutlass_backend.inductor.graph import savings
 
 aten = torch.ops.aten
 
 _MOST_TERMS = 16
+_SLOWDOWN = 5  # of the reduction, on an H200
 _LEAST_WIDTH = 64  # of a row, so that a warp reads whole sectors
 
 
@@ -57,5 +60,8 @@ def unroll(graph: Graph) -> None:
             with graph.inserting_before(node):
                 unrolled = graph.call_function(_OP, (terms, value_of(terms).dim() - 2))
             unrolled.meta.update(node.meta)
+            if not savings.is_noted(node):  # or we added this sum, and Inductor alone would not have had it
+                saved = Overhead((_SLOWDOWN - 1) * bytes_of(value_of(terms)))
+                savings.note(unrolled, "A token's experts are summed by a pointwise kernel", saved)
             node.replace_all_uses_with(unrolled)
             graph.erase_node(node)
