@@ -57,7 +57,7 @@ class Selection:
 
         winner = max(able, key=gain) if rivals else able[0]
         choices = tuple(race[winner] for race in races)
-        if not any(choice.winner for choice in choices):
+        if not any(choice.winner for choice in choices) or (rivals and gain(winner) < MARGIN):
             best = max(choice.speedup or 0 for race in races for choice in race.values())
             return self._lost("Inductor's code is as fast or faster", best)
         speedup = max(choice.speedup or 0 for choice in choices) or None
@@ -98,10 +98,14 @@ class Selection:
         for variant, own in finalists.items():
             best = next((each for each in outcome.ranking if each in own), None)
             speedup = round(outcome.times[rival] / outcome.times[best], 4) if rival and best else None
-            wins = best and (speedup is None or speedup >= MARGIN)
+            wins = speedup is None or speedup >= MARGIN or self._runs_at_every_size(variant)
             choice = own[best] if best and wins else Choice(self._searches[variant][size].sizes)
             choices[variant] = replace(choice, speedup=speedup)
         return choices
+
+    def _runs_at_every_size(self, variant: int) -> bool:
+        """If so it keeps its best kernel where it loses too, and those losses count against it."""
+        return self._task.dynamic and not self._task.variants[variant].workloads[0].fusion.has_fast_fallback
 
     def _with_overhead(self, time: float, variant: int, size: int) -> float:
         return round(time + self._gpu.microseconds(self._task.variants[variant].overheads[size]), 2)

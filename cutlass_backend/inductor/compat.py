@@ -25,10 +25,12 @@ from torch._prims_common import is_contiguous_or_false
 from torch._subclasses.fake_tensor import is_fake, unset_fake_temporarily
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
+from torch.utils._sympy.functions import FloorDiv
 
 __all__ = [
     "CompileContext",
     "CustomGraphPass",
+    "FloorDiv",
     "HigherOrderOperator",
     "InferenceAwarePass",
     "OpOverload",
@@ -179,6 +181,7 @@ def traced_values(size: Any) -> dict[sympy.Symbol, Any]:
     return values
 
 
-def upper_bound(size: Any, symbol: sympy.Symbol) -> float:
-    """The largest value that the graph's guards allow for one of its symbols."""
-    return float(size.node.shape_env.var_to_range[symbol].upper)
+def bounds(size: Any, symbol: sympy.Symbol) -> tuple[float, float]:
+    """The least and the largest value that the graph's guards allow for one of its symbols."""
+    allowed = size.node.shape_env.var_to_range[symbol]
+    return float(allowed.lower), float(allowed.upper)

@@ -71,6 +71,7 @@ def rules_for(options: Options) -> Rules:
         host_tensors=not inductor_config.triton.cudagraphs,
         forms=frozenset(form for family in families for form in family.forms),
         reductions=any(family.reduces for family in families) and not TorchSettings.current().batch_invariant,
+        dynamic_rows=not is_packaging(),  # a package has no formula for the size of partial results, and no fallback
         in_place=not (inductor_config.cpp_wrapper or inductor_config.fx_wrapper or is_packaging()),
     )
 

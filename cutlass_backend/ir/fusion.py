@@ -129,6 +129,11 @@ class Fusion:
         return self.product.has_only_data and not self.indexes_rows and not self.has_heads
 
     @property
+    def has_fast_fallback(self) -> bool:
+        """Whether a call that no kernel takes costs what it would under Inductor. If not, it runs several eager ops."""
+        return self.is_direct and not any(output.reduction for output in self.outputs)
+
+    @property
     def copies(self) -> int:
         """How many times the epilogue is applied to tensors of its own."""
         return self.product.parts if self.product.form.separate_outputs else 1

@@ -70,7 +70,7 @@ def _after_product(fusion: Fusion) -> Fusion:
 def pointwise_problem(workload: Workload) -> Problem | None:
     """What to build the pointwise kernel for, if it can do this epilogue. Siblings run it one after the other."""
     fusion, layouts = workload.fusion.apart((*workload.layouts, *workload.output_layouts))[0]
-    if not (fusion.product.a.in_kernels and fusion.is_direct) or any(output.reduction for output in fusion.outputs):
+    if not (fusion.product.a.in_kernels and fusion.has_fast_fallback):
         return None
     fusion = _after_product(fusion)
     return classify(fusion, measure(fusion, layouts), check_operands=False)

@@ -39,14 +39,17 @@ class Choice:
     def distance(self, sizes: Sizes) -> float:
         return sum(abs(math.log(a / b)) for a, b in zip(astuple(self.sizes), astuple(sizes), strict=True))
 
+    def estimate(self, sizes: Sizes, device: Device) -> float:
+        """Its kernel's time at these sizes, by the family's cost model."""
+        assert self.binary and self.binary.spec.tiling
+        spec = self.binary.spec
+        return FAMILIES[spec.family].estimate(spec.problem, sizes, self.binary.spec.tiling, device)
+
     def holds_at(self, sizes: Sizes, device: Device) -> bool:
         """Whether its lead should survive at other sizes, even if Inductor's code is as efficient there as here."""
         if self.speedup is None or sizes == self.sizes or not self.binary:
             return True
-        spec = self.binary.spec
-        assert spec.tiling
-        estimate = FAMILIES[spec.family].estimate
-        here, there = (at.volume / estimate(spec.problem, at, spec.tiling, device) for at in (self.sizes, sizes))
+        here, there = (at.volume / self.estimate(at, device) for at in (self.sizes, sizes))
         return 0.5 <= sizes.k / self.sizes.k <= 2 and self.speedup * there / here >= 1
 
     def at(self, sizes: Sizes, device: Device) -> "Choice":
@@ -92,9 +95,10 @@ class Program:
     def choose(self, problem: Problem, sizes: Sizes, device: Device) -> Choice | None:
         """What runs a call, or None if it goes to torch's cuBLAS."""
         usable = (c for c in self.choices if c.binary is None or covers(c.binary.spec.problem, problem))
-        if not self.fusion.is_direct:  # unfused, it would take several eager ops, so any kernel is better
-            nearest = min((c for c in usable if c.binary), key=lambda choice: choice.distance(sizes), default=None)
-            return nearest and nearest.at(sizes, device)
+        if not self.fusion.has_fast_fallback:  # so any of our kernels is better
+            kernels = (choice for choice in usable if choice.binary)
+            best = min(kernels, key=lambda each: (each.sizes != sizes, each.estimate(sizes, device)), default=None)
+            return best and best.at(sizes, device)
         nearest = min(usable, key=lambda choice: choice.distance(sizes), default=None)
         return nearest.at(sizes, device) if nearest and nearest.winner and nearest.holds_at(sizes, device) else None
 

@@ -11,6 +11,7 @@ from cutlass_backend import config
 from cutlass_backend.autotune import tuner
 from cutlass_backend.autotune.search import WorkloadSearch
 from cutlass_backend.autotune.task import Overhead, Task, Variant
+from cutlass_backend.ir.fusion import Fusion
 from cutlass_backend.jit.cache import Cache, Kind
 from cutlass_backend.kernels.spec import Schedule, TileOrder
 from tests.support.tuning import THREE, FakeGpu, decide, inject, screened, task, winner, workload
@@ -47,6 +48,19 @@ def test_overheads_choose_among_variants():
     variants = [Variant(op, (workload(op=op),), (Overhead(size),)) for op, size in (("relu", 50 * 10**6), ("neg", 0))]
     assert decide(Task(tuple(variants), (Overhead(10**6),)), inductor=100, max_candidates=1).variant is None
     assert decide(Task(tuple(variants), (Overhead(10**8),)), inductor=100, max_candidates=1).variant == 1
+
+
+@pytest.mark.parametrize(
+    ("has_fallback", "inductor", "winners"),
+    [(True, (50, 150), [False, True]), (False, (50, 150), []), (False, (100, 150), [True, True])],
+)
+def test_a_loss_at_one_size_counts_only_if_that_size_has_no_fast_fallback(has_fallback, inductor, winners, monkeypatch):
+    """Our kernel takes 104 microseconds at both sizes."""
+    monkeypatch.setattr(Fusion, "has_fast_fallback", has_fallback)
+    free = (Overhead(), Overhead())
+    each = Task((Variant("whole", (workload(m=256), workload(m=512)), free),), free, dynamic=True)
+    decisions = tuner.decide({each: lambda size: lambda _: inductor[size]}, config.current(**THREE), FakeGpu())
+    assert [bool(choice.winner) for choice in decisions[each].choices] == winners
 
 
 def test_one_worker_serves_all_tasks_and_dynamic_ones_get_a_pointwise_kernel():

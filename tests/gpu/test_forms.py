@@ -11,7 +11,7 @@ from tests.support.forms import BY_NAME, F32, K, M, N
 from tests.support.gpu import forced
 from tests.support.numerics import assert_right, kernels_run_by, relative_error
 
-DYNAMIC = ("fp8_rows", "chunked", "summed", "siblings")
+DYNAMIC = ("fp8_rows", "chunked", "summed", "siblings", "row_max", "mean_alone", "loss")
 GRAPHED = ("swiglu", "siblings_with_biases", "fp8_amax")
 
 

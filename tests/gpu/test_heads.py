@@ -20,6 +20,17 @@ def test_it_runs_on_our_kernel(name):
     assert_ran(["_heads"], compiled, arguments)
 
 
+@pytest.mark.parametrize("name", heads.DYNAMIC)
+def test_the_number_of_tokens_may_be_dynamic(name):
+    function, static = heads.CASES[name][0]()
+    compiled = forced(function)
+    for batch, tokens in ((3, 50), (2, 2), (5, 1031)):
+        arguments = heads.with_tokens(static, batch, tokens)
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            assert_right(function, compiled, arguments)
+            assert_ran(["_heads"], compiled, arguments)
+
+
 def test_a_standalone_program_checks_itself_and_is_clean_under_the_sanitizer():
     trial = launches.trial("centred norm")
     assert_right_and_clean(program(Sample(trial.spec, *trial.runs[0])))

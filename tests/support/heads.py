@@ -103,6 +103,22 @@ def contiguous_heads(tokens):
     return lambda x, w: project(x, w, 80).contiguous(), (r(BATCH, tokens, WIDTH), r(240, WIDTH) / 8)
 
 
+def with_tokens(arguments, batch, tokens):
+    """The arguments for another batch size and number of tokens, with both marked as dynamic."""
+
+    def resized(x):
+        sizes = {3: {0: batch, 1: tokens}, 4: {2: tokens}}.get(x.dim(), {})
+        x = r(*(sizes.get(dim, size) for dim, size in enumerate(x.shape))) if sizes else x
+        for dim in sizes:
+            torch._dynamo.mark_dynamic(x, dim)
+        return x
+
+    return tuple(map(resized, arguments))
+
+
+# The cases that are also fused with a dynamic number of tokens.
+DYNAMIC = ("halves with a bias", "alternate columns", "qkv with norms", "alternating gate")
+
 # name: what makes the function and its arguments, and the ops across columns that its one epilogue must have
 CASES = {
     "halves": (lambda: rotary(by_halves, 128), {"roll", "within"}),

@@ -61,16 +61,32 @@ def test_case(case):
     assert fusion_pass.leftovers == [] or not case.alone
 
 
-@pytest.mark.parametrize("name", ["fp8_rows", "int8_weights", "swiglu", "chunked", "summed", "siblings", "row_max"])
+@pytest.mark.parametrize(
+    "name", ["fp8_rows", "int8_weights", "swiglu", "chunked", "summed", "siblings", "row_max", "mean_alone", "loss"]
+)
 def test_dynamic_rows_add_no_guard(name):
     case = BY_NAME[name]
-    compiled, fusion_pass = cpu.compiled(case.function, codegen=False)
+    compiled, fusion_pass = cpu.compiled(case.function, codegen=False, contenders="lean")
     for rows in (M, 70, 36):
         with torch._dynamo.config.patch(error_on_recompile=rows == 36):
             assert_right(case.function, compiled, case.arguments(rows))
     static, dynamic = fusion_pass.fusions
     assert dynamic.product == static.product
-    assert not any(output.reduction for output in dynamic.outputs)
+    assert dynamic.outputs == static.outputs
+
+
+@pytest.mark.parametrize(("reduce", "partials"), [(torch.mean, 1), (torch.var, 0)])
+def test_a_variance_over_dynamic_rows_is_left_alone(reduce, partials):
+    def function(x, w):
+        return reduce(F.linear(x, w).float(), 0)
+
+    compiled, fusion_pass = cpu.compiled(function, codegen=bool(partials), contenders="lean")
+    for rows in (70, 16, 3):  # Inductor must not tell one partial result from several
+        torch._dynamo.mark_dynamic(x := r(rows, K), 0)
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            assert_right(function, compiled, (x, r(N, K)))
+    (fusion,) = fusion_pass.fusions
+    assert sum(bool(output.reduction) for output in fusion.outputs) == partials
 
 
 def halves_and_moments(x, w, bias):

@@ -128,8 +128,36 @@ def test_a_near_miss_is_left_alone(name):
     assert [across(fusion) for fusion in fusion_pass.fusions] == [set()]
 
 
+@pytest.mark.parametrize("name", heads.DYNAMIC)
+def test_the_number_of_tokens_may_be_dynamic(name):
+    make, ops = heads.CASES[name]
+    function, arguments = make()
+    compiled, fusion_pass = cpu.compiled(function, codegen=False)
+    for batch, tokens in ((3, 50), (2, 16), (7, 7)):
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            assert_right(function, compiled, heads.with_tokens(arguments, batch, tokens))
+    assert across(fusion_pass.fusions[0]) == ops
+    assert set(fusion_pass.leftovers) <= TABLE_OPS | {"sym_size"}
+
+
+def test_siblings_race_with_few_rows_if_one_of_them_must():
+    def function(x, cos, sin, *weights):
+        q, k, v = (project(x, w, 64) for w in weights)
+        return F.scaled_dot_product_attention(by_halves(q, cos, sin), by_halves(k, cos, sin), v)
+
+    compiled, fusion_pass = cpu.compiled(function, codegen=False)
+    tensors = r(BATCH, TOKENS, WIDTH), *r(2, 1, 1, TOKENS, 64), *(r(128, WIDTH) / 8 for _ in "qkv")
+    assert_right(function, compiled, heads.with_tokens(tensors, 2, 60))
+    rows = [[geometry_of(each).sizes.m for each in plan.task.variants[0].workloads] for plan in fusion_pass.plans]
+    assert rows == [[120, 16384, 16]] * 3 + [[120, 16384]]
+    assert not any(choice.fusion.swapped for plan in fusion_pass.plans for choice in plan.layouts)
+    joint = fusion_pass.plans[0].task
+    assert {len(joint.rival), *(len(variant.overheads) for variant in joint.variants)} == {3}
+
+
 @pytest.mark.parametrize("options", [{"dynamic": True}, {"contenders": ["sm80", "inductor"]}], ids=str)
 def test_without_a_kernel_for_heads_the_gemm_is_still_taken(options):
+    """With `dynamic`, the width of the product is dynamic too."""
     function, arguments = heads.rotary(by_halves, 64, bias=True)
     (fusion,) = fuse(function, arguments, **options).fusions
     assert (fusion.has_heads, fusion.epilogue.ops) == (False, ["add"])

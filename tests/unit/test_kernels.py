@@ -13,7 +13,7 @@ from cutlass_backend.codegen.render import flatten, render
 from cutlass_backend.errors import FormatError, LaunchError, UnsupportedError
 from cutlass_backend.ir import interpreter
 from cutlass_backend.ir.dtypes import DType
-from cutlass_backend.ir.fusion import Layout
+from cutlass_backend.ir.fusion import Fusion, Layout
 from cutlass_backend.ir.operands import Arguments
 from cutlass_backend.ir.problem import Sizes, classify, covers, geometry_of, named_views
 from cutlass_backend.ir.product import Product
@@ -181,6 +181,19 @@ def test_a_call_gets_the_nearest_winner_or_cublas():
     assert chosen(8192, k=16384) is None
     with pytest.raises(FormatError, match="another version"):
         decode("v0.AAAA")
+
+
+def test_with_no_fast_fallback_every_call_gets_the_kernel_that_suits_it(monkeypatch):
+    monkeypatch.setattr(Fusion, "has_fast_fallback", False)
+    each = workload()
+    problem = problem_of(each)
+    small, large = (
+        Binary(KernelSpec("lean", problem, Tiling(Schedule.PING_PONG, 64, n), True), "", "") for n in (32, 256)
+    )
+    choices = (Choice(Sizes(1, 16, 4096, 1024), small, speedup=0.9), Choice(Sizes(1, 16384, 4096, 1024), large))
+    program = Program(each.fusion, choices, None, config.current())
+    chosen = [program.choose(problem, Sizes(1, m, 4096, 1024), H100).binary for m in (1, 16, 500, 16384, 10**6)]
+    assert chosen == [small, small, large, large, large]
 
 
 def test_a_call_with_the_wrong_tensors_is_refused():

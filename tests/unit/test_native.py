@@ -66,7 +66,7 @@ def test_identical_layers_share_one_function():
 def test_a_package_fuses_what_torch_compile_does():
     """In an exported graph the weights are constants, and not inputs."""
     model, x, found = Layer(64).bfloat16(), r(3, 8, 64), []
-    compiled, fusion_pass = cpu.compiled(model, codegen=False, contenders="lean")
+    compiled, fusion_pass = cpu.compiled(model, codegen=False, contenders="lean inductor")
     torch._dynamo.mark_dynamic(x, 0)
     with torch.no_grad():
         compiled(x)
@@ -76,9 +76,21 @@ def test_a_package_fuses_what_torch_compile_does():
         found.append(workload.fusion)
         return packages.unbuilt(workload, options)
 
-    body, reasons = wrapper(model, [r(3, 8, 64)], ({0: Dim("batch")},), choose, contenders="lean")
+    body, reasons = wrapper(model, [r(3, 8, 64)], ({0: Dim("batch")},), choose, contenders="lean inductor")
     assert (len(calls(body)), reasons) == (len(fusion_pass.fusions), [])
     assert set(found) >= set(fusion_pass.fusions)
+
+
+@pytest.mark.parametrize(("dynamic", "is_reduced"), [(None, True), (ROWS, False)])
+def test_a_package_fuses_a_reduction_only_with_static_rows(dynamic, is_reduced):
+    found = []
+
+    def choose(workload, options):
+        found.extend(output.reduction for output in workload.fusion.outputs)
+        return packages.unbuilt(workload, options)
+
+    body, reasons = wrapper(lambda x, w: layer(x, w).sum(0), dynamic=dynamic, choose=choose, contenders="lean")
+    assert (len(calls(body)), reasons, any(found)) == (1, [], is_reduced)
 
 
 @pytest.mark.parametrize("every_mode", [False, True])

@@ -64,11 +64,11 @@ def test_a_thin_gemm_is_tuned_if_it_saves_a_pass(epilogue, tuned):
     assert parts_tuned(plans_for(lambda a, b: epilogue(a @ b), meta(4096, 16), meta(16, 4096))) == [tuned]
 
 
-def rows_tuned(first, n=3072, most=None, **options):
+def rows_tuned(first, n=3072, most=None, least=2, epilogue=F.gelu, **options):
     x = r(first, 768)
-    torch._dynamo.mark_dynamic(x, 0, **({"min": 2, "max": most} if most else {}))
+    torch._dynamo.mark_dynamic(x, 0, **({"min": least, "max": most} if most else {}))
     compiled, fusion_pass = cpu.compiled(
-        lambda x, w: F.gelu(F.linear(x, w)), codegen=False, min_gemm_size=None, **options
+        lambda x, w: epilogue(F.linear(x, w)), codegen=False, min_gemm_size=None, **options
     )
     compiled(x, r(n, 768))
     (plan,) = fusion_pass.plans
@@ -89,6 +89,19 @@ def rows_tuned(first, n=3072, most=None, **options):
 )
 def test_a_small_first_call_is_also_tuned_for_large_ones(call, rows):
     assert rows_tuned(**call) == rows
+
+
+@pytest.mark.parametrize(
+    ("call", "rows"),
+    [
+        ({"first": 8192}, [8192, 16]),
+        ({"first": 8192, "least": 100, "most": 9000}, [8192, 100]),
+        ({"first": 8, "n": 32768}, [8, 4096]),
+        ({"first": 96, "tune_sizes": [1024]}, [1024]),
+    ],
+)
+def test_a_gemm_with_no_fast_fallback_is_also_tuned_for_few_rows(call, rows):
+    assert rows_tuned(**call, epilogue=lambda y: y.amax(-1)) == rows
 
 
 def test_a_weights_gradient_is_tuned_for_many_tokens_with_no_new_guard():

@@ -14,11 +14,13 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from cutlass_backend.inductor.aten.size_nodes import with_sizes
 from cutlass_backend.inductor.aten.symbolic import value_of
 from cutlass_backend.inductor.aten.views import base, is_indexing_view
 from cutlass_backend.inductor.compat import fake_mode_of
 
 # An op and its arguments after the first. In place of the op there may be a function, which is first given `call`.
+# Sizes may be sympy expressions.
 Step = tuple[Any, tuple[Any, ...]]
 
 
@@ -40,12 +42,14 @@ class PendingView:
     @functools.cached_property
     def meta(self) -> dict[str, Any]:
         """Holds the view's fake value, as a node's `meta` does."""
+
+        def call(op: Any, *args: Any, **named: Any) -> Any:
+            return op(*torch.fx.map_arg(with_sizes(call, self.source.graph, args), value_of), **named)
+
         value = value_of(self.source)
         with fake_mode_of(value):
             for target, args in self.steps:
-                value = take_step(
-                    lambda op, *xs, **named: op(*xs, **named), value, target, torch.fx.map_arg(args, value_of)
-                )
+                value = take_step(call, value, target, torch.fx.map_arg(args, value_of))
         return {"val": value}
 
 

@@ -71,6 +71,11 @@ def concrete(size: Any, values: Values | None = None) -> Any:
     return compat.python_type(size)(result)
 
 
+def when_large(size: Size) -> int:
+    """Its value if all symbols are large. That orders strides, even those that were equal in the first call."""
+    return size if isinstance(size, int) else int(size.xreplace(dict.fromkeys(size.free_symbols, sympy.Integer(2**16))))
+
+
 def layout_at(tensor: Any, values: Values | None = None) -> Layout:
     if not isinstance(tensor, Tensor) or tensor.dim() == 0:
         return Layout()
@@ -104,4 +109,5 @@ def solve(size: Any, wanted: int, values: Values, within_guards: bool = False) -
     at_one, at_two = (concrete(size, {**values, symbol: sympy.Integer(n)}) for n in (1024, 2048))
     slope = max((at_two - at_one) / 1024, 1e-9)
     value = max(2, round(1024 + (wanted - at_one) / slope))
-    return {**values, symbol: sympy.Integer(min(value, compat.upper_bound(size, symbol)) if within_guards else value)}
+    least, most = compat.bounds(size, symbol) if within_guards else (value, value)
+    return {**values, symbol: sympy.Integer(max(least, min(value, most)))}

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from cutlass_backend.inductor.aten.size_nodes import with_sizes
 from cutlass_backend.inductor.aten.symbolic import layout_at, value_of
 from cutlass_backend.inductor.compat import fake_mode_of, inductor_prims, tree_leaves
 
@@ -18,7 +19,11 @@ _PROVENANCE = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "from_no
 
 
 def add_call(graph: Graph, like: Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
-    """A new node with its fake value. It gets the place in the model, and the stream, that `like` has."""
+    """A new node with its fake value. It gets the place in the model, and the stream, that `like` has.
+
+    Sizes among the arguments may be sympy expressions.
+    """
+    args = with_sizes(functools.partial(add_call, graph, like), graph, args)
     node = graph.call_function(target, args, kwargs)
     node.meta.update({key: like.meta[key] for key in _PROVENANCE if key in like.meta})
     with fake_mode_of(value_of(like)):

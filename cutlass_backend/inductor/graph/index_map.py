@@ -74,11 +74,11 @@ class IndexMap:
 
     @property
     def head(self) -> Window | None:
-        """Its window, or a whole one if its last dimension could be a head."""
-        if self.window or self.has_halves or not all(isinstance(size, int) for size in (*self.extents, *self.shape)):
+        """Its window, or a whole one if its last dimension could be a head. Only the columns need be static."""
+        if self.window or self.has_halves or not self.axes or self.axes[2][-1:] != [len(self.shape) - 1]:
             return self.window
-        is_innermost = self.axes and self.axes[2][-1:] == [len(self.shape) - 1]
-        return Window.whole(self.shape[-1]) if is_innermost else None
+        is_static = all(isinstance(self.shape[dim], int) for dim in self.axes[2])
+        return Window.whole(self.shape[-1]) if is_static else None
 
     # Following the graph forwards
 
@@ -255,7 +255,8 @@ class IndexMap:
         _, rows, columns = self.axes
         for i, j in itertools.product(range(len(rows)), range(1, len(columns) + 1)):
             tokens, width = (math.prod(self.shape[dim] for dim in dims) for dims in (rows[i:], columns[j:]))
-            if width * every % UNIT == 0 and _is_dense(result, rows[:i] + columns[:j] + rows[i:] + columns[j:]):
+            can_build = isinstance(tokens, int) and width * every % UNIT == 0  # a kernel has both as constants
+            if can_build and _is_dense(result, rows[:i] + columns[:j] + rows[i:] + columns[j:]):
                 return ByHead(tokens, width)
         return None
 
@@ -271,7 +272,13 @@ def piece_of(node: Argument, piece: Half | None, dim: int = -1) -> Argument:
     return PendingView(node, (step,)) if isinstance(node, Node) else then(node, step)
 
 
+def is_contiguous(tensor: Tensor) -> bool:
+    """As torch's, but it adds no guard."""
+    return _is_dense(tensor, _long_dims(shape_of(tensor)))
+
+
 def _is_dense(tensor: Tensor, order: Sequence[int]) -> bool:
+    """Whether these dimensions, outermost first, follow one another in memory with no gaps."""
     shape, strides = shape_of(tensor), strides_of(tensor)
     return all(same(strides[dim], math.prod(shape[d] for d in order[i + 1 :])) for i, dim in enumerate(order))
 

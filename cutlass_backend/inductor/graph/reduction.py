@@ -1,6 +1,5 @@
 """One of ATen's reductions, as the partial results that an epilogue writes for it."""
 
-import math
 import operator
 from dataclasses import dataclass
 
@@ -8,9 +7,9 @@ import torch
 from torch.fx import Node
 
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.inductor.aten.symbolic import is_static, named_arguments, shape_of, value_of
+from cutlass_backend.inductor.aten.symbolic import Size, named_arguments, value_of
 from cutlass_backend.inductor.compat import inductor_prims, tree_leaves
-from cutlass_backend.inductor.graph.index_map import IndexMap
+from cutlass_backend.inductor.graph.index_map import IndexMap, is_contiguous
 from cutlass_backend.ir import rounding
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.epilogue import Builder
@@ -43,13 +42,13 @@ class FusedReduction:
     @staticmethod
     def of(node: Node, index_map: IndexMap) -> "FusedReduction":
         source = value_of(node.args[0])
-        if not is_static(source) or not source.is_floating_point():
-            raise UnsupportedError("only floats with static shapes are reduced")
+        if not isinstance(index_map.extents[2], int) or not source.is_floating_point():
+            raise UnsupportedError("only floats with a static number of columns are reduced")
         if index_map.window:
             raise UnsupportedError("it reads only some of the product's columns")
         if node.target in _WITH_INDICES and any(user.args[1:] != (0,) for user in node.users):
             raise UnsupportedError("its indices are used")
-        if not all(value.is_contiguous() for value in tree_leaves(value_of(node))):
+        if not all(map(is_contiguous, tree_leaves(value_of(node)))):
             raise UnsupportedError("its result is not contiguous")
         named = named_arguments(node).get("dim")
         dims = {
@@ -107,8 +106,8 @@ class FusedReduction:
 
     def term(self, builder: Builder, value: int) -> int:
         """What is reduced, given the value of its source."""
-        if self.has_variance and self.degrees_of_freedom <= 0:
-            raise UnsupportedError("it has too few values for a variance")
+        if self.has_variance and not (isinstance(self.count, int) and self.degrees_of_freedom > 0):
+            raise UnsupportedError("it has too few values for a variance, or a dynamic number")
         if dtype := named_arguments(self.node).get("dtype"):
             if not DType.of(dtype).is_float:
                 raise UnsupportedError("only floats are reduced")
@@ -116,13 +115,13 @@ class FusedReduction:
         return value
 
     @property
-    def count(self) -> int:
+    def count(self) -> Size:
         """How many values go into each result."""
-        kept = math.prod(shape_of(value_of(self.results[0])))
-        return int(math.prod(shape_of(value_of(self.source))) // kept)
+        batch, m, n = self.index_map.extents
+        return (batch * m if self.rows else 1) * (n * len(self.index_map.pieces) if self.columns else 1)
 
     @property
     def degrees_of_freedom(self) -> float:
         """What a variance is divided by."""
         correction = named_arguments(self.node)["correction"]
-        return self.count - (1 if correction is None else float(correction))
+        return int(self.count) - (1 if correction is None else float(correction))

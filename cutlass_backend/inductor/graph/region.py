@@ -29,6 +29,7 @@ class Rules:
     reductions: bool = True  # only if a contender has such kernels
     indexes_rows: bool = True  # whether an input may be gathered, and a result scattered
     heads: bool = True  # whether an epilogue may read across columns, and write attention's layout
+    dynamic_rows: bool = True  # whether heads and reductions are also fused where the number of rows is dynamic
     dropout: bool = True  # whether it may draw dropout's mask
     in_place: bool = False  # whether a result may be stored in one of the graph's inputs
 

@@ -3,11 +3,12 @@
 import math
 from dataclasses import replace
 
+import sympy
 import torch
 
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor.aten.pending_view import Argument, Step, is_copy, then
-from cutlass_backend.inductor.aten.symbolic import shape_of, strides_of, value_of
+from cutlass_backend.inductor.aten.symbolic import Size, same, shape_of, strides_of, value_of
 from cutlass_backend.inductor.graph.index_map import IndexMap
 from cutlass_backend.ir.fusion import MATRIX, Input, Levels
 from cutlass_backend.ir.heads import PAIR, UNIT
@@ -15,7 +16,7 @@ from cutlass_backend.ir.heads import PAIR, UNIT
 aten = torch.ops.aten
 
 
-def _reshape(*shape: int) -> Step:
+def _reshape(*shape: Size) -> Step:
     return aten.reshape.default, (shape,)
 
 
@@ -41,7 +42,7 @@ def in_window(argument: Argument, index_map: IndexMap) -> tuple[Argument, tuple[
         table = then(table, *twice, (aten.clone.default, ()), _reshape(*leading, count))
     if width % count or start % count:
         table, count = then(table, (aten.constant_pad_nd.default, ((start, width - start - count),))), width
-    if is_copy(table) and value.numel() == math.prod(index_map.own.shape):
+    if is_copy(table) and same(math.prod(shape), math.prod(index_map.own.shape)):
         raise UnsupportedError("a full-size input would have to be copied into the columns that read it")
     table = then(table, _reshape(*leading, 1, count))
     in_runs = index_map.frame.reshaped((*index_map.shape[:-1], width // count, count))
@@ -57,7 +58,7 @@ def period_of(argument: Argument, read: Input) -> int | None:
     return None if outer else int(math.prod(shape_of(value_of(argument))[dim] for dim in inner))
 
 
-def repeated(argument: Argument, read: Input, m: int) -> tuple[Argument, Input]:
+def repeated(argument: Argument, read: Input, m: Size) -> tuple[Argument, Input]:
     """An input that is the same for all heads, as one that says so. TMA can then load it.
 
     TMA cannot also repeat rows, or take a stride along them. For such an input, Inductor writes a plain matrix.
@@ -73,5 +74,10 @@ def repeated(argument: Argument, read: Input, m: int) -> tuple[Argument, Input]:
     unused = [dim for dim in range(value.dim()) if dim not in used]
     length = math.prod(shape_of(value)[dim] for dim in rows[-1])
     steps = [(aten.permute.default, ((*unused, *used),)), *[(aten.select.int, (0, 0))] * len(unused)]
-    table = then(argument, *steps, _reshape(length, period), (aten.repeat.default, ((m // length, 1),)))
+    table = then(
+        argument,
+        *steps,
+        _reshape(length, period),
+        (aten.repeat.default, ((sympy.cancel(sympy.sympify(m) / length), 1),)),
+    )
     return table, replace(read, axes=MATRIX)

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.inductor.aten.symbolic import named_arguments, shape_of, value_of
+from cutlass_backend.inductor.aten.symbolic import Size, named_arguments, shape_of, value_of
 from cutlass_backend.inductor.aten.views import RESHAPES
 from cutlass_backend.ir.heads import MAX_WIDTH, PAIR
 
@@ -49,7 +49,7 @@ class Window:
             return self.width
         return PAIR if self.alternates and PAIR * len(self.columns) == self.width else None
 
-    def through(self, view: Node, leading: tuple[int, ...]) -> "Window | None":
+    def through(self, view: Node, leading: tuple[Size, ...]) -> "Window | None":
         """The window of a view, if that changes only these dimensions. `leading` are the tensor's others."""
         if view.target in _SPLITS:  # each piece is a view of its own
             return self if self._is_along_last(view, leading) else None
@@ -73,10 +73,10 @@ class Window:
         is_regular = columns.step == 1 or result.alternates
         return result if is_regular and (self.width <= MAX_WIDTH or result.every) else None
 
-    def _is_along_last(self, node: Node, leading: tuple[int, ...]) -> bool:
+    def _is_along_last(self, node: Node, leading: tuple[Size, ...]) -> bool:
         return bool(self.shape) and named_arguments(node)["dim"] in (-1, len(leading) + len(self.shape) - 1)
 
-    def _places(self, view: Node, leading: tuple[int, ...]) -> range | None:
+    def _places(self, view: Node, leading: tuple[Size, ...]) -> range | None:
         """Those that a view keeps of the last dimension."""
         if view.target is operator.getitem and (split := view.all_input_nodes[0]).target in _SPLITS:
             is_unbound, index = split.target is aten.unbind.int, value_of(view.args[1])

@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 from cutlass_backend.inductor.aten.pending_view import Argument, take_step
 from cutlass_backend.inductor.aten.pointwise import constant_of, is_cast
 from cutlass_backend.inductor.aten.rows import is_empty
-from cutlass_backend.inductor.aten.symbolic import same, shape_of, strides_of, value_of
+from cutlass_backend.inductor.aten.symbolic import same, shape_of, strides_of, value_of, when_large
 from cutlass_backend.inductor.aten.views import is_view
 from cutlass_backend.inductor.graph import ordering
 from cutlass_backend.inductor.graph.edits import add_call, add_copy
@@ -96,8 +96,8 @@ class Rewriter:
         return node
 
     def _shaped_like(self, result: Node, output: Node) -> Node:
-        """A dense output, viewed with the shape and the strides of a result. Their sizes are static."""
-        shape, strides = shape_of(value_of(result)), strides_of(value_of(result))
+        """A dense output, viewed with the shape and the strides of a result."""
+        shape, strides = shape_of(value_of(result)), [*map(when_large, strides_of(value_of(result)))]
         order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
         in_order = add_call(self._graph, result, aten.reshape.default, output, [shape[dim] for dim in order])
         return add_call(self._graph, result, aten.permute.default, in_order, [*map(order.index, range(len(shape)))])

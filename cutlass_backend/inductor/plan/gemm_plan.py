@@ -25,6 +25,11 @@ class GemmPlan:
     baseline_region: BaselineRegion | None = None
     tuned_at: Sequence[Values] = ()
     instead_of: Sequence["GemmPlan"] = ()  # the plans that this one is an alternative to
+    has_small_call: bool = False  # whether the last of `tuned_at` is there only because it has no fast fallback
+
+    @property
+    def main_calls(self) -> Sequence[Values]:
+        return self.tuned_at[:-1] if self.has_small_call else self.tuned_at
 
     @property
     def baseline(self) -> Baseline | None:

@@ -108,10 +108,10 @@ def prologue(group: GemmGroup, values: Values) -> Overhead:
     return Overhead(written + min(read, written), launches=len(made))
 
 
-def finishing(region: Region) -> Overhead:
+def finishing(region: Region, values: Values) -> Overhead:
     """The kernel that reads the partial results."""
     fusion = region.fusion
-    shapes = fusion.output_layouts([layout_at(value_of(operand)).shape for operand in region.group.tensors])
+    shapes = fusion.output_layouts([layout_at(value_of(operand), values).shape for operand in region.group.tensors])
     partials = [
         out.dtype.bytes_for(math.prod(x.shape)) for out, x in zip(fusion.outputs, shapes, strict=True) if out.reduction
     ]
@@ -132,7 +132,7 @@ def _is_only_sampled(node: Node, apart_from: Container[Node]) -> bool:
     return len(below) <= _REACH
 
 
-def reducing(reduced: Region, whole: Region, info: GraphInfo) -> Overhead:
+def reducing(reduced: Region, whole: Region, info: GraphInfo, values: Values) -> Overhead:
     """The passes over memory that Inductor needs for the reductions of `reduced`, after `whole` has run.
 
     A reduction over columns needs no pass if another kernel reads the same rows anyway, as a norm's does.
@@ -145,5 +145,5 @@ def reducing(reduced: Region, whole: Region, info: GraphInfo) -> Overhead:
         others = [reader for node in read for reader in readers(node) if reader not in taken]
         if each.rows or not any(info.can_fuse_producers(x) and not _is_only_sampled(x, taken) for x in others):
             passes.setdefault((each.rows, each.columns), set()).update(read)
-    size = sum(bytes_of(value_of(node)) for read in passes.values() for node in read)
+    size = sum(bytes_of(value_of(node), values) for read in passes.values() for node in read)
     return Overhead(round(size * _REDUCTION_SLOWDOWN), launches=len(passes))

@@ -128,6 +128,12 @@ class _Planner:
             raise UnsupportedError(self._why_too_small(group, calls, saves_a_pass=False))
         return [values for values, reason in zip(calls, reasons, strict=True) if options.tune_sizes or not reason]
 
+    def _small_call(self, gemm: Node, match: Match, variants: Variants, calls: Sequence[Values]) -> list[Values]:
+        """With no fast fallback, our kernels also get the calls with few rows. So they must race there."""
+        if variants.have_fast_fallbacks or self._options.tune_sizes:
+            return []
+        return [values for values in sizes.small_call(gemm, calls) if _fits(match, values)]
+
     def _why_too_small(self, group: GemmGroup, calls: Sequence[Values], saves_a_pass: bool) -> str | None:
         largest = max((sizes.sizes_at(group, values) for values in calls), key=lambda each: each.volume)
         return sizes.why_too_small(largest, self._options, saves_a_pass)
@@ -158,6 +164,8 @@ class _Planner:
         info, contenders, traced = self.info, self.contenders(plan.gemm), sizes.sizes_at(group, {})
         if self._settings.deterministic:  # only a race could show that these pay
             rules = replace(rules, heads=False, dropout=False)
+        if not rules.dynamic_rows and not is_static(value_of(plan.gemm)):
+            rules = replace(rules, heads=False, reductions=False)
         calls = self._calls_to_tune(plan.gemm, group)
         match = self._match(group, rules, contenders)
         saves_a_pass = _saves_a_pass(match)
@@ -170,6 +178,8 @@ class _Planner:
         if calls[1:] and not self._options.tune_sizes and not _fits(match, calls[-1]):
             calls.pop()
         variants = Variants(match, calls, info, contenders)
+        small = self._small_call(plan.gemm, match, variants, calls) if contenders.raced else []
+        variants.also_race_at(small)
         offered, rival = variants.offered(), variants.baseline_overheads() if contenders.raced else None
 
         reduced = [each.region for each in offered.values() if each.region.reductions]
@@ -178,7 +188,7 @@ class _Planner:
         placement.claim(match.whole, info)
         dynamic = not all(is_static(value_of(argument)) for argument in match.whole.arguments)
         plan.task = Task(tuple(offered), rival, dynamic, cuda_graphs=bool(inductor_config.triton.cudagraphs))
-        plan.tuned_at, plan.reason = calls, too_small
+        plan.tuned_at, plan.has_small_call, plan.reason = calls + small, bool(small), too_small
         plan.sizes, plan.layouts, plan.baseline_region = traced, list(offered.values()), match.baseline
 
 

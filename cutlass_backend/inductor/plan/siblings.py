@@ -1,6 +1,7 @@
 """Joins projections of one tensor, such as Q, K and V, into one launch. It is an alternative to separate ones."""
 
 import functools
+import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
@@ -11,6 +12,7 @@ from torch.fx import Node
 from cutlass_backend.autotune.task import Overhead, Variant
 from cutlass_backend.errors import UnsupportedError, log
 from cutlass_backend.inductor.aten.pending_view import Argument
+from cutlass_backend.inductor.aten.symbolic import Values
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.graph_info import GraphInfo
 from cutlass_backend.inductor.graph.region import BaselineRegion, Region
@@ -56,7 +58,12 @@ def _merged(regions: Sequence[Region]) -> Region:
 
 
 def _totals(overheads: Sequence[Sequence[Overhead]]) -> tuple[Overhead, ...]:
-    return tuple(functools.reduce(operator.add, at_size) for at_size in zip(*overheads, strict=True))
+    at_each_size = itertools.zip_longest(*overheads, fillvalue=Overhead())  # not all of them have a small call
+    return tuple(functools.reduce(operator.add, at_size) for at_size in at_each_size)
+
+
+def _calls(plans: Sequence[GemmPlan]) -> Sequence[Values]:
+    return max((plan.tuned_at for plan in plans), key=len)
 
 
 def _joint_variant(
@@ -73,7 +80,7 @@ def _joint_variant(
             raise UnsupportedError("one of them reads another")
     placement.check(region, info, instead_of={node for plan in plans for node in plan.layouts[0].region.members})
     choice = LayoutChoice("siblings" + " with heads" * has_heads, region, region.fusion)
-    workloads = tuple(map(choice.workload, plans[0].tuned_at))
+    workloads = tuple(map(choice.workload, _calls(plans)))
     if not all(map(contenders.supporting, workloads)):
         raise UnsupportedError("no contender has a kernel for it")
     placement.record(region, info)
@@ -84,7 +91,7 @@ def _joint_variant(
 def _joint(plans: Sequence[GemmPlan], info: GraphInfo, contenders: Contenders, options: Options) -> GemmPlan:
     first, picks = plans[0], [*map(_headless, plans)]
     group = _merged([plan.layouts[pick].region for plan, pick in zip(plans, picks, strict=True)]).group
-    reasons = [sizes.why_too_small(sizes.sizes_at(group, at), options, False) for at in first.tuned_at]
+    reasons = [sizes.why_too_small(sizes.sizes_at(group, at), options, False) for at in first.main_calls]
     if all(reasons) and all(plan.reason for plan in plans):
         raise UnsupportedError("they are too small even together")
     offers = [_joint_variant(plans, picks, info, contenders)]
@@ -104,7 +111,7 @@ def _joint(plans: Sequence[GemmPlan], info: GraphInfo, contenders: Contenders, o
     members = {node: index_map for each in baselines for node, index_map in each.members.items()}
     baseline = BaselineRegion(group, members, frozenset().union(*(each.absorbed for each in baselines)))
     layouts = [choice for _, choice in offers]
-    return GemmPlan(first.gemm, sizes.sizes_at(group, {}), None, task, layouts, baseline, first.tuned_at, plans)
+    return GemmPlan(first.gemm, sizes.sizes_at(group, {}), None, task, layouts, baseline, _calls(plans), plans)
 
 
 def _leave_headless_to_joint(plan: GemmPlan) -> None:
@@ -127,7 +134,7 @@ def join(
     for plan in plans:
         if plan.task and _can_join(first := plan.layouts[_headless(plan)]):
             a = identity(first.region.group.parts[0].a)
-            groups[a, info.segment[plan.gemm], first.fusion, str(plan.tuned_at)].append(plan)
+            groups[a, info.segment[plan.gemm], first.fusion, str(plan.main_calls)].append(plan)
     joints = {}
     for group in groups.values():
         while len(group) > 1:

@@ -22,6 +22,7 @@ _OUTPUT_ELEMENTS = 2**22  # if fusing saves a pass over them
 
 # A dynamic GEMM is also tuned with this many rows, if its first call had under a quarter of them.
 _LARGE_CALL, _MUCH_SMALLER = 16384, 4
+_SMALL_CALL = 16  # and with this many, if it has no fast fallback and all its other calls have over four times as many
 _LARGEST_MATRIX = 2**27  # elements: the rows are halved until no matrix grows past it
 
 
@@ -89,3 +90,11 @@ def large_call(gemm: Node, launch_at: Callable[[Values], Sizes]) -> list[Values]
             return [values] if concrete(dynamic[0], values) > _MUCH_SMALLER * concrete(dynamic[0]) else []
         target //= 2
     return []
+
+
+def small_call(gemm: Node, tuned: Sequence[Values]) -> list[Values]:
+    """Values that give a dynamic GEMM few rows, as in decoding, if none of the tuned calls has few."""
+    rows = _dimensions(gemm)["m"]
+    values = symbolic.solve(rows, _SMALL_CALL, {}, within_guards=True)
+    is_new = all(_MUCH_SMALLER * concrete(rows, values) < concrete(rows, each) for each in tuned)
+    return [values] if is_new else []

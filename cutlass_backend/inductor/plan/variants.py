@@ -22,16 +22,25 @@ class Variants:
     """Overheads are counted from an ideal kernel that does the whole region, its prologue and its reductions."""
 
     def __init__(self, match: Match, sizes: Sequence[Values], info: GraphInfo, contenders: Contenders) -> None:
-        self._match, self._sizes, self._info, self._contenders = match, sizes, info, contenders
-        self._reduced, self._reducing = match.reduced, Overhead()
-        if match.reduced:
-            saved, spent = overheads.reducing(match.reduced, match.whole, info), overheads.finishing(match.reduced)
-            # The partial results are both written and read.
-            can_win = saved.bytes > 2 * spent.bytes and saved.launches >= spent.launches
-            if (can_win or not contenders.raced) and self._supported(match.reduced, "reduced"):
-                self._reducing = saved
-            else:
-                self._reduced = None
+        self._match, self._info, self._contenders = match, info, contenders
+        self._main_sizes = self._sizes = sizes
+        reduced = match.reduced
+        is_worthy = reduced and (not contenders.raced or any(self._could_pay(reduced, values) for values in sizes))
+        self._reduced = reduced if reduced and is_worthy and self._supported(reduced, "reduced") else None
+
+    def _could_pay(self, reduced: Region, values: Values) -> bool:
+        """The partial results are both written and read."""
+        saved = overheads.reducing(reduced, self._match.whole, self._info, values)
+        spent = overheads.finishing(reduced, values)
+        return saved.bytes > 2 * spent.bytes and saved.launches >= spent.launches
+
+    @property
+    def have_fast_fallbacks(self) -> bool:
+        return not self._reduced and self._match.whole.fusion.has_fast_fallback
+
+    def also_race_at(self, sizes: Sequence[Values]) -> None:
+        """These sizes bring no variants of their own."""
+        self._sizes = [*self._main_sizes, *sizes]
 
     def baseline_overheads(self) -> tuple[Overhead, ...]:
         """Inductor's, at each size."""
@@ -82,7 +91,7 @@ class Variants:
         product, found = region.group.product, {}
         label = label if product.parts == 1 else f"{product.form.name.lower()}, {label}"
         thorough = self._contenders.thorough and self._contenders.raced and region is self._match.whole
-        for choice in layout_choices(region, label, self._sizes, thorough, self._info.strides):
+        for choice in layout_choices(region, label, self._main_sizes, thorough, self._info.strides):
             with contextlib.suppress(UnsupportedError):
                 workloads = tuple(map(choice.workload, self._sizes))
                 for workload in workloads:
@@ -109,12 +118,17 @@ class Variants:
 
     def _overhead_of_leaving(self, members: Members, values: Values) -> Overhead:
         """For fusing only `members`, and leaving the rest of the work to Inductor's neighbouring kernels."""
-        return overheads.leftover(members, self._match.whole, self._info, values) + self._reducing
+        whole, info = self._match.whole, self._info
+        reducing = overheads.reducing(self._reduced, whole, info, values) if self._reduced else Overhead()
+        return overheads.leftover(members, whole, info, values) + reducing
 
     def _overhead(self, choice: LayoutChoice, values: Values) -> Overhead:
         region, match = choice.region, self._match
         total = overheads.layouts(choice, values) + overheads.storing_inputs(region, self._info, values)
-        total += overheads.finishing(region) if region.reductions else self._overhead_of_leaving(region.members, values)
+        if region.reductions:
+            total += overheads.finishing(region, values)
+        else:
+            total += self._overhead_of_leaving(region.members, values)
         total += overheads.drawing(region, match.whole, values)
         if not region.group.prologue:
             total += overheads.prologue(match.whole.group, values)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from torch.fx import Node
 
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.inductor.aten import dropout, rows
-from cutlass_backend.inductor.aten.symbolic import value_of
+from cutlass_backend.inductor.aten import dropout, rows, size_nodes
+from cutlass_backend.inductor.aten.symbolic import shape_of, value_of
 from cutlass_backend.inductor.graph import tables
 from cutlass_backend.inductor.graph.reduction import FusedReduction
 from cutlass_backend.inductor.graph.region import Members, Region, results_of
@@ -81,6 +81,9 @@ def assemble(
         inputs = [tables.repeated(*each, m=members[group.gemms[0]].extents[1]) for each in inputs]
     elif any(members[node].had_window for node in results):
         raise UnsupportedError("a result only passed through a window")
+    reshaped = [*(results if fusion.has_heads else ()), *(node for each in reductions for node in each.results)]
+    sizes = [size for node in reshaped for size in shape_of(value_of(node))] + [each.count for each in reductions]
+    size_nodes.require(group.gemms[0].graph, sizes)
     fusion = replace(fusion, inputs=tuple(read for _, read in inputs))
     absorbed |= dropout.nodes_behind(members)
     return Region(group, own, absorbed, tuple(x for x, _ in inputs), tuple(results), fusion, tuple(reductions), shared)
