@@ -17,13 +17,14 @@ from cutlass_backend.inductor.aten.symbolic import SYMBOLIC, Values, concrete, l
 from cutlass_backend.inductor.compat import inductor, inductor_config, inductor_meta_from_config, inductor_prims
 from cutlass_backend.inductor.graph import ordering
 from cutlass_backend.inductor.graph.region import BaselineRegion, results_of
+from cutlass_backend.inductor.hook import HOOK, JOINT_HOOK
 from cutlass_backend.inductor.prepare import transposed
 from cutlass_backend.ir.dtypes import DType
 
 # The outer compilation's settings apply, but for these.
 _SETTINGS = {
-    "post_grad_custom_post_pass": None,
-    "joint_custom_pre_pass": None,
+    HOOK: None,
+    JOINT_HOOK: None,
     "triton.cudagraphs": False,
     "cpp_wrapper": False,
     "freezing": False,
