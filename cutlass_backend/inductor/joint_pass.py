@@ -12,7 +12,7 @@ from cutlass_backend.inductor.aten.symbolic import value_of
 from cutlass_backend.inductor.compat import CustomGraphPass, inductor, inductor_config
 from cutlass_backend.inductor.graph_pass import uuid_of
 from cutlass_backend.inductor.hook import JOINT_HOOK, Passes, passes_on
-from cutlass_backend.inductor.joint import attention, chunks, experts, scalings
+from cutlass_backend.inductor.joint import attention, chunks, experts, masks, scalings
 from cutlass_backend.inductor.settings import TorchSettings
 from cutlass_backend.ir.operands import Role
 from cutlass_backend.kernels import FAMILIES
@@ -29,12 +29,12 @@ class JointPass(CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
         for each in self.previous:
             each(graph)
-        before = {node: node.args for node in graph.nodes}
+        before = {node: (node.args, node.kwargs) for node in graph.nodes}
         if self.options.loss_memory == "low":
             chunks.compute_losses_in_chunks(graph)
         if self.options.epilogue_fusion and not inductor_config.emulate_precision_casts:
             self._prepare(graph)
-        if any(before.get(node) != node.args for node in graph.nodes):
+        if any(before.get(node) != (node.args, node.kwargs) for node in graph.nodes):
             inductor.pattern_matcher.stable_topological_sort(graph)
             graph.eliminate_dead_code()
 
@@ -44,6 +44,7 @@ class JointPass(CustomGraphPass):
         families = [FAMILIES[name] for name in self.options.contenders if name in FAMILIES]
         if families:
             attention.share_heads(graph)
+            masks.make_causal(graph)
             experts.gather_by_index(graph)
             experts.sum_without_atomics(graph)
             scalings.scale_the_products(graph)

@@ -1,10 +1,19 @@
-"""Grouped keys and values reach torch's attention kernels with no copy."""
+"""Grouped keys and values reach torch's attention kernels with no copy, and a causal mask as their flag."""
 
 import pytest
 from torch._inductor.utils import run_and_get_code
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tests.support.attention import GROUPS, HEADS, arguments, attention
+from tests.support.attention import (
+    GROUPS,
+    HEADS,
+    MASKS,
+    arguments,
+    attention,
+    masked_attention,
+    masking,
+    self_arguments,
+)
 from tests.support.experts import with_gradients
 from tests.support.gpu import forced
 from tests.support.numerics import assert_right
@@ -30,3 +39,13 @@ def test_it_agrees_with_eager(backend, masked, queries, training):
     assert f"_scaled_dot_product_{backend.name.lower()}" in sources[0]
     has_copies = f"(2, {GROUPS}, {HEADS // GROUPS}, 264, 64)" in sources[0]
     assert has_copies == (backend is SDPBackend.EFFICIENT_ATTENTION)  # that kernel takes no groups
+
+
+@pytest.mark.parametrize("name", ["not packed", "finite", "short window", "padded"])
+@pytest.mark.parametrize("backend", [SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION], ids=str)
+def test_a_causal_mask_becomes_the_flag(backend, name):
+    (mask, expected), graphs = MASKS[name], []
+    compiled = forced(function := masked_attention(mask), post_grad_custom_pre_pass=lambda graph: graphs.append(graph))
+    with sdpa_kernel([backend, SDPBackend.MATH], set_priority=True):
+        assert_right(with_gradients(function), with_gradients(compiled), self_arguments(400))
+    assert masking(graphs) == [expected] * 2

@@ -78,7 +78,16 @@ def alternating_gate(d):
     return d.let(f"{activated(d, gate)} * {up}" + (f" + {_table(d, up)}" if d.chance(0.3) else ""))
 
 
-@step(1)
+def _mask(d, x):
+    """Causal, or nearly so. A NaN among the hidden keys is a known difference."""
+    require(not d.special)
+    at = f"torch.arange({x}.shape[1], device={x}.device)"
+    causal = f"({at}[:, None] + {d.one_of(0, 0, 0, 1)} >= {at})"
+    more = d.one_of(f" & ({at}[:, None] - {at} < {d.one_of(2, 5, 1000)})", f" | ({at} < 2)", ".T", "", "")
+    return f"({causal}{more}).contiguous()"
+
+
+@step(2)
 def grouped_attention(d):
     """The copies of each head of keys are adjacent, or only seem to be."""
     x, count = activations(d, 3), d.one_of(2, 3)
@@ -91,4 +100,5 @@ def grouped_attention(d):
     adjacent = f"{{}}[:, :, None].expand(-1, -1, {count}, -1, -1).flatten(1, 2)"
     spelled = d.one_of(adjacent, adjacent, f"{{}}.repeat_interleave({count}, 1)", f"{{}}.repeat(1, {count}, 1, 1)")
     k, v = (d.let(spelled.format(each)) for each in (k, v))
-    return d.let(f"F.scaled_dot_product_attention({q}, {k}, {v}, is_causal={d.chance(0.5)}, scale=2**-12)")
+    mask = _mask(d, x) if d.chance(0.6) else f"is_causal={d.chance(0.5)}"
+    return d.let(f"F.scaled_dot_product_attention({q}, {k}, {v}, {mask}, scale=2**-12)")
