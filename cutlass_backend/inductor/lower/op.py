@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from cutlass_backend import serial
-from cutlass_backend.inductor.aten.symbolic import bytes_of, expression, shape_of, strides_of, value_of
+from cutlass_backend.inductor.aten.symbolic import bytes_of, expression, strides_of, value_of
 from cutlass_backend.inductor.aten.views import base, is_view
-from cutlass_backend.inductor.compat import OpOverload, V, ir, is_contiguous_or_false, lowering
+from cutlass_backend.inductor.compat import OpOverload, V, ir, is_contiguous_or_false, lowering, tree_leaves
 from cutlass_backend.inductor.native import admission
 from cutlass_backend.inductor.native.source import Function
 from cutlass_backend.ir.fusion import Fusion, Half, Output
@@ -76,43 +76,64 @@ def _run_into(tensors: list[Tensor], numbers: list[Any], number_slots: list[int]
     gemm(*_merge(tensors, numbers, number_slots), out.as_strided(layout.shape, layout.strides))
 
 
-class _Launch(ir.ExternKernelOut):
-    """One line of the wrapper. Inductor allocates all outputs, and sees all but the first as mutated.
+class _FurtherOutput(ir.InputsKernel):
+    """A launch's output after the first. It is no operation of its own, but Inductor reads only from this class.
 
-    A launch that only writes in place has no layout.
+    An empty buffer that the launch mutates would also do, but Inductor overlooks reads of one when it tiles a kernel.
     """
+
+    def __init__(self, layout: Any, launch: "_Launch") -> None:
+        super().__init__(name=None, layout=layout, inputs=[])
+        self._launch, self.operation_name = launch, launch.get_operation_name()
+        self.name = V.graph.register_buffer(self)
+
+    def get_defining_op(self) -> Any:
+        return self._launch
+
+    def should_allocate(self) -> bool:
+        return True
+
+
+class _Launch(ir.ExternKernelOut):
+    """One line of the wrapper. Inductor allocates an output for each layout, and `overwritten` is any other output."""
 
     def __init__(
         self,
-        layout: Any,
+        layouts: list[Any],
         tensors: list[Any],
-        extra: list[Any],
+        overwritten: list[Any],
         numbers: list[Any],
         slots: list[int],
         program: str,
         native: Function | None,
     ) -> None:
-        super().__init__(layout, [*tensors, *extra], constant_args=numbers, python_kernel_name="cutlass_backend")
+        nothing = ir.NoneLayout(device=(layouts or overwritten)[0].get_device())
+        first, *others = layouts or [nothing]
+        super().__init__(first, [*tensors, *overwritten], constant_args=numbers, python_kernel_name="cutlass_backend")
         self._slots, self._program, self._tensor_count = slots, program, len(tensors)
         self._native = native
-        self.mutation_outputs = [ir.MutationOutput(ir.NoneLayout(device=layout.device), out, self) for out in extra]
+        self._further = [_FurtherOutput(layout, self) for layout in others]
+        self.mutation_outputs = [ir.MutationOutput(nothing, out, self) for out in overwritten]
 
     @property
-    def _own(self) -> list[Any]:
-        return [self] * self.should_allocate()
+    def allocated(self) -> list[Any]:
+        return [self, *self._further] * self.should_allocate()
+
+    def get_outputs(self) -> list[Any]:
+        return [*super().get_outputs(), *self._further]
 
     def should_allocate(self) -> bool:
         return not isinstance(self.layout, ir.NoneLayout)
 
     def codegen(self, wrapper: Any) -> None:
         # Inductor allocates no buffer that nothing reads, but a kernel writes all of its outputs.
-        if self.should_allocate() and self.get_name() in V.graph.removed_buffers:
-            V.graph.removed_buffers.remove(self.get_name())
-            wrapper.codegen_allocation(self)
+        for unread in (x for x in self.allocated if x.get_name() in V.graph.removed_buffers):
+            V.graph.removed_buffers.remove(unread.get_name())
+            wrapper.codegen_allocation(unread)
         references = [x.codegen_reference() for x in self.inputs]  # type: ignore[union-attr]
         numbers = [wrapper.val_to_arg_str(number) for number in self.constant_args]
         inputs = _merge(references[: self._tensor_count], numbers, self._slots)
-        buffers = [x.codegen_reference() for x in self._own] + references[self._tensor_count :]
+        buffers = [x.codegen_reference() for x in self.allocated] + references[self._tensor_count :]
         self.codegen_comment(wrapper)
         # To tune its own kernels, Inductor may write and run a Python wrapper before the C++ one.
         call = self._call_in_cpp if V.graph.cpp_wrapper else self._call_in_python
@@ -129,7 +150,7 @@ class _Launch(ir.ExternKernelOut):
         return f"{self._native.name}({', '.join([*inputs, *buffers, *sizes])});"
 
     def _call_in_python(self, wrapper: Any, inputs: list[str], buffers: list[str]) -> str:
-        layouts = [(x.get_device(), *x.get_size(), *x.get_stride()) for x in [*self.inputs, *self._own]]  # type: ignore[union-attr]
+        layouts = [(x.get_device(), *x.get_size(), *x.get_stride()) for x in [*self.inputs, *self.allocated]]  # type: ignore[union-attr]
         fixed = not any(getattr(size, "free_symbols", None) for layout in layouts for size in layout)
         name = "cutlass_backend_" + serial.digest(self._program, str(layouts))[:12]
         root = wrapper
@@ -153,18 +174,12 @@ def _lower(tensors: list[Any], numbers: list[Any], number_slots: list[int], prog
         return lowering.fallback_handler(node.target, add_to_fallback_set=False)(
             tensors, numbers, number_slots, program
         )
-    first, *others = node.meta["val"] if isinstance(node.meta["val"], list | tuple) else [node.meta["val"]]
-    extra = [lowering.empty_strided(shape_of(x), strides_of(x), dtype=x.dtype, device=x.device) for x in others]
+    values = tree_leaves(node.meta["val"])
+    layouts = [ir.FixedLayout(x.device, x.dtype, _sympy(x.shape), _sympy(x.stride())) for x in values]
     launch = _Launch(
-        ir.FixedLayout(first.device, first.dtype, _sympy(first.shape), _sympy(first.stride())),
-        [ir.ExternKernel.realize_input(x) for x in tensors],
-        [ir.ExternKernel.realize_input(x) for x in extra],
-        numbers,
-        number_slots,
-        program,
-        native,
+        layouts, [*map(ir.ExternKernel.realize_input, tensors)], [], numbers, number_slots, program, native
     )
-    return _result([ir.TensorBox.create(launch), *extra])
+    return _result([*map(ir.TensorBox.create, launch.allocated)])
 
 
 def _lower_into(tensors: list[Any], numbers: list[Any], number_slots: list[int], program: str, out: Any) -> None:
@@ -172,7 +187,7 @@ def _lower_into(tensors: list[Any], numbers: list[Any], number_slots: list[int],
     *inputs, matrix = map(
         ir.ExternKernel.realize_input, [*tensors, lowering.as_strided(out, layout.shape, layout.strides)]
     )
-    _Launch(ir.NoneLayout(device=out.get_device()), inputs, [matrix], numbers, number_slots, program, None)
+    _Launch([], inputs, [matrix], numbers, number_slots, program, None)
 
 
 def _constrain(node: Node, tensors: list[Any], *others: Any) -> tuple[Sequence[Any], dict[str, Any]]:
