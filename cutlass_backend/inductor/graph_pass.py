@@ -26,7 +26,7 @@ from cutlass_backend.inductor.compat import (
 from cutlass_backend.inductor.entries import describe, describe_rewrites
 from cutlass_backend.inductor.graph import savings
 from cutlass_backend.inductor.graph.region import Rules
-from cutlass_backend.inductor.lower import short_sums
+from cutlass_backend.inductor.lower import quantising, short_sums
 from cutlass_backend.inductor.lower.rewrite import Rewriter
 from cutlass_backend.inductor.native import admission
 from cutlass_backend.inductor.plan import alternatives
@@ -176,8 +176,10 @@ class FusionPass(GraphPass):
                 entries = [describe(plan, decision) for plan, decision in kept.items()]
                 _rewrite(graph, kept, entries, options)
         transposed.keep_column_major(graph)
-        if any(plan.layouts[0].fusion.product.groups for plan in kept if plan.layouts) and options.epilogue_fusion:
-            short_sums.unroll(graph)
+        if options.epilogue_fusion and (planned := [plan.layouts[0].fusion for plan in kept if plan.layouts]):
+            if any(fusion.product.groups for fusion in planned):
+                short_sums.unroll(graph)
+            quantising.arrange(graph)
             noted = savings.noted(graph) | noted
 
         used = _entries_behind(list(decided.values()))

@@ -105,3 +105,11 @@ def test_a_product_is_stored_in_place(name, dtype):
     compiled, arguments = forced(in_place.CASES[name]), in_place.arguments(dtype)
     in_place.assert_same_effect(in_place.CASES[name], compiled, arguments)
     assert_ran(["bf16"], compiled, arguments, alone=True)
+
+
+def test_operands_that_are_scaled_by_column_are_quantised_by_tiled_kernels():
+    """The scales are powers of two, so both sides multiply the same FP8 values."""
+    compiled, arguments = forced(quantised.weights_gradient), (r(2048, 1024), r(2048, 8192))
+    assert relative_error(compiled(*arguments), quantised.weights_gradient(*arguments)) < 0.005
+    assert_ran(["e4m3"], compiled, arguments)
+    assert [each.places for each in cutlass_backend.report().graphs[0].rewrites] == [2]

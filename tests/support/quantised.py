@@ -223,3 +223,17 @@ CASES = {
     **_narrow_forms("int8 op", int8_linear, lambda n: (_int8(n, 1024), r(n) / 1024)),
     **_narrow_forms("fp8", dequantised_linear, lambda n: (r(n, 1024, dtype=E4M3), r(n, 1).float() / 16)),
 }
+
+
+def by_amax(matrix, dim):
+    """As torchao's row-wise training has it. Returns the FP8 values, and the scales that restore them."""
+    scale = (448 / matrix.abs().amax(dim, keepdim=True).double().clamp(min=1e-12)).float().log2().floor().exp2()
+    return (matrix.float() * scale).clamp(-448, 448).to(E4M3), scale.reciprocal()
+
+
+def weights_gradient(dy, x):
+    """Both operands are scaled by column, and the tensor cores need them transposed."""
+    (a, a_scales), (b, b_scales) = by_amax(dy, 0), by_amax(x, 0)
+    one = a_scales.new_ones(())
+    product = torch._scaled_mm(a.T.contiguous(), b.T.contiguous().T, one, one, out_dtype=BF16)
+    return (product * (a_scales.T * b_scales)).bfloat16()

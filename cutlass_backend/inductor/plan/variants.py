@@ -17,6 +17,8 @@ from cutlass_backend.inductor.plan.layouts import LayoutChoice, layout_choices
 from cutlass_backend.ir.problem import classify, geometry_of
 from cutlass_backend.kernels import FAMILIES
 
+_WORTH_A_LAUNCH = 2**26  # bytes
+
 
 class Variants:
     """Overheads are counted from an ideal kernel that does the whole region, its prologue and its reductions."""
@@ -32,7 +34,7 @@ class Variants:
         """The partial results are both written and read."""
         saved = overheads.reducing(reduced, self._match.whole, self._info, values)
         spent = overheads.finishing(reduced, values)
-        return saved.bytes > 2 * spent.bytes and saved.launches >= spent.launches
+        return saved.bytes > 2 * spent.bytes + max(spent.launches - saved.launches, 0) * _WORTH_A_LAUNCH
 
     @property
     def have_fast_fallbacks(self) -> bool:
