@@ -1,20 +1,23 @@
 """Runs one benchmark suite, prints each row as it comes, and writes them all as JSON. See docs/performance.md."""
 
 import argparse
+import contextlib
 import importlib
 import json
 import os
 import sys
 from pathlib import Path
 
+import gpu_lock
 import harness
 import torch
 
 SUITES = (
     *("gemms", "models", "real", "experts", "power", "startup", "host", "dynamic", "threshold", "shortlist"),
-    *("packages", "loss", "quantised", "generate"),
+    *("packages", "loss", "quantised", "generate", "first_call"),
 )
 CONTENDERS = (*harness.COMPILERS, "eager", "aot_eager", "cublaslt")
+_TAKE_NO_TURNS = ("real", "startup", "host", "first_call")  # they start processes, or tune outside torch.compile
 _TOO_LONG_TO_PRINT = ("gemms", "profile")
 
 
@@ -41,11 +44,13 @@ def main():
     extra = {"startup": startup, "real": real}.get(arguments.suite, {})
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
     results = {"gpu": gpu, "torch": torch.__version__, "command": sys.argv[1:], "rows": {}}
-    for name, row in importlib.import_module(arguments.suite).run(arguments.names, arguments.contenders, **extra):
-        results["rows"].setdefault(name, {}).update(row)  # the `real` suite sends each row in parts
-        print(name, {key: value for key, value in row.items() if key not in _TOO_LONG_TO_PRINT}, flush=True)
-        if arguments.json:
-            arguments.json.write_text(json.dumps(results, indent=1) + "\n")
+    suite = importlib.import_module(arguments.suite)
+    with contextlib.nullcontext() if arguments.suite in _TAKE_NO_TURNS else gpu_lock.taking_turns():
+        for name, row in suite.run(arguments.names, arguments.contenders, **extra):
+            results["rows"].setdefault(name, {}).update(row)  # the `real` suite sends each row in parts
+            print(name, {key: value for key, value in row.items() if key not in _TOO_LONG_TO_PRINT}, flush=True)
+            if arguments.json:
+                arguments.json.write_text(json.dumps(results, indent=1) + "\n")
     if failed := [name for name, row in results["rows"].items() if "failures" in row]:
         sys.exit(f"there were failures in {', '.join(failed)}")
 

@@ -1,12 +1,8 @@
-"""A GEMM with a symbolic M, tuned at one size and run at others: on the GPU alone, and with the host's time.
-
-The names are `sizes` for those rows, and `small_first_call` for the row that first_call.py measures.
-"""
+"""A GEMM with a symbolic M, tuned at one size and run at others: on the GPU alone, and with the host's time."""
 
 import functools
 
 import cases
-import first_call
 import harness
 import torch
 
@@ -20,7 +16,7 @@ def _repeated(run):
         run()
 
 
-def _sizes(contenders):
+def run(_, contenders):
     case = cases.dense(_EXPRESSION, _TUNED, _N, _K)
     x, w, bias = case.arguments().values()
     torch._dynamo.mark_dynamic(x, 0)
@@ -43,12 +39,3 @@ def _sizes(contenders):
         }
         times = {mode: harness.interleaved(each).items() for mode, each in modes.items()}
         yield f"m={m}", {mode: {c: round(time / _REPEATS, 1) for c, time in row} for mode, row in times.items()}
-
-
-def run(names, contenders):
-    if unknown := set(names) - {"sizes", "small_first_call"}:
-        raise SystemExit(f"{', '.join(unknown)}: the names are sizes and small_first_call")
-    if not names or "sizes" in names:
-        yield from _sizes(contenders)
-    if not names or "small_first_call" in names:
-        yield "small first call", first_call.measure()

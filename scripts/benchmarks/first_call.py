@@ -10,6 +10,7 @@ from pathlib import Path
 
 import cases
 import children
+import gpu_lock
 import harness
 import profiles
 import sustained
@@ -36,6 +37,10 @@ class Worker:
         self._x, self._w, self._bias = _CASE.arguments().values()
 
     def measure(self, first_rows):
+        with gpu_lock.taking_turns():
+            return self._measure(first_rows)
+
+    def _measure(self, first_rows):
         x, w, bias = self._x, self._w, self._bias
         compiled = torch.compile(_CASE.function(), backend="cutlass")
         first = x[:first_rows].clone()
@@ -116,6 +121,10 @@ def measure():
         for each in row.values():
             each["over_large_first"] = round(each["over_cublas"] / standard["over_cublas"], 4)
     return row | ({"failures": failures} if failures else {})
+
+
+def run(_names, _contenders):
+    yield "small first call", measure()
 
 
 if __name__ == "__main__":

@@ -1,22 +1,31 @@
 """Lets models compile side by side, while only one of them at a time runs anything on the GPU.
 
-This is the only file of the `real` suite that knows the backend's internals: see `around_our_tuner` and
-`_tuning_processes`.
+The `real` suite has a `GpuLock` for its processes. Other suites use `taking_turns`, so that several can run at once.
+This is the only file of theirs that knows the backend's internals.
 """
 
 import contextlib
 import faulthandler
 import fcntl
+import functools
 import math
 import os
+import tempfile
 import threading
 import time
 from pathlib import Path
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 
 _LONGEST_HOLD_SECONDS = 60  # a process that holds the lock for longer has hung, and is ended so that the others go on
+
+
+def load_cuda_libraries(device):
+    """Takes seconds on the host and next to nothing on the GPU, so it is done before a lock is asked for."""
+    x = torch.randn(1, 2, 128, 64, device=device, dtype=torch.bfloat16)
+    F.scaled_dot_product_attention(x, x, F.linear(x, x[0, 0, :64], x[0, 0, 0]) @ x[0, 0, :64])
 
 
 class GpuLock:
@@ -85,6 +94,41 @@ class GpuLock:
         from cutlass_backend.autotune.measure.gpu import Gpu
 
         return mock.patch.object(Gpu, "exclusive", lambda _: self.held())
+
+
+@contextlib.contextmanager
+def taking_turns():
+    """Within this block, the process holds our tuner's own lock on the GPU, except while torch is compiling."""
+    from torch._dynamo import convert_frame
+    from torch._inductor import compile_fx
+
+    uuid = torch.cuda.get_device_properties().uuid
+    with Path(tempfile.gettempdir(), f"cutlass_backend_{os.getuid()}_{uuid}.lock").open("a") as file:
+        compiling = []  # the compilations under way, which nest
+
+        def unlocked(owner, name):
+            function = getattr(owner, name)
+
+            @functools.wraps(function)
+            def call(*arguments, **keywords):
+                if not compiling:
+                    torch.cuda.synchronize()
+                    torch.cuda.empty_cache()
+                    fcntl.flock(file, fcntl.LOCK_UN)
+                compiling.append(name)
+                try:
+                    return function(*arguments, **keywords)
+                finally:
+                    compiling.pop()
+                    if not compiling:
+                        fcntl.flock(file, fcntl.LOCK_EX)
+
+            return mock.patch.object(owner, name, call)
+
+        with unlocked(convert_frame, "_compile"), unlocked(compile_fx, "_compile_fx_inner"):
+            load_cuda_libraries("cuda")
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield
 
 
 @contextlib.contextmanager

@@ -16,17 +16,10 @@ import profiles
 import real_models
 import sustained
 import torch
-import torch.nn.functional as F
-from gpu_lock import GpuLock
+from gpu_lock import GpuLock, load_cuda_libraries
 from torch._dynamo.utils import counters
 
 _ON_GPU = real_models.DEVICE == "cuda"
-
-
-def _load_cuda_libraries():
-    """Takes seconds on the host and next to nothing on the GPU, so it is done before the lock is asked for."""
-    x = torch.randn(1, 2, 128, 64, device=real_models.DEVICE, dtype=torch.bfloat16)
-    F.scaled_dot_product_attention(x, x, F.linear(x, x[0, 0, :64], x[0, 0, 0]) @ x[0, 0, :64])
 
 
 def _cpu_ticks():
@@ -68,7 +61,7 @@ class Worker:
         os.sched_setaffinity(0, cores)
         self._name, self._lock = name, GpuLock(lock_path, quiet_cores)
         real_models.import_libraries(name)
-        _load_cuda_libraries()
+        load_cuda_libraries(real_models.DEVICE)
         with self._on_gpu() if take_lock else contextlib.nullcontext():
             torch.manual_seed(0)
             self._job = real_models.BUILDERS[name]()
