@@ -1,12 +1,12 @@
 """Lets models compile side by side, while only one of them at a time runs anything on the GPU.
 
-The `real` suite has a `GpuLock` for its processes. Other suites use `taking_turns`, so that several can run at once.
+The `real` suite has a `GpuLock` for its processes. Other suites use `taking_turns`. Both lock the same file, so
+several suites can run at once.
 This is the only file of theirs that knows the backend's internals.
 """
 
 import contextlib
 import faulthandler
-import fcntl
 import functools
 import math
 import os
@@ -16,9 +16,11 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import filelock
 import torch
 import torch.nn.functional as F
 
+_POLL_SECONDS = 0.005
 _LONGEST_HOLD_SECONDS = 60  # a process that holds the lock for longer has hung, and is ended so that the others go on
 
 
@@ -26,6 +28,12 @@ def load_cuda_libraries(device):
     """Takes seconds on the host and next to nothing on the GPU, so it is done before a lock is asked for."""
     x = torch.randn(1, 2, 128, 64, device=device, dtype=torch.bfloat16)
     F.scaled_dot_product_attention(x, x, F.linear(x, x[0, 0, :64], x[0, 0, 0]) @ x[0, 0, :64])
+
+
+def lock_path():
+    """The file that our tuner locks while it uses the GPU."""
+    card = torch.cuda.get_device_properties().uuid if torch.cuda.is_available() else "cpu"
+    return Path(tempfile.gettempdir(), f"cutlass_backend_{os.getuid()}_{card}.lock")
 
 
 class GpuLock:
@@ -49,9 +57,8 @@ class GpuLock:
 
     @contextlib.contextmanager
     def _among_processes(self):
-        with self._path.open("a") as file:  # closing it releases the lock
-            asked = time.perf_counter()
-            fcntl.flock(file, fcntl.LOCK_EX)
+        asked = time.perf_counter()
+        with filelock.FileLock(self._path).acquire(poll_interval=_POLL_SECONDS):
             granted = time.perf_counter()
             self._holder = threading.get_ident()
             faulthandler.dump_traceback_later(_LONGEST_HOLD_SECONDS, exit=True, file=2)
@@ -102,33 +109,31 @@ def taking_turns():
     from torch._dynamo import convert_frame
     from torch._inductor import compile_fx
 
-    uuid = torch.cuda.get_device_properties().uuid
-    with Path(tempfile.gettempdir(), f"cutlass_backend_{os.getuid()}_{uuid}.lock").open("a") as file:
-        compiling = []  # the compilations under way, which nest
+    lock = filelock.FileLock(lock_path(), thread_local=False)  # autograd compiles on a thread of its own
+    compiling = []  # the compilations under way, which nest
 
-        def unlocked(owner, name):
-            function = getattr(owner, name)
+    def unlocked(owner, name):
+        function = getattr(owner, name)
 
-            @functools.wraps(function)
-            def call(*arguments, **keywords):
+        @functools.wraps(function)
+        def call(*arguments, **keywords):
+            if not compiling:
+                torch.cuda.synchronize()
+                torch.cuda.empty_cache()
+                lock.release()
+            compiling.append(name)
+            try:
+                return function(*arguments, **keywords)
+            finally:
+                compiling.pop()
                 if not compiling:
-                    torch.cuda.synchronize()
-                    torch.cuda.empty_cache()
-                    fcntl.flock(file, fcntl.LOCK_UN)
-                compiling.append(name)
-                try:
-                    return function(*arguments, **keywords)
-                finally:
-                    compiling.pop()
-                    if not compiling:
-                        fcntl.flock(file, fcntl.LOCK_EX)
+                    lock.acquire(poll_interval=_POLL_SECONDS)
 
-            return mock.patch.object(owner, name, call)
+        return mock.patch.object(owner, name, call)
 
-        with unlocked(convert_frame, "_compile"), unlocked(compile_fx, "_compile_fx_inner"):
-            load_cuda_libraries("cuda")
-            fcntl.flock(file, fcntl.LOCK_EX)
-            yield
+    load_cuda_libraries("cuda")
+    with lock, unlocked(convert_frame, "_compile"), unlocked(compile_fx, "_compile_fx_inner"):
+        yield
 
 
 @contextlib.contextmanager

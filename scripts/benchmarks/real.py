@@ -56,7 +56,7 @@ class Suite:
         self.files = scratch / "files"  # our reports, and the output of each process
         self.files.mkdir()
         self._baseline, self._candidate = self._contenders = contenders
-        self._lock_path, self._caches, self._reuse, self._warm = scratch / "gpu.lock", caches, reuse, warm
+        self._caches, self._reuse, self._warm = caches, reuse, warm
         self._updates, self._children, self._stages = queue.SimpleQueue(), [], dict.fromkeys(names, "build")
 
         cores = sorted(os.sched_getaffinity(0))
@@ -147,7 +147,7 @@ class Suite:
             variables = threads | children.cache_variables(self._cache(name, contender))
             workers[contender] = children.Child(_WORKER, self.files / f"{name}.{contender}.log", variables)
             self._children.append((name, workers[contender]))
-            workers[contender].send("build", name, self._lock_path, self._cores, self._quiet_cores, take_lock)
+            workers[contender].send("build", name, self._cores, self._quiet_cores, take_lock)
         for worker in workers.values():
             worker.receive()
         return workers

@@ -16,7 +16,7 @@ import profiles
 import real_models
 import sustained
 import torch
-from gpu_lock import GpuLock, load_cuda_libraries
+from gpu_lock import GpuLock, load_cuda_libraries, lock_path
 from torch._dynamo.utils import counters
 
 _ON_GPU = real_models.DEVICE == "cuda"
@@ -56,10 +56,10 @@ class Worker:
         self._steps = {}  # for each contender
         self._timed_steps = {}  # the same, under CUDA graphs if the job asks for them
 
-    def build(self, name, lock_path, cores, quiet_cores, take_lock):
+    def build(self, name, cores, quiet_cores, take_lock):
         """`take_lock` is needed once other processes may be timing kernels."""
         os.sched_setaffinity(0, cores)
-        self._name, self._lock = name, GpuLock(lock_path, quiet_cores)
+        self._name, self._lock = name, GpuLock(lock_path(), quiet_cores)
         real_models.import_libraries(name)
         load_cuda_libraries(real_models.DEVICE)
         with self._on_gpu() if take_lock else contextlib.nullcontext():

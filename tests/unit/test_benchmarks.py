@@ -1,6 +1,6 @@
 """The benchmarks need a GPU. These tests keep their plumbing, and their one hook on the tuner, in working order."""
 
-import fcntl
+import contextlib
 import functools
 import importlib
 import json
@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import filelock
 import pytest
 import torch
 
@@ -17,13 +18,38 @@ from tests.support import cpu, quantised
 BENCHMARKS = Path(__file__).parents[2] / "scripts/benchmarks"
 
 
+def is_free(path):
+    with contextlib.suppress(filelock.Timeout), filelock.FileLock(path, blocking=False):
+        return True
+    return False
+
+
 def test_the_tuner_takes_the_benchmarks_lock(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(BENCHMARKS)
     lock = importlib.import_module("gpu_lock").GpuLock(tmp_path / "lock")
-    with lock.around_inductor(), lock.around_our_tuner(), (tmp_path / "lock").open("a") as other:
-        with Gpu.exclusive(None), lock.held(), pytest.raises(BlockingIOError):
-            fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    with lock.around_inductor(), lock.around_our_tuner():
+        with Gpu.exclusive(None), lock.held():
+            assert not is_free(tmp_path / "lock")
+        assert is_free(tmp_path / "lock")
+
+
+def test_a_suite_holds_the_lock_except_while_it_compiles(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    gpu_lock, free = importlib.import_module("gpu_lock"), []
+    monkeypatch.setattr(gpu_lock, "load_cuda_libraries", lambda _: None)
+    monkeypatch.setattr(gpu_lock, "lock_path", lambda: tmp_path / "lock")
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+
+    def look(*_):
+        free.append(is_free(tmp_path / "lock"))
+
+    compiled = torch.compile(lambda x: x @ x, options={"post_grad_custom_post_pass": look})
+    with gpu_lock.taking_turns():
+        y = compiled(torch.ones(2, 2, requires_grad=True))
+        look()
+        y.sum().backward()
+        look()
+    assert free == [True, False, True, False]
 
 
 def test_the_real_suite_measures_a_tiny_model(tmp_path):
