@@ -7,6 +7,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tests.support.attention import (
     GROUPS,
     HEADS,
+    MASK,
     MASKS,
     arguments,
     attention,
@@ -48,4 +49,5 @@ def test_a_causal_mask_becomes_the_flag(backend, name):
     compiled = forced(function := masked_attention(mask), post_grad_custom_pre_pass=lambda graph: graphs.append(graph))
     with sdpa_kernel([backend, SDPBackend.MATH], set_priority=True):
         assert_right(with_gradients(function), with_gradients(compiled), self_arguments(400))
-    assert masking(graphs) == [expected] * 2
+    hides_by_a_finite_value = backend is SDPBackend.CUDNN_ATTENTION
+    assert masking(graphs) == [MASK if name == "padded" and hides_by_a_finite_value else expected] * 2

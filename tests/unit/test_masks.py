@@ -8,6 +8,7 @@ import sympy
 import torch
 
 from cutlass_backend.inductor.aten.formulas import Formulas, index_symbol
+from cutlass_backend.inductor.graph import savings
 from cutlass_backend.inductor.trace import trace
 from tests.support import cpu
 from tests.support.attention import FLAG, MASK, MASKS, arguments, masked_attention, masking, repeated, self_arguments
@@ -103,3 +104,11 @@ def test_a_formula_gives_the_elements_of_its_mask():
                 assert bool(value) == mask[at], (seed, formula, at)
                 known += 1
     assert known > 200
+
+
+def test_the_report_counts_it_beside_the_shared_heads():
+    compiled, fusion_pass = cpu.compiled(masked_attention(MASKS["tril"][0]), codegen=False)
+    with_gradients(compiled)(*self_arguments())
+    forward, backward = ([each.bytes for (each,) in savings.noted(graph).values()] for graph in fusion_pass.graphs)
+    assert (len(forward), len(backward)) == (2, 2)
+    assert 0 < forward[1] < backward[1]

@@ -3,15 +3,17 @@
 import pytest
 import torch
 
+from cutlass_backend.inductor.aten import amax_scaling
 from cutlass_backend.inductor.lower import quantising
 from tests.support import cpu
 from tests.support.cases import r
+from tests.support.numerics import relative_error
 from tests.support.quantised import BF16, E4M3, by_amax, weights_gradient
 
 
 @pytest.fixture(autouse=True)
 def small_is_large(monkeypatch):
-    monkeypatch.setattr(quantising, "_LEAST_BYTES", 1024)
+    monkeypatch.setattr(amax_scaling, "_LEAST_BYTES", 1024)
     monkeypatch.setattr(quantising, "_MANY_COLUMNS", 48)
     monkeypatch.setattr(quantising, "_PIECE_ROWS", 16)
 
@@ -39,6 +41,31 @@ def test_a_transposed_operand_has_a_kernel_of_its_own(dynamic, amaxes):
 def _times(a, w):
     one = torch.ones(())
     return torch._scaled_mm(a, w.to(E4M3).T, one, one, out_dtype=BF16)
+
+
+def _both_ways(dy, w):
+    return _times(by_amax(dy, 1)[0], w), _times(by_amax(dy, 0)[0].T.contiguous(), w)
+
+
+def test_a_matrix_that_is_quantised_both_ways_is_computed_once():
+    def function(x, w):
+        return _both_ways(x.flip(0) * x, w)
+
+    compiled, fusion_pass = cpu.compiled(function)
+    torch.testing.assert_close(compiled(*(arguments := (r(64, 64), r(32, 64)))), function(*arguments))
+    assert stored(fusion_pass) == [False, False, False, True]  # the matrix, both scales, and the transposed operand
+
+
+def test_the_gemm_that_makes_such_a_matrix_stores_it_and_can_take_both_amaxes():
+    def function(x, v, gate, w):
+        return _both_ways((x @ v) * gate, w)
+
+    options = {"contenders": ["lean"]}
+    module, fusion_pass = cpu.rewritten(function, arguments := (*(r(64, 64) for _ in "xvg"), r(32, 64)), **options)
+    assert all(relative_error(*pair) < 0.05 for pair in zip(module(*arguments), function(*arguments), strict=True))
+    assert [out.reduction and out.reduction.over_rows for out in fusion_pass.fusions[0].outputs] == [None, False, True]
+    _, fusion_pass = cpu.rewritten(function, arguments)
+    assert "short" not in [variant.label for variant in fusion_pass.plans[0].task.variants]
 
 
 NEAR_MISSES = {

@@ -7,6 +7,7 @@ from collections.abc import Container, Hashable, Sequence
 import torch
 from torch.fx import Graph, Node
 
+from cutlass_backend.inductor.aten.amax_scaling import scaled_both_ways, scalings_in
 from cutlass_backend.inductor.aten.gemms import GEMM_OPS
 from cutlass_backend.inductor.aten.views import base, is_view, readers
 from cutlass_backend.inductor.compat import HigherOrderOperator, OpOverload, lowering, schema_of
@@ -97,6 +98,7 @@ class GraphInfo:
         self.strides = StrideFreedom(nodes)
         # Torch 2.11 to 2.14 compute such a node after the write, and so wrongly, unless a GEMM has had it stored.
         self.outlive_their_sources = _outlive_their_sources(nodes)
+        self.computed_once = set(scaled_both_ways(scalings_in(nodes)))  # lower/quantising.py has them stored
         owners = (node for node in nodes if not is_view(node) and node.target is not operator.getitem)
         self.memory = MemoryProfile(nodes, stored={node for node in owners if self.is_stored(node)})
 
@@ -112,6 +114,6 @@ class GraphInfo:
     def is_stored(self, node: Node, apart_from: Container[Node] = ()) -> bool:
         """Whether the node's value will be in memory, whatever we do for the readers in `apart_from`."""
         source = base(node)
-        if not is_generated(source) or source.target is aten.index_put.default:
+        if not is_generated(source) or source.target is aten.index_put.default or source in self.computed_once:
             return True
         return not all(reader in apart_from or self.can_fuse_producers(reader) for reader in readers(source))

@@ -14,7 +14,7 @@ _KEY = "cutlass_backend_saving"
 
 def note(node: Node, rewrite: str, saved: Overhead) -> None:
     """`rewrite` is a sentence for the report."""
-    node.meta[_KEY] = (rewrite, saved.bytes, saved.launches)
+    node.meta[_KEY] = (*node.meta.get(_KEY, ()), (rewrite, saved.bytes, saved.launches))
 
 
 def is_noted(node: Node) -> bool:
@@ -24,6 +24,6 @@ def is_noted(node: Node) -> bool:
 def noted(graph: Graph) -> dict[str, list[Overhead]]:
     """For each kind of rewrite, the saving at each place where it was made."""
     found = defaultdict(list)
-    for rewrite, *saved in (node.meta[_KEY] for node in graph.nodes if is_noted(node)):
+    for rewrite, *saved in (each for node in graph.nodes for each in node.meta.get(_KEY, ())):
         found[rewrite].append(Overhead(*saved))
     return dict(found)

@@ -6,6 +6,7 @@ computes every score.
 
 import contextlib
 import math
+from collections.abc import Sequence
 
 import sympy
 import torch
@@ -42,6 +43,10 @@ _MASK_NAMES = {
 _HIDING = torch.finfo(torch.float16).min  # a score to which this or less is added has a weight of zero
 _MOST_NODES = 32  # between the truth values and attention
 
+# An H200 moves this much in the time that cuDNN saves, forward and backward, for each multiplication of its scores.
+_BYTES_SAVED = (0.04, 0.108)
+_SHARE_WITH_MASK = 0.55  # of that, if it must still read the mask
+
 
 class _Mask:
     """A tensor that is added to the scores, and holds only zeros and values that hide a score."""
@@ -77,18 +82,17 @@ def _margin(condition: Formula) -> Formula | None:
     return sympy.expand(condition.gts - condition.lts - 1) if isinstance(condition, sympy.Gt | sympy.Lt) else None
 
 
-def _shows_the_whole_past(margin: Formula, query: Formula, key: Formula, length: Size) -> bool:
-    """As a sliding window does that is longer than the sequence. A linear margin is least at a corner."""
-    if not all(margin.diff(each).is_Integer for each in (query, key)):
-        return False
-    corners = ((0, 0), (length - 1, 0), (length - 1, length - 1))
-    return all(margin.subs({query: q, key: k}).is_nonnegative for q, k in corners)
+def _holds_between(margin: Formula | None, query: Formula, key: Formula, corners: Sequence[tuple[Size, Size]]) -> bool:
+    """Whether it holds for all queries and keys between these. A linear margin is least at a corner."""
+    is_linear = margin is not None and all(margin.diff(each).is_Integer for each in (query, key))
+    return is_linear and all(sympy.sympify(margin).subs({query: q, key: k}).is_nonnegative for q, k in corners)
 
 
 def _saving(attention: Node, keeps_mask: bool) -> Overhead:
-    query = value_of(named_arguments(attention)["query"])
-    *others, length, width = map(concrete, query.shape)
-    return Overhead(round(math.prod(others) * length**2 * width / 32))
+    given = named_arguments(attention)
+    *others, length, width = map(concrete, value_of(given["query"]).shape)
+    saved = _BYTES_SAVED["out" in given] * (_SHARE_WITH_MASK if keeps_mask else 1)
+    return Overhead(round(math.prod(others) * length**2 * width * saved))
 
 
 def _make_causal(attention: Node, name: str) -> None:
@@ -100,8 +104,10 @@ def _make_causal(attention: Node, name: str) -> None:
     margins = [*map(_margin, mask.conditions)]
     if not same(length, keys) or query - key not in margins:
         return
-    keeps_mask = not all(each is not None and _shows_the_whole_past(each, query, key, length) for each in margins)
-    if keeps_mask and mask.is_finite:  # a query whose keys are all hidden would then attend to later ones too
+    diagonal = [(0, 0), (length - 1, length - 1)]
+    keeps_mask = not all(_holds_between(each, query, key, [*diagonal, (length - 1, 0)]) for each in margins)
+    # A finite value cannot hide all of a query's keys: that query attends to every key, the later ones included.
+    if mask.is_finite and not all(_holds_between(each, query, key, diagonal) for each in margins):
         return
 
     savings.note(attention, "Attention skips the scores that a causal mask hides", _saving(attention, keeps_mask))

@@ -197,9 +197,8 @@ class Matcher:
 
     def _neighbour_could_compute(self, node: Node, members: Members, stored: Container[Node]) -> bool:
         """Whether one of Inductor's kernels reads the node anyway, and could compute it in passing."""
-        return not (rows.scatter_of(node) or self._copy_of(node)) and any(
-            map(self._info.can_fuse_producers, readers(node))
-        )
+        must_be_stored = rows.scatter_of(node) or self._copy_of(node) or node in self._info.computed_once
+        return not must_be_stored and any(map(self._info.can_fuse_producers, readers(node)))
 
     def _is_wasteful(self, node: Node, members: Members, stored: Container[Node]) -> bool:
         """Whether storing the node moves no fewer bytes than letting its readers compute it."""
