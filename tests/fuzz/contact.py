@@ -10,7 +10,9 @@ import torch
 
 import cutlass_backend
 from cutlass_backend.autotune.task import Decision
+from cutlass_backend.inductor.aten import amax_scaling
 from cutlass_backend.inductor.graph_pass import FusionPass
+from cutlass_backend.inductor.lower import quantising
 from cutlass_backend.ir import interpreter
 from cutlass_backend.runtime.dispatch import FusedGemm, check_arguments
 from tests.support import cpu
@@ -95,7 +97,11 @@ def watching():
     """Yields a list that grows with each launch of a kernel of ours."""
     _launches.clear()
     cutlass_backend.report(clear=True)
-    with mock.patch.object(FusedGemm, "_route", _route):
+    with (
+        mock.patch.object(FusedGemm, "_route", _route),
+        mock.patch.object(amax_scaling, "_LEAST_BYTES", 0),  # our programs are too small for these rewrites
+        mock.patch.multiple(quantising, _MANY_COLUMNS=32, _PIECE_ROWS=16),
+    ):
         yield _launches
 
 

@@ -71,6 +71,23 @@ def narrow_forms(d):
     return _perhaps_gated(d, products)
 
 
+@step(2)
+def scaled_by_amax(d):
+    """A matrix becomes an FP8 operand by row, by column and transposed, or both. Its scales are 1 or 2."""
+    require(not d.training and not d.special)
+    m, n = d.one_of(32, 64), d.one_of(16, 32)
+    x, other = d.input([m, n], plain=True), d.input([m, n], peak=2)
+    matrix = d.let(d.one_of(f"{x}", f"{x} * {other}", f"({x} @ {d.input([n, n], peak=2)}).relu() - {other}"))
+    one = d.let(f"torch.ones((), device={x}.device)")
+    for dim in d.one_of([0], [1], [0, 1], [1, 0]):
+        scales = d.let(f"({matrix}.abs().amax({dim}, keepdim=True) > 3).float() + 1")
+        narrow = d.let(f"({matrix}.float() * {scales}).clamp(-16, 16).to(torch.float8_e4m3fn)")
+        a = narrow if dim else d.let(f"{narrow}.T.contiguous()")
+        b = d.input([16, a.shape[1]], a.dtype, plain=True)
+        last = d.let(f"torch._scaled_mm({a}, {b}.T, {one}, {one}, out_dtype={d.dtype})")
+    return last
+
+
 def _perhaps_gated(d, products):
     if d.chance(0.4):
         return products[-1]
