@@ -17,7 +17,7 @@ SUITES = (
     *("packages", "loss", "quantised", "generate", "first_call"),
 )
 CONTENDERS = (*harness.COMPILERS, "eager", "aot_eager", "cublaslt")
-_TAKE_NO_TURNS = ("real", "startup", "host", "first_call")  # they start processes, or tune outside torch.compile
+_TAKE_NO_TURNS = ("real", "startup", "first_call")  # they measure in processes of their own
 _TOO_LONG_TO_PRINT = ("gemms", "profile")
 
 

@@ -103,14 +103,38 @@ class GpuLock:
         return mock.patch.object(Gpu, "exclusive", lambda _: self.held())
 
 
+def split_cores():
+    """The cores for compiling, and two that are kept quiet for the lock's holder. A small machine has none to spare."""
+    cores = sorted(os.sched_getaffinity(0))
+    return (cores[:-2], cores[-2:]) if len(cores) >= 8 else (cores, [])
+
+
+def _move_threads(cores):
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # it has just ended
+            os.sched_setaffinity(int(thread.name), cores)
+
+
 @contextlib.contextmanager
 def taking_turns():
-    """Within this block, the process holds our tuner's own lock on the GPU, except while torch is compiling."""
+    """Within this block, the process holds our tuner's own lock on the GPU, except while it compiles or tunes."""
     from torch._dynamo import convert_frame
     from torch._inductor import compile_fx
 
+    import cutlass_backend
+
     lock = filelock.FileLock(lock_path(), thread_local=False)  # autograd compiles on a thread of its own
-    compiling = []  # the compilations under way, which nest
+    (cores, quiet_cores), compiling = split_cores(), []  # compilations nest
+
+    def take():
+        lock.acquire(poll_interval=_POLL_SECONDS)
+        _move_threads(quiet_cores or cores)
+
+    def give():
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        _move_threads(cores)
+        lock.release()
 
     def unlocked(owner, name):
         function = getattr(owner, name)
@@ -118,22 +142,28 @@ def taking_turns():
         @functools.wraps(function)
         def call(*arguments, **keywords):
             if not compiling:
-                torch.cuda.synchronize()
-                torch.cuda.empty_cache()
-                lock.release()
+                give()
             compiling.append(name)
             try:
                 return function(*arguments, **keywords)
             finally:
                 compiling.pop()
                 if not compiling:
-                    lock.acquire(poll_interval=_POLL_SECONDS)
+                    take()
 
         return mock.patch.object(owner, name, call)
 
     load_cuda_libraries("cuda")
-    with lock, unlocked(convert_frame, "_compile"), unlocked(compile_fx, "_compile_fx_inner"):
-        yield
+    with (
+        unlocked(convert_frame, "_compile"),
+        unlocked(compile_fx, "_compile_fx_inner"),
+        unlocked(cutlass_backend, "tune"),
+    ):
+        take()
+        try:
+            yield
+        finally:
+            give()
 
 
 @contextlib.contextmanager

@@ -22,6 +22,7 @@ import time
 from pathlib import Path
 
 import children
+import gpu_lock
 import real_models
 import real_table
 
@@ -59,10 +60,8 @@ class Suite:
         self._caches, self._reuse, self._warm = caches, reuse, warm
         self._updates, self._children, self._stages = queue.SimpleQueue(), [], dict.fromkeys(names, "build")
 
-        cores = sorted(os.sched_getaffinity(0))
-        # Two cores are kept free for the process that is timing kernels, if many models compile beside it.
-        self._quiet_cores = cores[-2:] if len(names) > 2 and len(cores) >= 8 else []
-        self._cores = [core for core in cores if core not in self._quiet_cores]
+        is_crowded = len(names) > 2
+        self._cores, self._quiet_cores = gpu_lock.split_cores() if is_crowded else ([*os.sched_getaffinity(0)], [])
         # A model is not always compiling kernels, so it gets three times its share of the cores.
         self._threads = min(len(self._cores), math.ceil(3 * len(self._cores) / len(names)))
 
