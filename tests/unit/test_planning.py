@@ -8,6 +8,7 @@ import cutlass_backend
 from cutlass_backend import config
 from cutlass_backend.autotune.task import INDUCTOR, Decision, Trial
 from cutlass_backend.inductor.aten import gemms
+from cutlass_backend.inductor.compat import lowering
 from cutlass_backend.inductor.plan import alternatives
 from cutlass_backend.inductor.trace import trace
 from cutlass_backend.inductor.translate.translator import Translator
@@ -178,3 +179,14 @@ def test_other_ops_are_not_taken_for_gemms():
         return torch.ops.aten._upsample_bilinear2d_aa(x, [8, 8], False).cummax(0)[0].lgamma().cummin(0)[0]
 
     assert not any(map(gemms.is_gemm_like, trace(function, (meta(1, 1, 4, 4),)).graph.nodes))
+
+
+def test_a_plan_does_not_depend_on_what_the_process_compiled_before(monkeypatch):
+    def function(x, w):
+        return torch.cat([(x @ w).float().relu(), x.float()])
+
+    monkeypatch.setattr(lowering, "fallbacks", set(lowering.fallbacks) - {torch.ops.aten.cat.default})
+    arguments = r(64, 64), r(64, 64)
+    before = cpu.rewritten(function, arguments)[1].fusions
+    lowering.fallback_handler(torch.ops.aten.cat.default)  # as Inductor does for a cat of int8 tensors on a CPU
+    assert cpu.rewritten(function, arguments)[1].fusions == before

@@ -17,6 +17,11 @@ from cutlass_backend.inductor.graph.strides import StrideFreedom
 aten = torch.ops.aten
 
 _LIBRARY_CALLS = (*GEMM_OPS, aten.convolution.default, aten.convolution_backward.default)
+# Inductor adds these to its set of fallbacks when it first meets an odd case of one. A plan must not depend on that.
+_SELDOM_FALL_BACK = (
+    *(aten.cat.default, aten.embedding.default, aten.view.dtype),
+    *(aten.select_scatter.default, aten.slice_scatter.default),
+)
 _WRITING_CALLS = ("auto_functionalized", "triton_kernel_wrapper")
 _PURE_CALLS = {
     *("auto_functionalized", "auto_functionalized_v2", "triton_kernel_wrapper_functional", "invoke_subgraph"),
@@ -34,7 +39,7 @@ def is_generated(node: Node) -> bool:
         isinstance(target, OpOverload)
         and target.namespace in ("aten", "prims")
         and target in lowering.lowerings
-        and target not in lowering.fallbacks
+        and (target not in lowering.fallbacks or target in _SELDOM_FALL_BACK)
         and target not in _LIBRARY_CALLS
     )
 
