@@ -2,7 +2,6 @@ import fcntl
 import json
 import os
 import pty
-import shutil
 import struct
 import subprocess
 import sys
@@ -15,6 +14,7 @@ import torch
 from cutlass_backend import reporting
 from cutlass_backend.cli import main
 from cutlass_backend.reporting import Entry, Report
+from tests.support import wheel
 from tests.support.tuning import decide, task, winner
 
 pytestmark = pytest.mark.usefixtures("fake_gpu")
@@ -164,13 +164,7 @@ def test_settings_on_both_sides_of_the_subcommand_apply(run, tmp_path):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this is the demo for machines without a GPU")
 def test_the_installed_wheel_runs_the_demo_outside_the_checkout(tmp_path):
-    root, site = Path(__file__).parents[2], tmp_path / "site packages"
-    ignore = shutil.ignore_patterns(".*", "build", "*.egg-info", "tests")
-    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", site]
-    subprocess.run(
-        [*install, shutil.copytree(root, tmp_path / "source", ignore=ignore)], check=True, capture_output=True
-    )
-    shutil.rmtree(tmp_path / "source")
+    site = wheel.install(tmp_path)
     script = (
         "import sys, cutlass_backend.cli as c, cutlass_backend.version as v; print(v.TEMPLATES); sys.exit(c.main())"
     )

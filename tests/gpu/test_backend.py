@@ -214,6 +214,7 @@ def test_two_threads_two_streams_and_a_thousand_replays(family):
 def test_direct_api():
     arguments = ffn_arguments()
     tuned = cutlass_backend.tune(ffn, *arguments, max_candidates=1)
+    assert_right(ffn, tuned, arguments)  # after a stored decision, the first call also loads the kernel
     assert kernels_run_by(tuned, *arguments) == [tuned.name]
     assert "normal_cdf" in tuned.source
     with pytest.raises(LaunchError, match=r"argument 0 .*'shape': \(8, 256\)"):

@@ -1,4 +1,4 @@
-"""The examples at full size, each copied out of the checkout and run in a process of its own."""
+"""The examples at full size, each copied out of the checkout and run on the installed wheel."""
 
 import importlib.util
 import json
@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import wheel
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 COMMAND = [sys.executable, "-m", "cutlass_backend"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
@@ -18,11 +20,16 @@ RUN = ["run", *CACHE]
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("peft"), reason="needs the `examples` extra")
 
 
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    return wheel.install(tmp_path_factory.mktemp("wheel"))
+
+
 @pytest.fixture(autouse=True)
-def our_kernels_win(tmp_path, monkeypatch):
+def our_kernels_win(site, tmp_path, monkeypatch):
     """Inductor does not compete, so no result depends on a timing."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", str(EXAMPLES.parent), prepend=":")
+    monkeypatch.setenv("PYTHONPATH", str(site), prepend=":")
     monkeypatch.setenv("CUTLASS_BACKEND_CONTENDERS", "lean")
     monkeypatch.setenv("CUTLASS_BACKEND_MAX_CANDIDATES", "1")
 
