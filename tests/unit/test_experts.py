@@ -145,6 +145,21 @@ def test_a_near_miss_of_those_spellings_is_left_alone(add):
     assert "index" not in fusion_pass.leftovers
 
 
+@pytest.mark.parametrize("spelling", ["scatter_add", "index_add", "index_put"])
+def test_a_sum_by_token_keeps_its_strides_if_it_starts_from_a_transposed_tensor(spelling):
+    def function(total, keys, values):
+        tokens = keys.argsort() // 4
+        if spelling == "index_put":
+            return total.index_put((tokens,), values, accumulate=True)
+        index = tokens[:, None].expand(-1, 32) if spelling == "scatter_add" else tokens
+        return getattr(total, spelling)(0, index, values)
+
+    arguments = r(32, 10).T, torch.randperm(40), r(40, 32)
+    compiled, _ = cpu.compiled(function, codegen=False)
+    with_stock = cpu.compiled(lambda *given: function(*given), codegen=False, epilogue_fusion=False)[0]
+    assert assert_right(function, compiled, arguments).stride() == with_stock(*arguments).stride()
+
+
 def _back(order, places=lambda count: torch.arange(count)):
     return torch.zeros_like(order).index_put((order,), places(len(order)))
 

@@ -108,7 +108,8 @@ def sum_without_atomics(graph: Graph) -> None:
             with graph.inserting_before(node):
                 call = functools.partial(add_call, graph, node)
                 summed = _summed_by_token(call, added, order, k)
-                result = summed if constant_of(start) == 0 else call(aten.add.Tensor, start, summed)
+                # A sum gets the strides of its first term, and `start` may lie otherwise than the node.
+                result = summed if constant_of(start) == 0 else call(aten.add.Tensor, summed, start)
             # An atomic addition reads and writes the row that it adds to.
             savings.note(summed, "A token's rows are summed with no atomics", Overhead(2 * bytes_of(values)))
             node.replace_all_uses_with(result)
