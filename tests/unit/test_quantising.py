@@ -5,6 +5,7 @@ import torch
 
 from cutlass_backend.inductor.aten import amax_scaling
 from cutlass_backend.inductor.lower import quantising
+from cutlass_backend.inductor.trace import trace
 from tests.support import cpu
 from tests.support.cases import r
 from tests.support.numerics import relative_error
@@ -36,6 +37,15 @@ def test_a_transposed_operand_has_a_kernel_of_its_own(dynamic, amaxes):
         torch.testing.assert_close(compiled(dy, x), untouched(dy, x), equal_nan=True)
     assert stored(fusion_pass) == [False, False, True, True]
     assert fusion_pass.leftovers.count("amax") == amaxes  # x has many columns, so its amax is taken in pieces
+
+
+def test_scales_are_stored_on_the_stream_that_applies_them():
+    module = trace(weights_gradient, (r(128, 32), r(128, 64)))
+    for each in amax_scaling.scalings_in(module.graph.nodes):
+        each.scales.meta["custom"], each.scaled.meta["custom"] = {"stream": 1}, {"stream": 2}
+    quantising.arrange(module.graph)
+    added = module.graph.find_nodes(op="call_function", target=quantising._OP)
+    assert [node.meta["custom"] for node in added if not node.args[1]] == [{"stream": 2}] * 2
 
 
 def _times(a, w):

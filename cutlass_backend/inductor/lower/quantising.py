@@ -86,7 +86,7 @@ def arrange(graph: Graph) -> None:
             _store(matrix, False, "A matrix that is quantised by row and by column is computed once")
     for scaled, scales in {each.scaled: each.scales for each in scalings}.items():
         with graph.inserting_before(scaled):  # or a pointwise kernel would work a scale out for every few elements
-            scaled.replace_input_with(scales, add_call(graph, scales, _OP, scales, False))
+            scaled.replace_input_with(scales, add_call(graph, scaled, _OP, scales, False))
     for copy in (each.operand for each in scalings if each.operand.target is aten.clone.default):
         if is_contiguous(value_of(copy)) and strides_of(value_of(copy.args[0]))[0] == 1:
             _store(copy, True, "A transposed operand is quantised by a tiled kernel")
