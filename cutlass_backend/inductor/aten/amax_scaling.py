@@ -31,8 +31,9 @@ def _origin(node: Node) -> Node:
     """The nearest node, from this one back, that is not a view or an elementwise op of a single tensor."""
     for _ in range(_REACH):
         is_step = is_pointwise(node) or is_transpose(node) or node.target in PLAIN_RESHAPES
-        if is_step and len(node.all_input_nodes) == 1:
-            node = node.all_input_nodes[0]
+        if not is_step or len(node.all_input_nodes) != 1:
+            break
+        node = node.all_input_nodes[0]
     return node
 
 

@@ -4,7 +4,6 @@ So `arange(n)[:, None] >= arange(n)` has the element `i - j >= 0` at (i, j), for
 have formulas. An element that no rule below explains is an unknown function of its indices.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -118,12 +117,12 @@ class Formulas:
             return rule(self, named_arguments(node), index)
 
         op, dtypes = getattr(node.target, "overloadpacket", None), set(map(_dtype, node.args))
-        operands = functools.partial(map, lambda argument: self._operand(argument, index), node.args)
-        if dtypes == {torch.int64} and op in _OF_INTEGERS and len(node.args) == 2 and not node.kwargs:
-            return _OF_INTEGERS[op](*operands())
-        if dtypes == {torch.bool} and (rule_of_bools := choose if op is aten.where else _OF_BOOLS.get(op)):
-            return rule_of_bools(*operands())
-        return None
+        combine: Callable[..., Formula] | None = None
+        if dtypes == {torch.int64} and len(node.args) == 2 and not node.kwargs:
+            combine = _OF_INTEGERS.get(op)
+        elif dtypes == {torch.bool}:
+            combine = choose if op is aten.where else _OF_BOOLS.get(op)
+        return combine(*[self._operand(argument, index) for argument in node.args]) if combine else None
 
     def _indexed(self, given: dict[str, Any], index: Index) -> Formula | None:
         """With an index for each dimension. A negative one would count from the end."""

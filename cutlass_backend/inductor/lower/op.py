@@ -77,7 +77,7 @@ def _run_into(tensors: list[Tensor], numbers: list[Any], number_slots: list[int]
 
 
 class _FurtherOutput(ir.InputsKernel):
-    """A launch's output after the first. It is no operation of its own, but Inductor reads only from this class.
+    """A launch's output after the first. It runs nothing: its base class only makes Inductor take it as stored.
 
     An empty buffer that the launch mutates would also do, but Inductor overlooks reads of one when it tiles a kernel.
     """
