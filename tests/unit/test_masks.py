@@ -35,6 +35,19 @@ def test_the_proof_holds_for_any_length_and_adds_no_guard(name):
     assert masking(fusion_pass.graphs) == [expected]
 
 
+@pytest.mark.parametrize("step", [lambda at, q: at[q], lambda at, q: q[at], lambda at, q: q + at - at])
+def test_a_mask_at_the_end_of_a_long_chain_is_left_alone(step):
+    def mask(x):
+        at = queries = torch.arange(x.shape[1])
+        for _ in range(210):
+            queries = step(at, queries)
+        return queries[:, None] >= at
+
+    compiled, fusion_pass = cpu.compiled(function := masked_attention(mask), codegen=False)
+    assert_right(function, compiled, [x.float() for x in self_arguments()])
+    assert masking(fusion_pass.graphs) == [MASK]
+
+
 def test_more_keys_than_queries_are_left_alone():
     def function(x, memory):
         visible = torch.arange(x.shape[1])[:, None] >= torch.arange(memory.shape[1])

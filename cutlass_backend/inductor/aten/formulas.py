@@ -20,7 +20,7 @@ aten, prims = torch.ops.aten, torch.ops.prims
 Formula = Any  # a sympy integer or truth value
 Index = Sequence[Formula]
 
-_MOST_VISITS = 200  # of nodes, for one formula. That also bounds the recursion.
+_MOST_VISITS, _MOST_DEPTH = 200, 40  # in nodes, for one formula
 _LARGEST = 2**31  # of a constant, so that no sum of a few of them wraps
 
 _OF_INTEGERS: dict[object, Callable[[Formula, Formula], Formula]] = {
@@ -92,13 +92,14 @@ def _dtype(argument: Any) -> torch.dtype | None:
 
 class Formulas:
     def __init__(self) -> None:
-        self._visits = 0
+        self._visits = self._depth = 0
 
     def element(self, node: Node, index: Index) -> Formula:
-        self._visits += 1
-        if self._visits <= _MOST_VISITS and (found := self._by_rule(node, index)) is not None:
-            return found
-        return _unknown(node, index)
+        self._visits, self._depth = self._visits + 1, self._depth + 1
+        is_in_reach = self._visits <= _MOST_VISITS and self._depth <= _MOST_DEPTH
+        found = self._by_rule(node, index) if is_in_reach else None
+        self._depth -= 1
+        return _unknown(node, index) if found is None else found
 
     def _operand(self, argument: Any, index: Index) -> Formula:
         if isinstance(value_of(argument), torch.Tensor):
