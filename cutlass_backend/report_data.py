@@ -3,13 +3,20 @@
 import enum
 import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cutlass_backend.autotune.task import INDUCTOR, MARGIN, Trial
 from cutlass_backend.ir.fusion import Workload
 from cutlass_backend.ir.problem import Sizes
 
 FORMAT = 2
+
+# At the power limit, the clock falls as a card gets busier. Models on an H200 keep this share of a saving in bursts.
+_KEPT_UNDER_LOAD = (0.5, 0.7)
+
+
+def _time(trial: Trial) -> float:
+    return trial.microseconds or 0
 
 
 @dataclass(frozen=True)
@@ -44,18 +51,33 @@ class Entry:
 
     @property
     def saving(self) -> float | None:
-        """Inductor's time less the winner's, at the first size. None if we took the GEMM without racing Inductor."""
+        """An estimate for the first size. None if we took the GEMM without racing Inductor.
+
+        It is Inductor's time less the winner's. A short race under load is often a few percent off, so at the power
+        limit it is held to the share of the saving in bursts that whole models are known to keep.
+        """
         if not self.taken:
             return 0.0
         timed = [trial for trial in self.finalists if trial.microseconds]
-        theirs = next((t.microseconds for t in timed if t.contender == INDUCTOR), None)
-        ours = next(
-            (t.microseconds for t in timed if t.contender == self.winner and self.variant in (None, t.variant)), None
-        )
+        theirs = next((t for t in timed if t.contender == INDUCTOR), None)
+        ours = next((t for t in timed if t.contender == self.winner and self.variant in (None, t.variant)), None)
         if theirs is None:
             return None
         # A dynamic GEMM may have won only at a later size. Then it does not run our kernel at the first.
-        return round(theirs - ours, 2) if ours and round(theirs / ours, 4) >= MARGIN else 0.0
+        if ours is None or round(_time(theirs) / _time(ours), 4) < MARGIN:
+            return 0.0
+        saving = _time(theirs) - _time(ours)
+        if not ours.sizes.reach_power_limit:
+            return round(saving, 2)
+        their_burst, our_burst = map(self._earlier, (theirs, ours))
+        in_bursts = max(_time(their_burst) - _time(our_burst), 0) if their_burst and our_burst else saving
+        least, most = (share * in_bursts for share in _KEPT_UNDER_LOAD)
+        return round(min(max(saving, least), most) if their_burst else (least + most) / 2, 2)
+
+    def _earlier(self, final: Trial) -> Trial | None:
+        """The same contender's last timing before this one. For a timing under load, that is its burst."""
+        earlier = replace(final, microseconds=None, final=False)
+        return next((t for t in reversed(self.trials) if replace(t, microseconds=None) == earlier), None)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ All finalists first run in bursts, at one clock. That is precise, but it oversta
 power limit, where a busier kernel gets a lower clock. So the leaders then race Inductor's code under sustained load.
 """
 
+import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -11,14 +12,19 @@ from cutlass_backend.autotune.measure.gpu import Gpu
 from cutlass_backend.autotune.measure.race import Race
 from cutlass_backend.autotune.task import MARGIN, RunFactory, Trial
 
-_BURST_ROUNDS, _BURST_MICROSECONDS = 9, 1000
+_BURST_ROUNDS, _BURST_MICROSECONDS = 7, 700
 
 # A second finalist of ours runs under load if its slowdown is this much less than the leader's, and its score close.
 _MORE_FRUGAL, _CLOSE = 1.015, 1.02
-_HOPELESS = 1.01  # finalists that take this much longer than Inductor's code in bursts have lost
-_CLEAR_LEAD = 1.08  # the clock also wanders slowly, which puts a turn off by about 3%
+_CLEAR_LEAD = 1.04  # the clock also wanders slowly, which puts a turn off by about 3%
 _PLAUSIBLE = 1.05  # no lead grows by more than this under load
 _SURE_LEAD = 1.15  # on an H200, such a lead in bursts was always at least 5% under load
+
+
+class Method(enum.Enum):
+    UNDER_LOAD = enum.auto()  # after the bursts, if our leader still has a chance
+    IN_BURSTS = enum.auto()
+    IN_GRAPHS = enum.auto()  # in bursts that are CUDA graphs, which have shorter gaps between kernels
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,15 +59,13 @@ def _leaders(scores: Mapping[Finalist, float]) -> list[Finalist]:
 
 
 def _under_load(race: Race, indices: Sequence[int], bursts: Sequence[float], has_rival: bool) -> list[float]:
-    """A second round follows in reverse order, unless the first confirms what the bursts showed.
+    """A second round follows in reverse order, unless both methods show a clear lead, or neither promises one.
 
     Each contender's better round counts, because a stalled host or a dip in the clock can only add time.
     """
     first = race.under_load(indices)
-    best = first.index(min(first))
-    leads = (time / times[best] for times in (first, bursts) for index, time in enumerate(times) if index != best)
-    rival_leads = has_rival and best == len(indices) - 1
-    if min(leads) >= (1 / MARGIN if rival_leads else _CLEAR_LEAD):
+    leads = [times[-1] / min(times[:-1]) for times in (first, bursts)]
+    if has_rival and (min(leads) >= _CLEAR_LEAD or (leads[0] < MARGIN and leads[1] < _CLEAR_LEAD)):
         return first
     return [*map(min, first, reversed(race.under_load(indices[::-1])))]
 
@@ -75,21 +79,21 @@ def _trials(times: Mapping[Finalist, float], final: bool) -> list[Trial]:
     return [replace(each.trial, microseconds=time, final=final) for each, time in times.items()]
 
 
-def run(ours: Sequence[Finalist], rival: Finalist | None, gpu: Gpu) -> Outcome:
+def run(ours: Sequence[Finalist], rival: Finalist | None, gpu: Gpu, method: Method = Method.UNDER_LOAD) -> Outcome:
     everyone = [*ours, *filter(None, [rival])]
 
     def with_overheads(finalists: Sequence[Finalist], times: Sequence[float]) -> dict[Finalist, float]:
         pairs = zip(finalists, times, strict=True)
         return {each: round(max(time, each.host_microseconds) + each.overhead, 2) for each, time in pairs}
 
-    with gpu.race([each.factory for each in everyone]) as race:
+    with gpu.race([each.factory for each in everyone], method is Method.IN_GRAPHS) as race:
         bursts = with_overheads(everyone, race.in_bursts(_BURST_ROUNDS, _BURST_MICROSECONDS))
         scores = _scores(ours, bursts)
-        has_hope = bool(ours) and (not rival or min(bursts[each] for each in ours) <= bursts[rival] * _HOPELESS)
+        has_hope = bool(ours) and (not rival or min(bursts[each] for each in ours) <= bursts[rival])
         leaders = [*_leaders(scores), *filter(None, [rival])] if has_hope else []
         indices = [*map(everyone.index, leaders)]
         loaded = {}
-        if len(leaders) > 1 and all(map(race.can_sustain, indices)):
+        if method is Method.UNDER_LOAD and len(leaders) > 1 and all(map(race.can_sustain, indices)):
             loaded = with_overheads(
                 leaders, _under_load(race, indices, [bursts[each] for each in leaders], bool(rival))
             )

@@ -3,6 +3,7 @@
 import functools
 import math
 import queue
+from collections import Counter
 from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -21,6 +22,8 @@ from cutlass_backend.jit.job import Job
 from cutlass_backend.jit.pool import Build, Pool
 from cutlass_backend.kernels.spec import Binary, Device, KernelSpec, TileOrder
 from cutlass_backend.options import Options
+
+_TILE_ORDERS = 4  # are timed for each candidate, but under max-autotune all that its family offers
 
 
 @dataclass
@@ -55,30 +58,49 @@ class WorkloadSearch:
         self.workload, self.preferred = workload, preferred
         self.candidates: list[Candidate] = []
         self.out_of_memory = False
-        self._options = options
-        self._ranked: dict[str, list[KernelSpec]] = {}
-        reasons, ranker = [], heuristics.revise if options.ranker == "nvmatmulheuristics" else None
+        self._options, self._device = options, device
         geometry = geometry_of(workload)
         self.sizes, self.problem = geometry.sizes, classify(workload.fusion, geometry)
+        reasons, self._families = [], list[str]()  # those that are still to be tried
         for family in (name for name in kernels.FAMILIES if name in options.contenders):
             try:
-                self._ranked[family] = kernels.candidates(family, self.problem, self.sizes, device, options, ranker)
+                kernels.check(family, self.problem, device, options)
+                self._families.append(family)
             except UnsupportedError as error:
                 reasons.append(f"{family}: {error}")
-        self.refusal = None if self._ranked else "; ".join(reasons) or "no kernel family is among the contenders"
+        self.refusal = None if self._families else "; ".join(reasons) or "no kernel family is among the contenders"
         # When the card's first choice declines, every quick family is tried before one that takes minutes to build.
         first = kernels.first_choice(device.arch)
-        if first and first.name in options.contenders and first.name not in self._ranked and not options.max_autotune:
-            self._ranked = dict(sorted(self._ranked.items(), key=lambda item: kernels.FAMILIES[item[0]].slow_to_build))
+        if first and first.name in options.contenders and first.name not in self._families and not options.max_autotune:
+            self._families.sort(key=lambda name: kernels.FAMILIES[name].slow_to_build)
+        self.length = kernels.shortlist_length(self._families[0], options) if self._families else 0  # of round one
+        self._ranked = functools.cache(self._rank)
+
+    def _rank(self, family: str) -> list[KernelSpec]:
+        ranker = heuristics.revise if self._options.ranker == "nvmatmulheuristics" else None
+        return kernels.candidates(family, self.problem, self.sizes, self._device, self._options, ranker)
+
+    @property
+    def estimate(self) -> float:
+        """The cycles that the next round's most promising kernel should take, or 0 if there is none."""
+        if not self._families:
+            return 0
+        spec = self._ranked(self._families[0])[0]
+        assert spec.tiling
+        return kernels.FAMILIES[spec.family].estimate(spec.problem, self.sizes, spec.tiling, self._device)
 
     @property
     def survived(self) -> bool:
         return any(candidate.times for candidate in self.candidates)
 
     @property
+    def best_time(self) -> float:
+        return min((candidate.best_time for candidate in self.candidates), default=math.inf)
+
+    @property
     def viable(self) -> bool:
         """Whether a candidate has passed screening, or a family is still to be tried."""
-        return self.survived or bool(self._ranked)
+        return self.survived or bool(self._families)
 
     def end_round(self) -> None:
         """If none of a family's kernels built, the toolchain may be the cause, so their failures are not stored."""
@@ -88,15 +110,16 @@ class WorkloadSearch:
 
     def next_round(self) -> list[Candidate]:
         """The next family's candidates, if the search is to go on. Tilings that have done well come first."""
-        if not self._ranked or self.out_of_memory:
+        if not self._families or self.out_of_memory:
             return []
-        family = next(iter(self._ranked))
+        family = self._families[0]
         goes_on = self._options.max_autotune and self.preferred and not kernels.FAMILIES[family].last_resort
         if self.survived and not goes_on:
             return []
         measured = {candidate.spec.tiling: candidate.best_time for candidate in self.candidates}
-        specs = sorted(self._ranked.pop(family), key=lambda spec: measured.get(spec.tiling, math.inf))
-        added = [Candidate(spec) for spec in specs[: kernels.shortlist_length(family, self._options)]]
+        specs = sorted(self._ranked(self._families.pop(0)), key=lambda spec: measured.get(spec.tiling, math.inf))
+        length = kernels.shortlist_length(family, self._options) if self.candidates else self.length
+        added = [Candidate(spec) for spec in specs[:length]]
         self.candidates += added
         return added
 
@@ -110,12 +133,16 @@ def _refuse(candidate: Candidate, error: ToolchainError) -> None:
     log.info("dropped %s: %s", candidate.spec.name, candidate.failure)
 
 
+_Built = tuple[WorkloadSearch, Candidate, Future[Build]]
+
+
 class Searcher:
     """Runs many searches at once: the pool builds their candidates, and the worker screens each as it is ready."""
 
     def __init__(self, pool: Pool, worker: Worker, device: Device) -> None:
         self._pool, self._worker, self._device = pool, worker, device
-        self._built: queue.SimpleQueue[tuple[WorkloadSearch, Candidate, Future[Build]]] = queue.SimpleQueue()
+        self._built: queue.SimpleQueue[_Built] = queue.SimpleQueue()
+        self._ready: list[_Built] = []
         self._outstanding: dict[WorkloadSearch, int] = {}
 
     def run(self, searches: Iterable[WorkloadSearch]) -> None:
@@ -123,8 +150,10 @@ class Searcher:
             self._start_round(search)
         if any(self._outstanding.values()):
             self._worker.prepare()
+        last = None
         while any(self._outstanding.values()):
-            search, candidate, build = self._built.get()
+            search, candidate, build = self._next(last)
+            last = search
             if not search.out_of_memory:
                 try:
                     self._screen(search, candidate, build)
@@ -134,6 +163,14 @@ class Searcher:
             if not self._outstanding[search]:
                 search.end_round()
                 self._start_round(search)
+
+    def _next(self, last: WorkloadSearch | None) -> _Built:
+        """The worker keeps one workload's tensors and its right result. So it changes workloads as seldom as it can."""
+        while not self._ready or not self._built.empty():
+            self._ready.append(self._built.get())
+        counts = Counter(search for search, _, _ in self._ready)
+        chosen = last if last in counts else min(counts, key=lambda search: self._outstanding[search] - counts[search])
+        return self._ready.pop(next(index for index, (search, _, _) in enumerate(self._ready) if search is chosen))
 
     def _start_round(self, search: WorkloadSearch) -> None:
         candidates = search.next_round()
@@ -156,6 +193,7 @@ class Searcher:
             candidate.binary, candidate.compile_seconds = binary, build.seconds
             family, kernel = kernels.FAMILIES[spec.family], (spec.problem, search.sizes, spec.tiling)
             orders = tuple(family.tile_orders(*kernel, self._device))
+            orders = orders if self._pool.options.max_autotune else orders[:_TILE_ORDERS]
             candidate.slowdowns = {order: family.slowdown(*kernel, order, self._device) for order in orders}
             cache.store(Kind.KERNEL, build.key, sample)
             result = self._worker.screen(Request(candidate.binary, search.workload, orders, cache.directory))

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from cutlass_backend.autotune import cublaslt, final
-from cutlass_backend.autotune.final import Finalist
+from cutlass_backend.autotune.final import Finalist, Method
 from cutlass_backend.autotune.measure.gpu import Gpu
 from cutlass_backend.autotune.search import Candidate, WorkloadSearch
 from cutlass_backend.autotune.task import INDUCTOR, MARGIN, Decision, RunFactory, Task, Trial
@@ -15,13 +15,15 @@ from cutlass_backend.options import Options
 from cutlass_backend.runtime.cublaslt import NAME as CUBLASLT
 from cutlass_backend.runtime.program import Choice
 
-_FINALISTS, _ORDERS_EACH = 4, 2  # for each variant
-_WITHIN = 1.15  # of the best screening time; those times were not interleaved, and can be this far off
+_FINALISTS = 3  # for each variant that could win; any other sends its best
+_WITHIN = 1.08  # of the best screening time; those times were not interleaved, and can be this far off
+_SHORT_MICROSECONDS = 60  # in a shorter call, the gaps between kernels count for more than the card's clock
 
 
-def _best(search: WorkloadSearch) -> list[Candidate]:
+def _best(search: WorkloadSearch, limit: float) -> list[Candidate]:
+    """Those whose time is within the limit, and the best of each family in any case."""
     ranked = sorted((candidate for candidate in search.candidates if candidate.times), key=lambda c: c.best_time)
-    best = [candidate for candidate in ranked[:_FINALISTS] if candidate.best_time <= ranked[0].best_time * _WITHIN]
+    best = [candidate for candidate in ranked[:_FINALISTS] if candidate.best_time <= limit]
     best_of_family = {candidate.spec.family: candidate for candidate in reversed(ranked)}
     return best + [candidate for candidate in best_of_family.values() if candidate not in best]
 
@@ -36,10 +38,11 @@ class Selection:
         offers: Mapping[Workload, cublaslt.Offer],
         gpu: Gpu,
         options: Options,
+        is_minor: bool,
     ) -> None:
         self._task, self._offers, self._gpu, self._options = task, offers, gpu, options
         self._searches = [[searches[workload] for workload in variant.workloads] for variant in task.variants]
-        self._trials: list[Trial] = []
+        self._is_minor, self._trials = is_minor, list[Trial]()
 
     def run(self, rivals: Sequence[RunFactory], variants: Sequence[int]) -> Decision:
         """`rivals` has Inductor's code for each size, or nothing if it does not compete."""
@@ -67,12 +70,26 @@ class Selection:
         cacheable = all(c.cacheable for searches in self._searches for search in searches for c in search.candidates)
         return Decision(reason=reason, speedup=speedup, trials=tuple(self._trials), cacheable=cacheable)
 
+    def _best_time(self, size: int) -> float:
+        """In screening, of any variant with its overhead."""
+        return min(
+            self._with_overhead(searches[size].best_time, variant, size)
+            for variant, searches in enumerate(self._searches)
+        )
+
+    def _method(self, size: int) -> Method:
+        if self._best_time(size) > _SHORT_MICROSECONDS:
+            return Method.IN_BURSTS if self._is_minor else Method.UNDER_LOAD
+        # Inductor's code for a grouped GEMM may wait for the device, which a capture forbids.
+        can_capture = not self._searches[0][size].problem.product.groups
+        return Method.IN_GRAPHS if self._task.cuda_graphs and can_capture else Method.IN_BURSTS
+
     def _finalists(self, variant: int, size: int) -> dict[Finalist, Choice]:
         search, found = self._searches[variant][size], {}
         overhead = self._gpu.microseconds(self._task.variants[variant].overheads[size])
-        for candidate in _best(search):
+        for place, candidate in enumerate(_best(search, self._best_time(size) * _WITHIN - overhead)):
             assert candidate.binary
-            for order in sorted(candidate.times, key=candidate.weighted_time)[:_ORDERS_EACH]:
+            for order in sorted(candidate.times, key=candidate.weighted_time)[: 1 if place else 2]:
                 factory = self._gpu.factory(candidate.binary, search.workload, order, self._options)
                 trial, slowdown = self._kernel_trial(variant, size, candidate, order), candidate.slowdowns[order]
                 finalist = Finalist(factory, trial, overhead, family=candidate.spec.family, slowdown=slowdown)
@@ -91,7 +108,7 @@ class Selection:
         if self._task.rival:
             trial = Trial(INDUCTOR, "", self._searches[0][size].sizes)
             rival = Finalist(rivals[size], trial, self._gpu.microseconds(self._task.rival[size]))
-        outcome = final.run([each for own in finalists.values() for each in own], rival, self._gpu)
+        outcome = final.run([each for own in finalists.values() for each in own], rival, self._gpu, self._method(size))
         self._trials += outcome.trials
 
         choices = {}

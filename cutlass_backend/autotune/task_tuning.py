@@ -74,7 +74,7 @@ class TaskTuning:
             distinct.setdefault(replace(workload, fusion=replace(workload.fusion, swapped=False)), workload)
         return {each: cublaslt.offer(each, gpu) for each in distinct.values() if not self._cublaslt_refusal(each)}
 
-    def conclude(self, rivals: Sequence[RunFactory], gpu: Gpu) -> Decision:
+    def conclude(self, rivals: Sequence[RunFactory], gpu: Gpu, is_minor: bool) -> Decision:
         """Races the finalists once the searches are over. `rivals` has Inductor's code for each size."""
         if any(search.out_of_memory for search in self.searches):
             return _OUT_OF_MEMORY
@@ -84,6 +84,6 @@ class TaskTuning:
                 variants = variants + self._backup
                 if not any(offer.algorithms for offer in offers.values()):
                     offers |= self._offers(self._backup, gpu)
-            return Selection(self.task, self._searches, offers, gpu, self._options).run(rivals, variants)
+            return Selection(self.task, self._searches, offers, gpu, self._options, is_minor).run(rivals, variants)
         except torch.OutOfMemoryError:
             return _OUT_OF_MEMORY

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 
 from cutlass_backend import kernels
-from cutlass_backend.autotune import journal, misses
+from cutlass_backend.autotune import effort, journal, misses
 from cutlass_backend.autotune.measure.gpu import Gpu, Worker
 from cutlass_backend.autotune.search import Searcher, WorkloadSearch
 from cutlass_backend.autotune.task import Baseline, Decision, RunFactory, Task
@@ -17,7 +17,7 @@ from cutlass_backend.jit import housekeeping
 from cutlass_backend.jit.cache import Cache, Kind
 from cutlass_backend.jit.pool import Pool
 from cutlass_backend.jit.receipt import can_tune
-from cutlass_backend.kernels.spec import Device
+from cutlass_backend.kernels.spec import Binary, Device
 from cutlass_backend.options import Options
 from cutlass_backend.runtime.cublaslt import NAME as CUBLASLT
 from cutlass_backend.runtime.fallback import pointwise_problem
@@ -35,8 +35,13 @@ def stored_decision(task: Task, options: Options, device: Device) -> Decision | 
     return twin
 
 
-def decide(tasks: Mapping[Task, Baseline | None], options: Options, gpu: Gpu) -> dict[Task, Decision]:
-    """A decision for every task. If tuning fails, the task stays with Inductor, and that decision is not stored."""
+def decide(
+    tasks: Mapping[Task, Baseline | None], options: Options, gpu: Gpu, counts: Mapping[Task, int] | None = None
+) -> dict[Task, Decision]:
+    """A decision for every task. If tuning fails, the task stays with Inductor, and that decision is not stored.
+
+    `counts` says how often the graph has each task, if not once.
+    """
     cache = Cache(options.cache_dir)
     keys = {task: task.key(options, gpu.device) for task in tasks}
     decisions: dict[Task, Decision] = {}
@@ -61,7 +66,7 @@ def decide(tasks: Mapping[Task, Baseline | None], options: Options, gpu: Gpu) ->
                 for key in sorted(keys[task] for task in open_tasks):  # one order, so that ranks cannot deadlock
                     locks.enter_context(cache.lock(key))
                 pool.progress.is_waiting = False
-                for task, decision in _tune({task: tasks[task] for task in recall()}, pool, gpu).items():
+                for task, decision in _tune({task: tasks[task] for task in recall()}, counts or {}, pool, gpu).items():
                     if decision.cacheable:
                         decision = replace(decision, key=keys[task], facts=misses.facts(task, options, gpu.device))
                         cache.store(Kind.DECISION, keys[task], decision)
@@ -132,7 +137,9 @@ def _in_background(work: Callable[[], None]) -> Future[None]:
     return future
 
 
-def _tune(tasks: Mapping[Task, Baseline | None], pool: Pool, gpu: Gpu) -> dict[Task, Decision]:
+def _tune(
+    tasks: Mapping[Task, Baseline | None], counts: Mapping[Task, int], pool: Pool, gpu: Gpu
+) -> dict[Task, Decision]:
     options = pool.options
     preferred = {workload for task in tasks for workload in task.variants[0].workloads}
     workloads = dict.fromkeys(w for task in tasks for variant in task.variants for w in variant.workloads)
@@ -145,23 +152,46 @@ def _tune(tasks: Mapping[Task, Baseline | None], pool: Pool, gpu: Gpu) -> dict[T
         return decisions
 
     log.debug("tuning %d GEMMs on %s", len(tunings), gpu.device.name)
-    rivals: dict[TaskTuning, list[RunFactory]] = {}
-    with _searching(tunings, pool, gpu):
-        for tuning in tunings:  # Inductor must compile on this thread
-            try:
-                rivals[tuning] = _compile_rival(tuning.task, tasks[tuning.task], gpu, options)
-            except UnsupportedError as error:
-                decisions[tuning.task] = Decision(reason=str(error), cacheable=False)
+    shares = effort.shares({tuning.task: counts.get(tuning.task, 1) for tuning in tunings}, searches)
+    is_sparing = not (options.max_autotune or options.max_candidates)
+    if is_sparing:
+        effort.shorten_shortlists(shares, searches)
 
-    for tuning, factories in rivals.items():
-        task, decision = tuning.task, tuning.conclude(factories, gpu)
-        if decision.variant is not None and task.dynamic and not all(c.algorithm for c in decision.choices):
-            problem = pointwise_problem(task.variants[decision.variant].workloads[0])
-            pointwise = pool.binary(kernels.pointwise(problem, gpu.device, options)) if problem else None
-            decision = replace(decision, pointwise=pointwise)
-        decisions[task] = decision
-        pool.progress.count(timed=1)
+    rivals: dict[Task, list[RunFactory]] = {}
+
+    @contextlib.contextmanager
+    def unless_unsupported(task: Task) -> Iterator[None]:
+        try:
+            yield
+        except UnsupportedError as error:
+            decisions[task] = Decision(reason=str(error), cacheable=False)
+
+    with _searching(tunings, pool, gpu):
+        for task in shares:  # Inductor must compile on this thread
+            with unless_unsupported(task):
+                rivals[task] = _compile_rival(task, tasks[task], gpu, options)
+        for task in (task for task in rivals if rivals[task]):  # meanwhile, its workers have built their kernels
+            with unless_unsupported(task):
+                gpu.rehearse(rivals[task][0])
+
+    try:
+        for tuning in (tuning for tuning in tunings if tuning.task not in decisions):
+            task = tuning.task
+            with unless_unsupported(task):
+                decision = tuning.conclude(rivals[task], gpu, is_sparing and effort.is_minor(shares[task]))
+                decisions[task] = replace(decision, pointwise=_pointwise(task, decision, pool, gpu.device))
+            pool.progress.count(timed=1)
+    finally:
+        gpu.free_memory()
     return decisions
+
+
+def _pointwise(task: Task, decision: Decision, pool: Pool, device: Device) -> Binary | None:
+    """The epilogue alone, if some calls may go to cuBLAS."""
+    if decision.variant is None or not task.dynamic or all(choice.algorithm for choice in decision.choices):
+        return None
+    problem = pointwise_problem(task.variants[decision.variant].workloads[0])
+    return pool.binary(kernels.pointwise(problem, device, pool.options)) if problem else None
 
 
 @contextlib.contextmanager
@@ -187,6 +217,4 @@ def _compile_rival(task: Task, baseline: Baseline | None, gpu: Gpu, options: Opt
         return []
     # Under max-autotune, Inductor times its own templates as it compiles, so it needs the GPU to itself.
     with gpu.exclusive() if options.max_autotune else contextlib.nullcontext():
-        factories = [baseline(size) for size in range(len(task.rival))]
-    gpu.rehearse(factories[0])
-    return factories
+        return [baseline(size) for size in range(len(task.rival))]

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
@@ -15,7 +16,8 @@ from torch._guards import CompileContext, TracingContext, tracing
 from torch._inductor import compile_fx as compiler
 from torch._inductor import config as inductor_config
 from torch._inductor import custom_graph_pass, inductor_prims, ir, lowering
-from torch._inductor.codecache import GuardedCache
+from torch._inductor.async_compile import AsyncCompile
+from torch._inductor.codecache import CodeCacheFuture, GuardedCache
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch._inductor.runtime.autotune_cache import inductor_meta_from_config
@@ -185,3 +187,27 @@ def bounds(size: Any, symbol: sympy.Symbol) -> tuple[float, float]:
     """The least and the largest value that the graph's guards allow for one of its symbols."""
     allowed = size.node.shape_env.var_to_range[symbol]
     return float(allowed.lower), float(allowed.upper)
+
+
+class _UnbuiltKernel:
+    """Stands for a Triton kernel in a generated module. On first use it waits for the kernel and gives way to it."""
+
+    def __init__(self, scope: dict[str, Any], name: str) -> None:
+        self._scope, self._name, self._future = scope, name, scope[name]
+
+    def __getattr__(self, attribute: str) -> Any:
+        if self._scope[self._name] is self:
+            self._scope[self._name] = self._future.result()
+        return getattr(self._scope[self._name], attribute)
+
+
+def triton_in_background() -> contextlib.AbstractContextManager[Any]:
+    """In this block, Inductor returns a compiled graph while its workers are still building the graph's kernels."""
+    wait = AsyncCompile.wait
+
+    def wait_for_the_rest(self: AsyncCompile, scope: dict[str, Any]) -> None:
+        unbuilt = [name for name in scope if name.startswith("triton_") and isinstance(scope[name], CodeCacheFuture)]
+        scope.update({name: _UnbuiltKernel(scope, name) for name in unbuilt})
+        wait(self, scope)
+
+    return mock.patch.object(AsyncCompile, "wait", wait_for_the_rest)

@@ -1,7 +1,7 @@
 """The post-grad pass: plan, tune, rewrite, report."""
 
 import functools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -106,7 +106,8 @@ def decide(plans: Sequence[GemmPlan], options: Options) -> list[Decision]:
             decisions.update({plan: Decision(reason=reason) for plan in group})
             continue
         with real_tensors():
-            decided = tuner.decide({plan.task: plan.baseline for plan in group if plan.task}, allowed, gpu)
+            counts = Counter(plan.task for plan in group if plan.task)
+            decided = tuner.decide({plan.task: plan.baseline for plan in group if plan.task}, allowed, gpu, counts)
         decisions.update({plan: decided[plan.task] for plan in group if plan.task})
     return [decisions.get(plan) or Decision(reason=plan.reason) for plan in plans]
 

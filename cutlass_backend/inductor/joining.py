@@ -38,6 +38,7 @@ class _Request:
 
 _enabled: _Request | None = None
 _by_command = False  # the script runs under `cutlass-backend run` or `explain --every-mode`
+_started: set[tuple[options.Options, int]] = set()  # with the index of a device
 _compiling = ContextVar("compiling", default=False)
 
 
@@ -82,15 +83,13 @@ def users_passes(hook: Any) -> Passes:
     return found
 
 
-@functools.cache
-def _head_start(ours: options.Options, device: int) -> None:
-    """Once, or a model with no GEMM to tune would start helpers for each of its graphs."""
-    head_start.take(ours, Gpu(device))
-
-
 def start_helpers(ours: options.Options, example_inputs: Sequence[Any]) -> None:
-    for index in {x.device.index for x in example_inputs if isinstance(x, torch.Tensor) and x.is_cuda}:
-        _head_start(ours, index)
+    """Once for each device, or a model with no GEMM to tune would start helpers for each of its graphs."""
+    tensors = [x for x in example_inputs if isinstance(x, torch.Tensor) and x.is_cuda]
+    weights = sum(isinstance(x, torch.nn.Parameter) and x.dim() > 1 for x in tensors)
+    for index in {x.device.index for x in tensors if (ours, x.device.index) not in _started}:
+        _started.add((ours, index))
+        head_start.take(ours, Gpu(index), gemms=max(weights, 1))
 
 
 def _with_our_pass(patches: dict[str, Any], request: _Request) -> dict[str, Any]:

@@ -135,6 +135,11 @@ class Sizes:
     def volume(self) -> int:
         return self.batch * self.m * self.n * self.k
 
+    @property
+    def reach_power_limit(self) -> bool:
+        """A smaller or thinner GEMM waits for memory or for the host, and the card keeps its clock."""
+        return self.volume >= 2**32 and min(self.m, self.n) >= 512
+
 
 class Axis(NamedTuple):
     """See abi.h."""

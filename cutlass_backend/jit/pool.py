@@ -49,7 +49,7 @@ def _server_command(tools: toolchain.Toolchain) -> tuple[str, str]:
 
 
 def warm_up(job: Job, servers: int, options: Options) -> None:
-    """Has servers precompile the job's header in the background, on half of the build threads at most."""
+    """Has servers precompile the job's header in the background, on three quarters of the build threads at most."""
     tools = toolchain.find(options)
     request, command = job.request(tools, options, precompile_header=True), _server_command(tools)
 
@@ -58,7 +58,7 @@ def warm_up(job: Job, servers: int, options: Options) -> None:
             child.ask(request, options.compile_timeout)
             _servers.give_back(child, *command)
 
-    count = min(servers, _threads(options) // 2, free_gigabytes() // job.gigabytes)
+    count = min(servers, _threads(options) * 3 // 4, free_gigabytes() // job.gigabytes)
     for child in [_servers.take(*command) for _ in range(count)]:
         threading.Thread(target=run, args=[child], name="cutlass_backend_warm_up", daemon=True).start()
 

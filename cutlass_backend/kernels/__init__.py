@@ -4,6 +4,7 @@ import importlib
 import itertools
 import math
 import re
+from collections.abc import Iterator
 
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.ir.problem import OperandLayout, Problem, Sizes
@@ -55,19 +56,31 @@ def _is_allowed(spec: KernelSpec, options: Options) -> bool:
     return bool(is_named) and not (options.deny_kernels and re.search(options.deny_kernels, spec.name))
 
 
+def _allowed(name: str, problem: Problem, device: Device, options: Options) -> Iterator[tuple[Tiling, KernelSpec]]:
+    """Yields at least one kernel, or raises UnsupportedError."""
+    family, reason = FAMILIES[name], "none of its tiles has room for this GEMM"
+    problem, found = family.accept(problem, device.arch), False
+    for tiling in (each for each in family.tilings(problem, device.arch) if options.split_k or not each.splits_k):
+        reason = "allow_kernels and deny_kernels leave none of its kernels"
+        if _is_allowed(spec := KernelSpec(name, problem, tiling, options.fast_math, device.arch), options):
+            found = True
+            yield tiling, spec
+    if not found:
+        raise UnsupportedError(reason)
+
+
+def check(name: str, problem: Problem, device: Device, options: Options) -> None:
+    """Raises UnsupportedError if `candidates` would. It is far quicker, as it ranks nothing."""
+    next(_allowed(name, problem, device, options))
+
+
 def candidates(
     name: str, problem: Problem, sizes: Sizes, device: Device, options: Options, ranker: Ranker | None = None
 ) -> list[KernelSpec]:
     """All of a family's kernels for a problem, the most promising first."""
-    family = FAMILIES[name]
+    family, specs = FAMILIES[name], dict(_allowed(name, problem, device, options))
     problem = family.accept(problem, device.arch)
-    tilings = [t for t in family.tilings(problem, device.arch) if options.split_k or not t.splits_k]
-    if not tilings:
-        raise UnsupportedError("none of its tiles has room for this GEMM")
-    specs = {tiling: KernelSpec(name, problem, tiling, options.fast_math, device.arch) for tiling in tilings}
-    if not (allowed := [tiling for tiling in tilings if _is_allowed(specs[tiling], options)]):
-        raise UnsupportedError("allow_kernels and deny_kernels leave none of its kernels")
-    times = {tiling: _promise(family, problem, sizes, tiling, device) for tiling in allowed}
+    times = {tiling: _promise(family, problem, sizes, tiling, device) for tiling in specs}
     return [specs[tiling] for tiling in rank(ranker(problem, sizes, times, device) if ranker else times)]
 
 

@@ -102,7 +102,7 @@ class Family(abc.ABC):
 
     @abc.abstractmethod
     def tile_orders(self, problem: Problem, sizes: Sizes, tiling: Tiling, device: Device) -> list[TileOrder]:
-        """The tile orders that are worth timing."""
+        """The tile orders that are worth timing, the most promising first."""
 
     def slowdown(self, problem: Problem, sizes: Sizes, tiling: Tiling, order: TileOrder, device: Device) -> float:
         """A factor on the kernel's time in a burst, for the clock that its power draw costs under sustained load."""

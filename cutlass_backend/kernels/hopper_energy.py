@@ -13,9 +13,6 @@ _SHARED_MEMORY, _FROM_L2, _FROM_MEMORY = 3.5, 18.0, 50.0
 
 _STAYS_IN_L2 = 2**24  # bytes: a third of it, because each half of the card keeps a copy and other data passes through
 
-# A smaller or thinner GEMM waits for memory or for the host, and the card does not reach its power limit.
-_LEAST_VOLUME, _LEAST_SIDE = 2**32, 512
-
 
 def _reads_from_memory(problem: Problem, sizes: Sizes, tiling: Tiling, order: TileOrder, device: Device) -> float:
     """Elements for each multiply-add. The clusters that run together cover one block of the output, in a band."""
@@ -37,7 +34,7 @@ def _reads_from_memory(problem: Problem, sizes: Sizes, tiling: Tiling, order: Ti
 
 def slowdown(problem: Problem, sizes: Sizes, tiling: Tiling, order: TileOrder, device: Device) -> float:
     """At the power limit, time grows with about the square root of the energy."""
-    if sizes.volume < _LEAST_VOLUME or min(sizes.m, sizes.n) < _LEAST_SIDE:
+    if not sizes.reach_power_limit:
         return 1.0
     m, n = tiling.tile_m, tiling.tile_n
     shared = (1 / m + 1 / n) + (1 / 64 + 1 / n)  # TMA writes each stage once, and each WGMMA reads its part

@@ -43,6 +43,7 @@ _STREAM_K_SLOWDOWN = 1.1  # blocks are at different places along K, and share le
 _SPLITS = (2, 3, 4, 5, 6, 8, 11, 16, STREAM_K)
 _FEWEST_STEPS = 4  # in a piece
 _WORTH_TIMING = 1.12  # times the best division's estimate
+_SWIZZLES = (8, 1, 4, 16, 2)  # where they move the same data, the first few are the most unlike
 _FRUGAL = 1.01  # times the least slowdown of any tile order
 
 
@@ -137,11 +138,10 @@ def tile_orders(problem: Problem, sizes: Sizes, tiling: Tiling, device: Device) 
     orders = [
         TileOrder(swizzle, along_n)
         for along_n, breadth in ((True, rows), (False, columns))
-        for swizzle in (1, 2, 4, 8, 16)
+        for swizzle in _SWIZZLES
         if swizzle < breadth or swizzle == 1
     ]
     slowdowns = {order: hopper_energy.slowdown(problem, sizes, tiling, order, device) for order in orders}
     frugal = [order for order in orders if slowdowns[order] <= min(slowdowns.values()) * _FRUGAL]
-    if divisions[1:] and len(frugal) > 6:
-        frugal = [order for order in frugal if order.swizzle in (1, 4, 8)]
+    frugal.sort(key=lambda order: (round(slowdowns[order], 3), _SWIZZLES.index(order.swizzle)))
     return [replace(order, splits=splits) for order in frugal for splits in divisions[:2]]

@@ -53,11 +53,14 @@ class FakeGpu(Gpu):
     def factory(self, binary, workload, order, options):
         return lambda _: fake_gpu.microseconds(serial.plain(binary.spec.tiling))
 
+    def free_memory(self):
+        pass
+
     def rehearse(self, factory):
         factory(Tensors(torch.device("cpu")))
 
     @contextlib.contextmanager
-    def race(self, factories):
+    def race(self, factories, in_graphs):
         """A factory gives its time, but for cuBLASLt's, which are run. Its second algorithm is the fastest."""
         tensors = Tensors(torch.device("cpu"))
         runs = [factory(tensors) for factory in factories]

@@ -34,7 +34,7 @@ def test_each_graph_reports_the_traffic_that_it_is_spared():
     with_gradients(compiled)(*arguments())
     large, small = (2 * (2 * heads * 80 * WIDTH * 2) for heads in (HEADS, GROUPS))  # keys and values, in bytes
     saved = [[*savings.noted(graph).values()] for graph in fusion_pass.graphs]
-    assert saved == [[[Overhead(2 * large, launches=2)]], [[Overhead(3 * (large - small))]]]
+    assert saved == [[[Overhead(2 * large)]], [[Overhead(3 * (large - small))]]]
     assert [[each.places for each in graph.rewrites] for graph in reporting.report().graphs] == [[1], [1]]
 
 

@@ -370,7 +370,7 @@ def test_a_setting_reaches_the_tuner_and_both_cache_keys(name, monkeypatch):
     def tuned_with():
         asked = []
 
-        def decide(tasks, options, gpu):
+        def decide(tasks, options, gpu, counts):
             asked.extend((options, task.key(options, gpu.device)) for task in tasks)
             return dict.fromkeys(tasks, Decision())
 

@@ -18,7 +18,7 @@ from cutlass_backend.kernels.spec import Schedule, TileOrder, Tiling
 from tests.support import samples
 from tests.support.tuning import FakeRace, workload
 
-GPU = SimpleNamespace(race=lambda factories: contextlib.nullcontext(FakeRace([each(None) for each in factories])))
+GPU = SimpleNamespace(race=lambda factories, _: contextlib.nullcontext(FakeRace([each(None) for each in factories])))
 LEAN, H200 = kernels.FAMILIES["lean"], device_for(90)
 
 
@@ -77,12 +77,12 @@ class Card:
 
 
 @pytest.mark.parametrize(
-    ("theirs", "turns"), [((400, 430), 4), ((600, 600), 2), ((370, 340), 4), ((480, 430), 4), ((360, 390), 2)], ids=str
+    ("theirs", "turns"), [((400, 430), 2), ((370, 412), 4), ((370, 340), 2), ((400, 402), 4), ((360, 390), 2)], ids=str
 )
 def test_a_race_waits_for_the_clock_and_stops_when_the_order_is_clear(theirs, turns, monkeypatch):
     card = Card(monkeypatch)
     monkeypatch.setattr(timing.Race, "can_sustain", lambda self, index: True)
-    gpu = SimpleNamespace(race=lambda factories: contextlib.nullcontext(timing.Race([f(None) for f in factories])))
+    gpu = SimpleNamespace(race=lambda factories, _: contextlib.nullcontext(timing.Race([f(None) for f in factories])))
     ours, rival = finalist("a", card.kernel(360, 400)), finalist("inductor", card.kernel(*theirs))
     outcome = final.run([ours], rival, gpu)
     assert [trial.microseconds for trial in outcome.trials] == [360, theirs[0], 400, theirs[1]]

@@ -119,7 +119,7 @@ def test_only_an_order_that_divides_k_may_round_differently(order, error, failur
     a, b, out = Tensors(torch.device("cpu")).arguments(each)
     right = (a @ b).relu()
     runs = {order: lambda: out.copy_(right * (1 + error)), TileOrder(): lambda: out.copy_(right)}
-    found = check_orders(each.fusion, [a, b, out], runs)
+    found = check_orders(each.fusion, [a, b, out], runs, [])
     assert failure in found if failure else found is None
 
 

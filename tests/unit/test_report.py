@@ -53,6 +53,15 @@ def test_the_saving_of_one_gemm(gemm, saving):
     assert ("1 GEMM that did not race" in str(Report((gemm,)))) == (saving is None)
 
 
+@pytest.mark.parametrize(("under_load", "saving"), [(None, 60), (40, 50), (65, 65), (110, 70)])
+def test_at_the_power_limit_a_saving_is_held_to_a_share_of_that_in_bursts(under_load, saving):
+    sizes = Sizes(1, 4096, 4096, 4096)
+    screening, bursts = Trial("kernel", "whole", sizes, 200), race(300, 400, sizes)
+    if under_load:
+        bursts = *(replace(trial, final=False) for trial in bursts), *race(450 - under_load, 450, sizes)
+    assert entry(screening, *bursts).saving == saving
+
+
 def test_identical_layers_and_identical_graphs_all_count(record, tmp_path):
     layer = entry(*race(70, 100))
     for _ in range(2):

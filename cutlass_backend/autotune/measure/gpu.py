@@ -10,7 +10,7 @@ import filelock
 import torch
 
 from cutlass_backend import serial
-from cutlass_backend.autotune.measure.race import Race
+from cutlass_backend.autotune.measure.race import Race, captured
 from cutlass_backend.autotune.measure.rotation import Rotation
 from cutlass_backend.autotune.measure.screening import Request, Result, bound
 from cutlass_backend.autotune.task import Overhead, RunFactory
@@ -24,6 +24,7 @@ from cutlass_backend.runtime.dispatch import describe_device
 
 _START_SECONDS = 300  # importing torch from a network drive can take minutes
 _LAUNCH_MICROSECONDS = 3
+_CALLS_IN_A_GRAPH = 16
 
 _UNAVAILABLE = "busy or unavailable"  # CUDA's words for cudaErrorDevicesUnavailable
 _EXCLUSIVE_ADVICE = (
@@ -31,7 +32,7 @@ _EXCLUSIVE_ADVICE = (
     "`nvidia-smi -c DEFAULT` or with MPS, or tune on another GPU of this kind and import that cache"
 )
 
-_workers = Keeper(idle_seconds=15)  # not for long: a worker holds a CUDA context
+_workers = Keeper(idle_seconds=60)  # until the backward graph comes, but no longer: a worker holds a CUDA context
 
 
 class Gpu:
@@ -69,22 +70,31 @@ class Gpu:
                 yield rotation
             finally:
                 rotation.clear()
-                torch.cuda.empty_cache()
+
+    def free_memory(self) -> None:
+        """Hands back what earlier races have left with torch's allocator."""
+        with torch.cuda.device(self.index):
+            torch.cuda.empty_cache()
 
     def rehearse(self, factory: RunFactory) -> None:
         """Makes a contender's first call, in which it may load and tune kernels, ahead of the race."""
         with contextlib.suppress(torch.OutOfMemoryError), self._alone() as rotation:
             factory(rotation.first)()
+        self.free_memory()  # the worker may need it
 
     @contextlib.contextmanager
-    def race(self, factories: Sequence[RunFactory]) -> Iterator[Race]:
+    def race(self, factories: Sequence[RunFactory], in_graphs: bool) -> Iterator[Race]:
         """The race's tensors are freed when the block ends."""
-        with self._alone() as rotation:
+        with self._alone() as rotation, contextlib.ExitStack() as stack:
             runs = rotation.runs(factories)
-            try:
-                yield Race(runs)
-            finally:
-                runs.clear()
+            stack.callback(runs.clear)
+            if in_graphs:
+                torch.cuda.synchronize()
+                stack.callback(torch.cuda.synchronize)
+                stack.enter_context(torch.cuda.stream(torch.cuda.Stream()))
+                stack.enter_context(torch.inference_mode())  # a capture writes to tensors that may come from that mode
+                runs[:] = [captured(run, _CALLS_IN_A_GRAPH) for run in runs]
+            yield Race(runs, _CALLS_IN_A_GRAPH if in_graphs else 1)
 
     def start_worker(self) -> None:
         """Starts the process for a later `Worker`. It imports torch, and leaves the GPU alone until it is asked."""

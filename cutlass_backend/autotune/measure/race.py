@@ -13,6 +13,7 @@ from cutlass_backend.compat import spin
 
 _CYCLES_PER_MICROSECOND = 2000  # at least the clock rate, so that a pause is never too short
 _MAX_REPEATS = 20
+_LONG_CALL = 4  # bursts: one timing of such a call is an average already, so half of the rounds will do
 
 # An H200's clock follows a change of load within about 70 ms. A turn waits for that, and is then timed in slices.
 _SETTLING_MICROSECONDS, _SLICES, _SLICE_MICROSECONDS = 70_000, 5, 6000
@@ -50,19 +51,36 @@ def _enqueue(run: Run, repeats: int, pause: float = 0) -> Callable[[], float]:
     return microseconds
 
 
+def captured(run: Run, calls: int) -> Run:
+    """Replays so many calls as one CUDA graph. The current stream must not be the default one."""
+    run()  # a library sets itself up for the stream
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(capture_error_mode="thread_local")  # the user's other threads may go on using the GPU
+    try:
+        for _ in range(calls):
+            run()
+    finally:
+        graph.capture_end()
+    return graph.replay
+
+
 class Race:
     """All times are in microseconds. A card's clock moves with its load, so they compare only within one method."""
 
-    def __init__(self, contenders: Sequence[Run]) -> None:
-        self._runs, self._paces = contenders, list[_Pace]()
+    def __init__(self, contenders: Sequence[Run], calls: int = 1) -> None:
+        """Each contender makes `calls` calls when it runs, and its times are those of one."""
+        self._runs, self._calls, started = contenders, calls, []
         for run in contenders:
             run()
             begin = time.perf_counter()
             timing = _enqueue(run, 1, pause=300)
-            self._paces.append(_Pace((time.perf_counter() - begin) * 1e6, timing()))
+            started.append(((time.perf_counter() - begin) * 1e6, timing))
+        self._paces = [_Pace(on_host, timing()) for on_host, timing in started]
 
     def in_bursts(self, rounds: int, burst_microseconds: float) -> list[float]:
         """Each contender's median time. They alternate so quickly that all run at the same clock."""
+        if min(pace.on_gpu for pace in self._paces) > _LONG_CALL * burst_microseconds:
+            rounds = max(rounds // 2, 1)
         bursts = []
         for run, pace in zip(self._runs, self._paces, strict=True):
             repeats = max(1, min(round(burst_microseconds / pace.on_gpu), _MAX_REPEATS))
@@ -72,7 +90,10 @@ class Race:
             for place in range(len(bursts)):
                 index = (lap + place) % len(bursts)
                 timings[index].append(_enqueue(*bursts[index]))
-        return [statistics.median(timing() for timing in laps) for laps in timings]
+        return [*map(self._median, timings)]
+
+    def _median(self, timings: Sequence[Callable[[], float]]) -> float:
+        return statistics.median(timing() for timing in timings) / self._calls
 
     def can_sustain(self, index: int) -> bool:
         """Whether the host can keep the GPU busy with this contender, and a turn has room for it."""
@@ -92,7 +113,7 @@ class Race:
         The card should still be busy when it starts.
         """
         turns = [self._turn(index) for index in indices]
-        return [statistics.median(timing() for timing in turn) for turn in turns]
+        return [*map(self._median, turns)]
 
     def _turn(self, index: int) -> list[Callable[[], float]]:
         run, on_gpu = self._runs[index], self._paces[index].on_gpu

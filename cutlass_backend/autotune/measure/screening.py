@@ -55,24 +55,27 @@ def bound(kernel: Kernel, workload: Workload, order: TileOrder, tensors: Tensors
     return functools.partial(launch, data_of(workload.fusion, tensors.arguments(workload)))
 
 
-def check_orders(fusion: Fusion, arguments: Sequence[Any], runs: Mapping[TileOrder, Run]) -> str | None:
+def check_orders(
+    fusion: Fusion, arguments: Sequence[Any], runs: Mapping[TileOrder, Run], right: list[Tensor]
+) -> str | None:
     """What is wrong with a kernel, if anything. Tile orders that leave K whole must give the same bits.
 
-    Tile orders that split K add in different orders, so each of those is compared with the reference.
+    `right` holds the bits of the last outputs that agreed with the reference, if any, and is kept up to date. Most
+    kernels give the same bits as the one before, which spares them the reference.
     """
     outputs = fusion.arguments(arguments).outputs
-    first: TileOrder | None = None
-    checked: list[Tensor] = []
-    for order in sorted(runs, key=lambda order: order.splits != 1):
+    first, *_ = orders = sorted(runs, key=lambda order: order.splits != 1)
+    for order in orders:
         check.poison(outputs)
         runs[order]()
-        if first and all(map(torch.equal, map(check.bits, outputs), checked)):
+        if right and all(map(torch.equal, map(check.bits, outputs), right)):
             continue
-        if first and order.splits == 1:
+        if order != first and order.splits == 1:
             return f"wrong result: {order} gives other bits than {first}"
+        right.clear()
         if wrong := check.mismatch(fusion, arguments):
             return f"{wrong}, with {order}"
-        first, checked = order, [check.bits(output).clone() for output in outputs] if len(runs) > 1 else []
+        right += [check.bits(output).clone() for output in outputs]
     return None
 
 
@@ -84,7 +87,7 @@ class Screener:
             raise SystemExit(f"CUDA_VISIBLE_DEVICES now hides the model's GPU, {uuid}")
         self._device = torch.device("cuda", visible.index(uuid))
         self._workload: Workload | None = None
-        self._rotation = Rotation(self._device)
+        self._rotation, self._right = Rotation(self._device), list[Tensor]()
 
     def __call__(self, request: Any) -> Any:
         """Answers a Request. None asks the worker to get ready for requests, and to free its tensors."""
@@ -100,9 +103,13 @@ class Screener:
             result = Result(failure=cause, cacheable=kernels_fault, out_of_memory=out_of_memory, unloadable=unloadable)
         return serial.plain(result)
 
-    def _rest(self) -> Result:
-        self._workload = None
+    def _turn_to(self, workload: Workload | None) -> None:
+        self._workload = workload
         self._rotation.clear()
+        self._right.clear()
+
+    def _rest(self) -> Result:
+        self._turn_to(None)
         torch.backends.cuda.matmul.allow_tf32 = True  # for the reference; TF32 holds 16-bit operands exactly
         # A first check loads cuBLAS and torch's kernels. Do that now, while the first candidates are being built.
         check.mismatch(WARM_UP.fusion, Tensors(self._device).arguments(WARM_UP))
@@ -112,14 +119,13 @@ class Screener:
     def _screen(self, request: Request) -> Result:
         workload, fusion = request.workload, request.workload.fusion
         if workload != self._workload:
-            self._workload = workload
-            self._rotation.clear()
+            self._turn_to(workload)
         arguments = self._rotation.first.arguments(workload)
         kernel = Kernel(request.binary, Cache(request.cache_dir), self._device.index)
         factories = {order: functools.partial(bound, kernel, workload, order) for order in request.orders}
 
         runs = {order: factory(self._rotation.first) for order, factory in factories.items()}
-        if failure := check_orders(fusion, arguments, runs):
+        if failure := check_orders(fusion, arguments, runs, self._right):
             return Result(failure=failure)
         race = Race(self._rotation.runs([*factories.values()]))
         return Result(tuple(race.in_bursts(rounds=3, burst_microseconds=400)))

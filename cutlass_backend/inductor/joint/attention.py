@@ -75,7 +75,7 @@ def _note_savings(attention: Node, backward: Iterable[Node], copies: Iterable[No
     """The copies were written and read. The backward op read them too, and wrote gradients for a sum to read."""
     large, small = (sum(bytes_of(value_of(node)) for node in nodes) for nodes in (copies, heads))
     rewrite = "Attention reads grouped keys and values where they lie"
-    savings.note(attention, rewrite, Overhead(2 * large, launches=2))
+    savings.note(attention, rewrite, Overhead(2 * large))
     for node in backward:
         savings.note(node, rewrite, Overhead(3 * (large - small)))
 

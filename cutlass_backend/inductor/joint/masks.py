@@ -43,8 +43,8 @@ _MASK_NAMES = {
 _HIDING = torch.finfo(torch.float16).min  # a score to which this or less is added has a weight of zero
 _MOST_NODES = 32  # between the truth values and attention
 
-# An H200 moves this much in the time that cuDNN saves, forward and backward, for each multiplication of its scores.
-_BYTES_SAVED = (0.04, 0.108)
+# An H200 moves this much in the time that cuDNN saves under load, forward and backward, for each multiplication.
+_BYTES_SAVED = (0.04, 0.076)
 _SHARE_WITH_MASK = 0.55  # of that, if it must still read the mask
 
 

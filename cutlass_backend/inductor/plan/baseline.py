@@ -1,7 +1,8 @@
 """Compiles Inductor's own code for a region. It is the baseline that our kernels must beat."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,7 +15,13 @@ from cutlass_backend.inductor.aten import pointwise, rows
 from cutlass_backend.inductor.aten.gemms import describe_op, operands, unscaled_part_of
 from cutlass_backend.inductor.aten.pending_view import Argument
 from cutlass_backend.inductor.aten.symbolic import SYMBOLIC, Values, concrete, layout_at, value_of
-from cutlass_backend.inductor.compat import inductor, inductor_config, inductor_meta_from_config, inductor_prims
+from cutlass_backend.inductor.compat import (
+    inductor,
+    inductor_config,
+    inductor_meta_from_config,
+    inductor_prims,
+    triton_in_background,
+)
 from cutlass_backend.inductor.graph import ordering
 from cutlass_backend.inductor.graph.region import BaselineRegion, results_of
 from cutlass_backend.inductor.hook import HOOK, JOINT_HOOK
@@ -126,6 +133,17 @@ class _Extraction:
         return self._copies[node]
 
 
+@contextlib.contextmanager
+def _as_a_reason(apart_from: type[Exception] = UnsupportedError) -> Iterator[None]:
+    try:
+        yield
+    except apart_from:
+        raise
+    except Exception as error:
+        reason = f"Inductor's code for the region could not be built for the race: {cause_of(error)}"
+        raise UnsupportedError(reason) from error
+
+
 def compile_baseline(region: BaselineRegion, values: Values) -> Callable[[Tensors], Callable[[], object]]:
     """Must be called outside the fake mode and the tracing context of the graph that is being compiled."""
     inductor_meta_from_config()  # the first call takes half a second, and now it overlaps with our builds
@@ -134,14 +152,21 @@ def compile_baseline(region: BaselineRegion, values: Values) -> Callable[[Tensor
     # For a GEMM alone, Inductor's code is one call of the same ATen op, unless it is tuning templates of its own.
     is_alone = len(region.members) == 1 and not region.absorbed and not region.group.prologue
     if not is_alone or inductor_config.max_autotune or inductor_config.max_autotune_gemm:
-        try:
+        with _as_a_reason(), torch.no_grad(), triton_in_background():
             examples: list[Any] = [
                 torch.empty_strided(layout.shape, layout.strides, dtype=dtype.native, device=extraction.device)
                 for dtype, layout, _ in extraction.requests
             ]
-            with torch.no_grad():
-                run = inductor.compile(extraction.module, examples, options=_SETTINGS)
-        except Exception as error:
-            reason = f"Inductor's code for the region could not be built for the race: {cause_of(error)}"
-            raise UnsupportedError(reason) from error
-    return lambda tensors: functools.partial(run, *tensors.take(extraction.requests))
+            run = inductor.compile(extraction.module, examples, options=_SETTINGS)
+    has_run = False
+
+    def bind(tensors: Tensors) -> Callable[[], object]:
+        nonlocal has_run
+        bound = functools.partial(run, *tensors.take(extraction.requests))
+        if not has_run:  # only now does a kernel that Triton could not build show
+            with _as_a_reason(apart_from=torch.OutOfMemoryError):
+                bound()
+            has_run = True
+        return bound
+
+    return bind

@@ -22,8 +22,8 @@ from cutlass_backend.inductor.plan.layouts import LayoutChoice, is_column_major
 # Inductor's reductions over rows ran at 52% to 75% of an H200's peak bandwidth, in ViT's backward pass.
 _REDUCTION_SLOWDOWN = 1.5
 
-# An H200 moves this much while it draws one number, by the count of Philox's multiplications.
-_BYTES_PER_RANDOM_NUMBER = 11
+# An H200 could move this much while Inductor's kernel draws one number.
+_BYTES_PER_RANDOM_NUMBER = 14
 
 _REACH = 32  # nodes
 

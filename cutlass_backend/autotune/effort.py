@@ -1,0 +1,43 @@
+"""Spends the tuner's time where a graph spends its own, so that a model with many kinds of GEMM still tunes quickly."""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+
+from cutlass_backend.autotune.search import WorkloadSearch
+from cutlass_backend.autotune.task import Task
+from cutlass_backend.ir.fusion import Workload
+
+_CANDIDATES = 64  # for a whole graph: 16 cores build them in about five seconds
+_FEWEST = 2  # for any workload, however many there are
+_LATER_VARIANT = 0.4  # its weight beside the first, which usually wins
+_MINOR_SHARE = 0.03
+
+
+def shares(counts: Mapping[Task, int], searches: Mapping[Workload, WorkloadSearch]) -> dict[Task, float]:
+    """Each task's share of the time of all of them, by the cost model. `counts` says how often the graph has each."""
+    times = {
+        task: count * max(searches[workload].estimate for workload in task.variants[0].workloads)
+        for task, count in counts.items()
+    }
+    total = sum(times.values())
+    return {task: time / total if time else 1 for task, time in times.items()}
+
+
+def is_minor(share: float) -> bool:
+    """Whether a decision that is a few percent wrong would not show in the graph's time."""
+    return share < _MINOR_SHARE
+
+
+def shorten_shortlists(shares: Mapping[Task, float], searches: Mapping[Workload, WorkloadSearch]) -> None:
+    """Each further candidate gains less than the one before. It goes to the workload where it should gain most."""
+    weights = defaultdict[WorkloadSearch, float](float)
+    for task, share in shares.items():
+        for index, variant in enumerate(task.variants):
+            for workload in () if variant.backup else variant.workloads:
+                weights[searches[workload]] += share * (_LATER_VARIANT if index else 1)
+    claims = [(weights[search] / rank**2, search) for search in weights for rank in range(_FEWEST, search.length)]
+    granted = heapq.nlargest(_CANDIDATES - _FEWEST * len(weights), claims, key=lambda claim: claim[0])
+    further = Counter(search for _, search in granted)
+    for search in weights:
+        search.length = min(search.length, _FEWEST + further[search])
