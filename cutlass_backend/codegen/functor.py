@@ -8,7 +8,7 @@ from typing import Any
 from cutlass_backend.ir import heads
 from cutlass_backend.ir.epilogue import MAX_INPUTS, Epilogue, Node
 from cutlass_backend.ir.ops import OPS
-from cutlass_backend.ir.problem import Access, Problem
+from cutlass_backend.ir.problem import Access, Problem, Step
 
 
 def _access(access: Access, inputs: Sequence[Access]) -> str:
@@ -29,7 +29,11 @@ def _access(access: Access, inputs: Sequence[Access]) -> str:
         plain = f"Thinned<{plain}, {access.every}>"
     if access.row_index is None:
         return plain
-    return f"Indexed<{plain}, {access.row_index}, {inputs[access.row_index].dtype.value}>"
+    index = inputs[access.row_index]
+    indexed = f"{plain}, {access.row_index}, {index.dtype.value}"
+    if cached := access.cached:
+        return f"Cached<{indexed}, {cached.tokens}, {cached.width}, {int(index.row is Step.NONE)}>"
+    return f"Indexed<{indexed}>"
 
 
 def _across(node: Node, epilogue: Epilogue) -> str:

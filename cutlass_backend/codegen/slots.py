@@ -1,9 +1,19 @@
 """Tells C++ the order of a call's arguments. As a script it prints slots.h, which a test keeps current."""
 
+import struct
 from dataclasses import astuple
 
 from cutlass_backend.ir.operands import SLOTS, Role, Slot
-from cutlass_backend.ir.product import MAX_PART_TENSORS, MAX_PARTS, MAX_TENSORS, Form, Product, Ragged, Scales
+from cutlass_backend.ir.product import (
+    MAX_NORM_ROWS,
+    MAX_PART_TENSORS,
+    MAX_PARTS,
+    MAX_TENSORS,
+    Form,
+    Product,
+    Ragged,
+    Scales,
+)
 
 _DATA = [f"k{slot.side.upper()}" for slot in SLOTS if slot.role is Role.DATA]
 
@@ -15,8 +25,18 @@ def _scales(product: Product, slot: Slot, scales: Scales | None) -> str:
     return f"Scales<{', '.join(str(int(x)) for x in (*numbers, *(astuple(scales.nibbles) if scales.nibbles else ())))}>"
 
 
+def _norm(product: Product) -> str:
+    if not product.norm:
+        return "NoNorm"
+    slot, (bits,) = (
+        Slot("a" if product.a_norm else "b", Role.NORM),
+        struct.unpack("I", struct.pack("f", product.norm.epsilon)),
+    )
+    return f"Norm<k{slot.side.upper()}, {product.slots.index(slot)}, {bits:#x}, {int(product.norm.adds_one)}>"
+
+
 def routing(product: Product) -> str:
-    """The C++ type that says where a product's offsets, index and scales are. See routing.cuh."""
+    """The C++ type that says where a product's offsets, index, scales and norm are. See routing.cuh."""
     offsets, (index, *_) = Slot("a", Role.OFFSETS), (*product.index_slots, None)
     groups, gather = "NoGroups", "NoGather"
     if product.groups:
@@ -30,7 +50,7 @@ def routing(product: Product) -> str:
         _scales(product, Slot("a", Role.SCALES), product.a_scales),
         _scales(product, Slot("b", Role.SCALES), product.b_scales),
     ]
-    return "Dense" if product.has_only_data else f"Routing<{', '.join([groups, gather, *scales])}>"
+    return "Dense" if product.has_only_data else f"Routing<{', '.join([groups, gather, *scales, _norm(product)])}>"
 
 
 def header() -> str:
@@ -53,6 +73,8 @@ constexpr int {", ".join(f"{name} = {index}" for index, name in enumerate(_DATA)
 constexpr int kOperands = {len(_DATA)};
 constexpr int kMaxPartTensors = {MAX_PART_TENSORS};
 constexpr int kMaxTensors = {MAX_TENSORS};
+
+constexpr int kMaxNormRows = {MAX_NORM_ROWS};
 
 }}  // namespace cutlass_backend
 """

@@ -35,6 +35,7 @@ from cutlass_backend.inductor.plan.gemm_plan import GemmPlan
 from cutlass_backend.inductor.plan.planner import plan_graph
 from cutlass_backend.inductor.prepare import decompose, saved, transposed, unused
 from cutlass_backend.inductor.settings import TorchSettings, options_in_effect
+from cutlass_backend.ir.operands import Role
 from cutlass_backend.jit import artifacts, folders, receipt
 from cutlass_backend.jit.cache import Cache, Kind
 from cutlass_backend.jit.pool import Pool
@@ -71,6 +72,7 @@ def rules_for(options: Options) -> Rules:
         host_tensors=not inductor_config.triton.cudagraphs,
         forms=frozenset(form for family in families for form in family.forms),
         reductions=any(family.reduces for family in families) and not TorchSettings.current().batch_invariant,
+        norms=any(Role.NORM in family.roles for family in families),
         dynamic_rows=not is_packaging(),  # a package has no formula for the size of partial results, and no fallback
         in_place=not (inductor_config.cpp_wrapper or inductor_config.fx_wrapper or is_packaging()),
     )

@@ -64,6 +64,18 @@ class ByHead:
 
 
 @dataclass(frozen=True)
+class Cached:
+    """The output is a key-value cache, (sequence, position, head, feature), of any length and with any pitches.
+
+    The product's rows are each sequence's `tokens`. The input `row_index` has a position for each token, or as a scalar
+    the first of consecutive ones. All other positions keep their values, and one that is out of range is an error.
+    """
+
+    tokens: int
+    width: int  # of a head
+
+
+@dataclass(frozen=True)
 class Output:
     dtype: DType
     column_major: bool = False
@@ -74,10 +86,13 @@ class Output:
     every: int = 1  # it keeps the first of every so many columns
     by_head: ByHead | None = None
     in_place: bool = False  # a call may give it the memory of an input that is read at the same row and column
+    cached: Cached | None = None
 
     def shape(self, product: Sequence[Any]) -> tuple[Any, ...]:
-        """Given the product's. The sizes may be symbolic."""
+        """Given the product's. The sizes may be symbolic. A cache has at least this many positions."""
         *batch, m, n = product
+        if self.cached:
+            return (m // self.cached.tokens, self.cached.tokens, n // self.cached.width, self.cached.width)
         if self.by_head:
             return (m * n // self.every // self.by_head.width, self.by_head.width)
         return self.reduction.shape(product) if self.reduction else (*batch, m, n // self.every)
@@ -235,5 +250,7 @@ def matrix_strides(shape: Sequence[Any], dtype: DType, column_major: bool, padde
     if padded:
         unit = dtype.elements_in(128)  # a whole cache line: rows that straddle lines cost more than the padding
         pitch = (pitch + unit - 1) // unit * unit
-    strides = (1, pitch) if column_major else (pitch, 1)
-    return (lines * pitch, *strides) if len(shape) == 3 else strides
+    strides: tuple[Any, ...] = (1, pitch) if column_major else (pitch, 1)
+    for size in reversed(shape[:-2]):
+        strides, lines = (lines * pitch, *strides), lines * size
+    return strides

@@ -15,7 +15,7 @@ from cutlass_backend.ir.fusion import Fusion, Input, Output
 from cutlass_backend.ir.operands import Arguments, Operand, Part
 from cutlass_backend.ir.ops import OPS, Typing
 from cutlass_backend.ir.problem import level_extents
-from cutlass_backend.ir.product import Product, Ragged, Scales
+from cutlass_backend.ir.product import Norm, Product, Ragged, Scales
 
 
 def spread(read: Input, value: Any, shape: Sequence[int], device: torch.device) -> Tensor:
@@ -79,10 +79,17 @@ def _matrix(operand: Operand[Tensor], scales: Scales | None, dtype: torch.dtype,
     return values
 
 
+def _normalised(x: Tensor, weights: Tensor | None, norm: Norm | None) -> Tensor:
+    if not norm or weights is None:
+        return x
+    factors = x.float().square().mean(-1, keepdim=True).add(norm.epsilon).rsqrt()
+    return (x * factors * (weights.float() + 1 if norm.adds_one else weights)).to(x.dtype)
+
+
 def matrices(product: Product, part: Part[Tensor], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """A part's `a` and `b`, scaled and gathered. Only one that has scales is converted to `dtype`."""
+    """A part's `a` and `b`, scaled, gathered and normalised. Only one that has scales is converted to `dtype`."""
     a = _matrix(part.a, product.a_scales, dtype, rows=-2, k=-1)
-    return a, _matrix(part.b, product.b_scales, dtype, rows=-1, k=-2)
+    return _normalised(a, part.a.norm, product.a_norm), _matrix(part.b, product.b_scales, dtype, rows=-1, k=-2)
 
 
 def _multiply(a: Tensor, b: Tensor) -> Tensor:
@@ -153,11 +160,29 @@ def evaluate(fusion: Fusion, accumulators: Sequence[Tensor], inputs: Sequence[Te
 
 
 def _placed(output: Output, result: Tensor, inputs: Sequence[Any]) -> Tensor:
-    """The result with its elements where the output has them."""
+    """The result with its elements where the output has them. For a cache, it is only the new positions."""
+    if output.cached:
+        return result.reshape(output.shape(result.shape))
     if by_head := output.by_head:
         in_four = result.reshape(-1, by_head.tokens, result.shape[-1] // by_head.width, by_head.width)
         return in_four.transpose(1, 2).reshape(-1, by_head.width)
     return result if output.row_index is None else indexing.scatter(result, inputs[output.row_index])
+
+
+def positions(output: Output, inputs: Sequence[Any]) -> Tensor:
+    """Those that a call writes in a cache."""
+    assert output.cached
+    assert output.row_index is not None
+    index: Tensor = inputs[output.row_index]
+    return index if index.dim() else index + torch.arange(output.cached.tokens, device=index.device)
+
+
+def store(output: Output, tensor: Tensor, result: Tensor, inputs: Sequence[Any]) -> None:
+    """Writes one of the results of `finish`."""
+    if output.cached:
+        tensor[:, positions(output, inputs)] = result.to(tensor.dtype)
+    else:
+        tensor.copy_(result)
 
 
 def finish(fusion: Fusion, accumulators: Sequence[Tensor], named: Arguments[Any]) -> list[Tensor]:

@@ -20,6 +20,7 @@ class Role(enum.Enum):
     ROW_INDEX = "row_index"
     K_INDEX = "k_index"
     OFFSETS = "offsets"
+    NORM = "norm"
 
 
 class Slot(NamedTuple):
@@ -39,6 +40,8 @@ SLOTS = (
     Slot("a", Role.K_INDEX),
     Slot("b", Role.K_INDEX),
     Slot("a", Role.OFFSETS),
+    Slot("a", Role.NORM),
+    Slot("b", Role.NORM),
 )
 
 
@@ -46,7 +49,8 @@ SLOTS = (
 class Operand(Generic[T]):
     """One side of a multiplication: its data, times its scales, at the places that its indices select.
 
-    In a grouped product, `a` also has the offsets at which the groups end.
+    In a grouped product, `a` also has the offsets at which the groups end. A normalised operand has the weights of
+    its norm.
     """
 
     data: T
@@ -54,6 +58,7 @@ class Operand(Generic[T]):
     row_index: T | None = None
     k_index: T | None = None
     offsets: T | None = None
+    norm: T | None = None
 
     def by_role(self) -> dict[Role, T]:
         """The roles that it has. It always has data."""

@@ -18,6 +18,7 @@ from cutlass_backend.ir.epilogue import Epilogue
 from cutlass_backend.ir.fusion import (
     ALIGNMENT,
     ByHead,
+    Cached,
     Fusion,
     Input,
     Layout,
@@ -28,7 +29,7 @@ from cutlass_backend.ir.fusion import (
     multiplied_shapes,
 )
 from cutlass_backend.ir.operands import Arguments, Operand, Part
-from cutlass_backend.ir.product import Form, Product
+from cutlass_backend.ir.product import MAX_NORM_ROWS, Form, Product
 from cutlass_backend.ir.reduction import Reduction
 
 MAX_SIZE = 2**31 - 1024  # coordinates are 32-bit, and run up to a cluster's tile past the edge
@@ -67,6 +68,8 @@ class Access:
     every: int = 1
     by_head: ByHead | None = None
     draws: bool = False
+    cached: Cached | None = None
+    has_aligned_columns: bool = False  # of an output after the first, which TMA can then store transposed
 
     @property
     def suits_tma(self) -> bool:
@@ -75,7 +78,7 @@ class Access:
     @property
     def has_aligned_rows(self) -> bool:
         matrix = (self.batch, self.row, self.column) == (Step.STRIDED, Step.STRIDED, Step.UNIT)
-        return matrix and self.align is not Align.ELEMENT
+        return (matrix or bool(self.cached)) and self.align is not Align.ELEMENT
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,7 @@ def _head_widths(epilogue: Epilogue, inputs: Sequence[Input | Access], outputs: 
     widths = [heads.numbers(node)[0] for node in heads.nodes_in(epilogue).values()]
     widths += [read.period for read in inputs if read.period]
     widths += [out.every * (out.by_head.width if out.by_head else 1) for out in outputs]
+    widths += [out.cached.width for out in outputs if out.cached]
     return [width for width in widths if width > 1]
 
 
@@ -115,7 +119,10 @@ class Problem:
 
     def with_operands_alone_aligned(self, a: OperandLayout, b: OperandLayout) -> "Problem":
         """For a kernel that looks at the addresses of its inputs and outputs as it runs."""
-        inputs, outputs = (tuple(replace(x, align=Align.ELEMENT) for x in xs) for xs in (self.inputs, self.outputs))
+        inputs, outputs = (
+            tuple(replace(x, align=Align.ELEMENT, has_aligned_columns=False) for x in xs)
+            for xs in (self.inputs, self.outputs)
+        )
         return replace(self, a=a, b=b, inputs=inputs, outputs=outputs)
 
 
@@ -226,6 +233,15 @@ def matrix_view(layout: Layout) -> View:
     return View(Axis(*batch), Axis(rows), Axis(columns), layout.aligned, *layout.shape[-2:])
 
 
+def _cache_view(layout: Layout) -> View:
+    (sequences, positions, count, width), strides = layout.shape, layout.strides
+    sequence, position, head, feature = (s if size > 1 else 0 for size, s in zip(layout.shape, strides, strict=True))
+    rows, columns = Axis(position, positions, sequence), Axis(feature, width, head)
+    if sequences * positions > MAX_SIZE:
+        raise UnsupportedError("a cache is past the limit of 2^31 for the positions of all its sequences")
+    return View(Axis(), rows, columns, layout.aligned, sequences * positions, count * width)
+
+
 def _check_limits(sizes: Sizes) -> None:
     if sizes.volume == 0:
         raise UnsupportedError("the GEMM is empty")
@@ -271,8 +287,16 @@ def _input_view(read: Input, layout: Layout, sizes: Sizes) -> View:
 def _check_heads(fusion: Fusion, sizes: Sizes) -> None:
     if any(sizes.n % width for width in _head_widths(fusion.epilogue, fusion.inputs, fusion.outputs)):
         raise UnsupportedError(f"{sizes.n} columns are not a whole number of heads")
-    if any(output.by_head and (sizes.m % output.by_head.tokens or sizes.batch > 1) for output in fusion.outputs):
+    layouts = (output.by_head or output.cached for output in fusion.outputs)
+    if any(layout and (sizes.m % layout.tokens or sizes.batch > 1) for layout in layouts):
         raise UnsupportedError(f"{sizes} does not have the rows of an output in attention's layout")
+
+
+def _check_norm(operand: Operand[View], sizes: Sizes) -> None:
+    if operand.norm and (sizes.m > MAX_NORM_ROWS or sizes.batch > 1):
+        raise UnsupportedError(f"an operand with a norm has a batch, or more than {MAX_NORM_ROWS} rows")
+    if operand.norm and not (operand.norm.aligned and operand.norm.row == Axis(1)):
+        raise UnsupportedError("the weights of its norm are not contiguous and aligned")
 
 
 def measure(fusion: Fusion, layouts: Sequence[Layout]) -> Geometry:
@@ -292,12 +316,14 @@ def measure(fusion: Fusion, layouts: Sequence[Layout]) -> Geometry:
         _input_view(read, layout, wholes[index * fusion.copies // len(named.inputs)])
         for index, (read, layout) in enumerate(zip(fusion.inputs, named.inputs, strict=True))
     ]
-    parts, outputs = [*map(_operand_views, named.parts)], [*map(matrix_view, named.outputs)]
+    parts = [*map(_operand_views, named.parts)]
+    outputs = [(_cache_view if len(layout.shape) == 4 else matrix_view)(layout) for layout in named.outputs]
+    _check_norm(parts[0].a, each[0])
     scales = [x.scales for part in parts for x in (part.a, part.b) if x.scales]
     gathered = [getattr(part, slot.side).data for part in parts for slot in fusion.product.index_slots]
     if any(max(view.row.stride, view.column.stride) >= _MAX_COPIED_STRIDE for view in scales + gathered):
         raise UnsupportedError("block scales or a gathered operand are past the limit of 2^30 for a stride")
-    if any(view.batch.stride for view in scales):
+    if any(view.batch.stride for view in scales) and not fusion.product.groups:
         raise UnsupportedError("its block scales have a batch")
     sizes, extents = joined(each, form)
     if fusion.transposed:
@@ -342,12 +368,18 @@ def _input(read: Input, view: View) -> Access:
     return Access(read.dtype, batch, row, _step(view.column), align, row_index=read.row_index, period=read.period)
 
 
-def _output(output: Output, view: View) -> Access:
+def _output(output: Output, view: View, is_first: bool) -> Access:
+    dtype = output.dtype
     if output.reduction:
-        return Access(output.dtype, Step.STRIDED, Step.STRIDED, Step.STRIDED, reduction=output.reduction)
-    align = Align.ELEMENT if _alignment(view, output.dtype) is Align.ELEMENT else Align.START
+        return Access(dtype, Step.STRIDED, Step.STRIDED, Step.STRIDED, reduction=output.reduction)
+    if output.cached:
+        lies_well = all(is_aligned(x, dtype) for x in (*_pitches(view), *view.column[1:])) and view.column.stride == 1
+        align = Align.START if lies_well and view.aligned else Align.ELEMENT
+        return Access(dtype, Step.NONE, Step.SPLIT, Step.SPLIT, align, row_index=output.row_index, cached=output.cached)
+    align = Align.ELEMENT if _alignment(view, dtype) is Align.ELEMENT else Align.START
     column = Step.UNIT if view.column == Axis(1) else Step.STRIDED
-    access = Access(output.dtype, Step.STRIDED, Step.STRIDED, column, align)
+    by_column = not is_first and column is Step.STRIDED and _alignment(view.transposed, dtype) is not Align.ELEMENT
+    access = Access(dtype, Step.STRIDED, Step.STRIDED, column, align, has_aligned_columns=by_column)
     return replace(access, row_index=output.row_index, every=output.every, by_head=output.by_head)
 
 
@@ -380,7 +412,8 @@ def classify(fusion: Fusion, geometry: Geometry, check_operands: bool = True) ->
         a = _operand_layout([part.a for part in views.parts], product.a, a_name)
         b = _operand_layout([part.b for part in views.parts], product.b, b_name)
     reads = _same_in_all(tuple(map(_input, fusion.inputs, views.inputs)), fusion.copies)
-    writes = _same_in_all(tuple(map(_output, fusion.outputs, views.outputs)), fusion.copies)
+    are_first = [index * fusion.copies % len(fusion.outputs) == 0 for index in range(len(fusion.outputs))]
+    writes = _same_in_all(tuple(map(_output, fusion.outputs, views.outputs, are_first)), fusion.copies)
     return Problem(product, a, b, reads, writes, fusion.epilogue)
 
 
@@ -398,6 +431,7 @@ def _covers(built: Access, found: Access) -> bool:
         and steps(built.row, found.row)
         and steps(built.column, found.column)
         and order.index(built.align) <= order.index(found.align)
+        and built.has_aligned_columns <= found.has_aligned_columns
     )
 
 

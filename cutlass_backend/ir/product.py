@@ -15,6 +15,7 @@ T = TypeVar("T")
 MAX_PARTS = 3
 MAX_PART_TENSORS = 12  # of all parts together
 MAX_TENSORS = 30  # with the epilogue's. They fill the 4 KB of a kernel's parameters.
+MAX_NORM_ROWS = 64  # every block of a kernel measures all of them
 
 
 class Form(enum.Enum):
@@ -84,6 +85,14 @@ class Index:
     dtype: DType
 
 
+@dataclass(frozen=True)
+class Norm:
+    """An RMSNorm along K: `x * rsqrt(mean(x * x) + epsilon) * weights`, computed in fp32 and rounded to x's type."""
+
+    epsilon: float
+    adds_one: bool = False  # to each weight, as Gemma's does
+
+
 class Ragged(enum.Enum):
     """The axis that a grouped product's offsets cut into groups."""
 
@@ -118,6 +127,8 @@ class Product:
     a_k_index: Index | None = None
     b_k_index: Index | None = None
     groups: Groups | None = None
+    a_norm: Norm | None = None
+    b_norm: Norm | None = None
 
     def __str__(self) -> str:
         return self.a.value if self.a is self.b else f"{self.a.value}x{self.b.value}"
@@ -131,7 +142,8 @@ class Product:
 
         a = operand(self.a, self.a_scales, self.a_row_index, self.a_k_index)
         b = operand(self.b, self.b_scales, self.b_row_index, self.b_k_index)
-        return Part(replace(a, offsets=DType.I32 if self.groups else None), b)
+        a = replace(a, offsets=DType.I32 if self.groups else None, norm=self.a if self.a_norm else None)
+        return Part(a, replace(b, norm=self.b if self.b_norm else None))
 
     @functools.cached_property
     def slots(self) -> tuple[Slot, ...]:
@@ -151,6 +163,10 @@ class Product:
         return self.groups.ragged if self.groups else None
 
     @property
+    def norm(self) -> Norm | None:
+        return self.a_norm or self.b_norm
+
+    @property
     def has_only_data(self) -> bool:
         """Whether each operand is one tensor, as a library's GEMM takes it."""
         return self.roles == {Role.DATA}
@@ -158,7 +174,7 @@ class Product:
     @property
     def is_dense(self) -> bool:
         """Whether it has no groups and no indices."""
-        return self.roles <= {Role.DATA, Role.SCALES}
+        return self.roles <= {Role.DATA, Role.SCALES, Role.NORM}
 
     @property
     def tensor_count(self) -> int:
@@ -176,7 +192,8 @@ class Product:
         """With `b` first, as the transposed GEMM has it."""
         scaled = replace(self, a=self.b, b=self.a, a_scales=self.b_scales, b_scales=self.a_scales)
         indexed = replace(scaled, a_row_index=self.b_row_index, b_row_index=self.a_row_index)
-        return replace(indexed, a_k_index=self.b_k_index, b_k_index=self.a_k_index)
+        indexed = replace(indexed, a_k_index=self.b_k_index, b_k_index=self.a_k_index)
+        return replace(indexed, a_norm=self.b_norm, b_norm=self.a_norm)
 
     @property
     def is_mixed(self) -> bool:

@@ -76,6 +76,8 @@ def _checked_shape(product: Product, part: Part[Tensor]) -> tuple[int, ...]:
         raise LaunchError(
             f"expected {product.groups.count} groups; got {len(part.a.offsets)} offsets, and b has {b[0]}"
         )
+    if part.a.norm is not None and len(part.a.norm) != a[-1]:
+        raise LaunchError(f"the norm of a has {len(part.a.norm)} weights; expected {a[-1]}")
     for name, operand, scales in (("a", part.a, product.a_scales), ("b", part.b, product.b_scales)):
         if scales and operand.scales is not None:
             blocks = (scales.block_rows, scales.block_k) if name == "a" else (scales.block_k, scales.block_rows)
@@ -107,9 +109,10 @@ def check_arguments(fusion: Fusion, arguments: Sequence[Any]) -> None:
                 f"argument {index} is {argument.dtype} on {argument.device}; expected {dtype.native} on {device}"
             )
     layouts = fusion.output_layouts([tensor.shape for tensor in arguments[: product.tensor_count]])
-    for output, layout in zip(named.outputs, layouts, strict=True):
-        if output.shape != layout.shape:
-            raise LaunchError(f"an output has shape {tuple(output.shape)}; expected {layout.shape}")
+    for output, tensor, layout in zip(fusion.outputs, named.outputs, layouts, strict=True):
+        expected = (layout.shape[0], *tensor.shape[1:2], *layout.shape[2:]) if output.cached else layout.shape
+        if tensor.shape != expected:
+            raise LaunchError(f"an output has shape {tuple(tensor.shape)}; expected {expected}")
 
 
 class FusedGemm:

@@ -150,8 +150,8 @@ def _with_eager_epilogue(fusion: Fusion, layouts: Sequence[Layout]) -> Runner:
         named = fusion.arguments(arguments)
         if named.outputs[0].numel():
             results = interpreter.finish(fusion, [acc.to(dtype, copy=True) for acc in accumulators(arguments)], named)
-            for output, result in zip(named.outputs, results, strict=True):
-                output.copy_(result)
+            for output, tensor, result in zip(fusion.outputs, named.outputs, results, strict=True):
+                interpreter.store(output, tensor, result, named.inputs)
 
     return run
 

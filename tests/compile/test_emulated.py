@@ -11,7 +11,7 @@ from cutlass_backend.ir import interpreter
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.epilogue import Builder
 from cutlass_backend.ir.fusion import Fusion, Input, Layout, Output, Workload
-from cutlass_backend.ir.problem import classify, geometry_of
+from cutlass_backend.ir.problem import classify, geometry_of, measure
 from cutlass_backend.ir.product import Product
 from cutlass_backend.kernels import FAMILIES
 from cutlass_backend.kernels.spec import KernelSpec, Schedule, TileOrder, Tiling
@@ -28,7 +28,7 @@ def check(spec, workload, order, **options):
     for output in outputs:
         bits(output).fill_(-1)
     emulator.run(spec, workload, order, arguments, **options)
-    for output, exact in zip(outputs, interpreter.run(fusion, arguments, torch.float64), strict=True):
+    for output, exact in zip(outputs, launches.expected(fusion, arguments), strict=True):
         assert_agrees(output, exact, fusion.product)
 
 
@@ -69,6 +69,20 @@ def test_an_output_may_be_the_input_that_it_adds_to(seed):
     (exact,) = interpreter.run(workload.fusion, [a, b, total], torch.float64)
     emulator.run(trial.spec, workload, order, [a, b, total, total], seed=seed)
     assert_agrees(total, exact, workload.fusion.product)
+
+
+def test_a_cache_keeps_its_other_positions_and_refuses_one_past_its_end():
+    trial = launches.trial("cache in any order")
+    ((workload, order),) = trial.runs
+    *given, at, _ = Tensors(torch.device("cpu")).arguments(workload)
+    kept = r(7, 2, 10, 80).transpose(1, 2)
+    expected, longer = kept.double(), Layout(tuple(kept.shape), kept.stride())
+    geometry = measure(workload.fusion, [*workload.layouts, longer])
+    (expected[:, at.mul_(4)],) = interpreter.run(workload.fusion, [*given, at], torch.float64)
+    emulator.run(trial.spec, workload, order, [*given, at, kept], geometry=geometry)
+    assert_agrees(kept, expected, workload.fusion.product)
+    with pytest.raises(emulator.EmulationError, match="the kernel traps"):
+        emulator.run(trial.spec, workload, order, [*given, at + 2, kept], geometry=geometry)
 
 
 def test_the_kernel_that_faults_are_planted_in_is_right():

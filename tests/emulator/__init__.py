@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from cutlass_backend.ir.fusion import Workload
-from cutlass_backend.ir.problem import geometry_of
+from cutlass_backend.ir.problem import Geometry, geometry_of
 from cutlass_backend.kernels.spec import KernelSpec, TileOrder
 from cutlass_backend.runtime import abi
 from cutlass_backend.runtime.kernel import data_of
@@ -42,12 +42,14 @@ def run(
     sm_count: int = 4,
     seed: int = 0,
     edit: tuple[str, str] | None = None,
+    geometry: Geometry | None = None,
 ) -> None:
     """Writes the outputs among `arguments`, which are the operands, the inputs and the outputs, on the CPU.
 
     `seed` decides the order of threads and copies. `edit` plants a fault: it replaces one text in the source.
+    `geometry` is for outputs that are not laid out as the workload would allocate them.
     """
-    fusion, geometry = workload.fusion, geometry_of(workload)
+    fusion, geometry = workload.fusion, geometry or geometry_of(workload)
     machine, kernel = build.machine(), build.kernel(spec, edit)
     call = abi.pack_call(geometry, order, sm_count)
     size = machine.cutlass_backend_workspace_bytes(kernel.handle, call) if order.splits != 1 else 0

@@ -77,9 +77,11 @@ def _route(gemm, arguments):
 
     def interpret(arguments, _):
         _launches.append(fusion)
-        results = interpreter.run(fusion, arguments, torch.float32)
-        for output, result in zip(fusion.arguments(arguments).outputs, results, strict=True):
-            output.copy_(result)
+        results = iter(interpreter.run(fusion, arguments, torch.float32))
+        for part, flat in fusion.apart(arguments):
+            named = part.arguments(flat)
+            for output, tensor in zip(part.outputs, named.outputs, strict=True):
+                interpreter.store(output, tensor, next(results), named.inputs)
 
     def counted(data):
         _launches.append(fusion)

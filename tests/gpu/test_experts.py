@@ -13,7 +13,7 @@ from cutlass_backend.runtime import kernel
 from tests.gpu.test_forms import assert_ran
 from tests.gpu.test_standalone import assert_right_and_clean, program
 from tests.gpu.test_sweep import assert_agrees, assert_guards_intact, guarded
-from tests.support import experts, routed
+from tests.support import experts, quantised, routed
 from tests.support.cases import r
 from tests.support.gpu import forced, loaded
 from tests.support.numerics import assert_right, kernels_run_by
@@ -47,7 +47,7 @@ def test_awkward_routing_agrees_with_float64(seed):
         assert_guards_intact(outputs, raws)
 
 
-@pytest.mark.parametrize("seed", [2, 3])
+@pytest.mark.parametrize("seed", [2, 3, 15, 17])
 def test_a_standalone_program_checks_itself_and_is_clean_under_the_sanitizer(seed):
     trial = routed.trial(seed, 1)
     assert_right_and_clean(program(Sample(trial.spec, *trial.runs[0])))
@@ -116,3 +116,10 @@ def test_fp8_groups_agree_with_torchs_kernel():
     torch.testing.assert_close(compiled(*arguments), function(*arguments), rtol=0.02, atol=0.02)
     (name,) = kernels_run_by(compiled, *arguments)
     assert name.startswith("cutlass_backend_lean_e4m3")
+
+
+@pytest.mark.parametrize("ragged", ["rows", "terms"])
+def test_groups_with_block_scales_are_as_accurate_as_torchaos_op(ragged):
+    compiled, arguments = forced(quantised.grouped_blocks), quantised.grouped_blocks_arguments(ragged)
+    assert_right(quantised.grouped_blocks, compiled, arguments)
+    assert_ran(["grouped_blockscaled"], compiled, arguments, alone=True)

@@ -95,6 +95,17 @@ def quantised_in_blocks(block=128):
     return function, (r(BATCH * TOKENS, WIDTH), r(3 * block, WIDTH) / 8)
 
 
+def quantised_both_ways(rows):
+    """The second copy is the one that a weight's gradient reads."""
+    quantise, _ = quantised_in_blocks()
+
+    def function(x, w):
+        data, scales = quantise(x, w)
+        return data, scales, data.T.contiguous()
+
+    return function, (r(rows, WIDTH), r(256, WIDTH) / 8)
+
+
 def largest_of_each_head():
     return lambda x, w: project(x, w, 32).amax(-1), (r(BATCH, TOKENS, WIDTH), r(160, WIDTH) / 8)
 
@@ -134,6 +145,7 @@ CASES = {
     "qkv with norms": (lambda: attention_inputs(normed, bias=True), {"roll", "within", "head_sum"}),
     "alternating gate": (alternating_gate, {"roll"}),
     "quantised in blocks": (quantised_in_blocks, {"head_amax"}),
+    "quantised and transposed": (lambda: quantised_both_ways(208), {"head_amax"}),
     "largest of each head": (largest_of_each_head, {"head_amax"}),
     "contiguous heads": (lambda: contiguous_heads(TOKENS), set()),
     "contiguous heads, odd length": (lambda: contiguous_heads(37), set()),

@@ -10,10 +10,11 @@ import torch.nn.functional as F
 from torch._inductor import inductor_prims
 
 from cutlass_backend.inductor.trace import trace
+from cutlass_backend.ir import interpreter
 from cutlass_backend.ir.problem import classify, geometry_of
 from cutlass_backend.kernels import FAMILIES
 from cutlass_backend.kernels.spec import KernelSpec, Schedule, TileOrder
-from tests.support import cpu, forms, heads, quantised
+from tests.support import cpu, decoding, forms, heads, quantised
 from tests.support.cases import r
 from tests.support.sweep import Trial
 
@@ -39,12 +40,21 @@ def _quantised(name, rows):
     return lambda: (function, arguments(rows))
 
 
+def _functional(make):
+    def made():
+        function, arguments = make()
+        return torch.func.functionalize(function), arguments
+
+    return made
+
+
 # Gates and siblings have the same kernels for all 8-bit weights, and a chunked gate has those of any other gate.
 _QUANTISED = [name for name in quantised.CASES if not re.match("chunked|(gated|sibling) (fp8|int8 op)", name)]
 
 # name: what makes a function and its arguments
 FUNCTIONS = {
     **{name: make for name, (make, _) in heads.CASES.items()},
+    **{name: _functional(make) for name, make in decoding.CASES.items()},
     "dropout": lambda: (_dropout, (r(2, 100, 64), r(2, 64, 176))),
     "loss": _case("loss"),
     "masked softmax": lambda: (_masked_softmax, (r(100, 64), r(130, 64), r(130))),
@@ -71,3 +81,13 @@ def trial_of(function, arguments, seed, family="lean", preferred=None):
     tiling = rng.choice([each for each in tilings if each.schedule is preferred] or tilings)
     order = TileOrder(rng.choice([1, 2]), rng.random() < 0.5, splits=2 if tiling.splits_k else 1)
     return Trial(KernelSpec(family, problem, tiling, fast_math=True), ((workload, order),))
+
+
+def expected(fusion, arguments):
+    """What the outputs must hold, in float64. A trial's cache has only the positions that are written."""
+    results = iter(interpreter.run(fusion, arguments, torch.float64))
+    return [
+        result[:, interpreter.positions(output, part.arguments(flat).inputs).argsort()] if output.cached else result
+        for part, flat in fusion.apart(arguments)
+        for output, result in zip(part.outputs, results, strict=False)
+    ]

@@ -237,3 +237,23 @@ def weights_gradient(dy, x):
     one = a_scales.new_ones(())
     product = torch._scaled_mm(a.T.contiguous(), b.T.contiguous().T, one, one, out_dtype=BF16)
     return (product * (a_scales.T * b_scales)).bfloat16()
+
+
+def grouped_blocks(a, a_scales, b, b_scales, ends):
+    """Both operands are K-major. With one `b` for all groups, the offsets cut K."""
+    recipe = (SQUARE if b.dim() == 3 else ONE_ROW).value
+    if a.dtype is not torch.float64:
+        multiply = torch.ops.torchao.emulated_blockwise_scaled_grouped_mm
+        return multiply(a, b.mT, a_scales, ONE_ROW.value, b_scales.mT, recipe, ends, BF16, 128)
+    a, spans = _scaled(a, a_scales), [*map(slice, [0, *ends.tolist()], ends.tolist())]
+    if b.dim() == 3:
+        return torch.cat([a[span] @ _scaled(*each).T for span, *each in zip(spans, b, b_scales, strict=True)])
+    return torch.stack([a[:, span] @ _scaled(b, b_scales)[:, span].T for span in spans])
+
+
+def grouped_blocks_arguments(ragged):
+    importlib.import_module("torchao.prototype.blockwise_fp8_training.grouped_kernels")
+    ends = torch.tensor([48, 48, 400, 512], dtype=torch.int32, device=cases.DEVICE)
+    if ragged == "terms":
+        return *in_blocks(144, 512, 1), *in_blocks(272, 512, 1), ends
+    return *in_blocks(512, 512, 1), *map(torch.stack, zip(*(in_blocks(256, 512, 128) for _ in ends), strict=True)), ends

@@ -10,14 +10,14 @@ from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.epilogue import Builder
 from cutlass_backend.ir.fusion import MATRIX, ROWS, Fusion, Input, Layout, Output, Workload, matrix_strides
 from cutlass_backend.ir.problem import classify, covers, geometry_of
-from cutlass_backend.ir.product import Form, Groups, Index, Product, Ragged
+from cutlass_backend.ir.product import Form, Groups, Index, Product, Ragged, Scales
 from cutlass_backend.kernels import FAMILIES
 from cutlass_backend.kernels.spec import KernelSpec, TileOrder
 from tests.support.sweep import Trial
 
 BF16, F16, F32, E4M3, I32, I64 = DType.BF16, DType.F16, DType.F32, DType.E4M3, DType.I32, DType.I64
 
-# (ragged axis, form, operands' type, the product's field that has an index)
+# (ragged axis, form, operands' type, the product's field that has an index, rows in a block of B's scales)
 KINDS = [
     (Ragged.ROWS, Form.SINGLE, BF16, None),
     (Ragged.K, Form.SINGLE, BF16, None),
@@ -33,6 +33,10 @@ KINDS = [
     (None, Form.SINGLE, BF16, "b_k_index"),
     (None, Form.SINGLE, BF16, None),
     (None, Form.GATED, E4M3, "a_row_index"),
+    (Ragged.K, Form.SINGLE, E4M3, None),
+    (Ragged.ROWS, Form.SINGLE, E4M3, None, 128),
+    (Ragged.ROWS, Form.GATED, E4M3, None, 128),
+    (Ragged.K, Form.SINGLE, E4M3, None, 1),
 ]
 
 
@@ -67,11 +71,12 @@ def _fusion(rng, product, extras):
 def trial(seed, launches, largest=1500):
     """One kernel, and `launches` workloads of different sizes for it."""
     rng = random.Random(f"routed {seed}")
-    ragged, form, dtype, indexed = KINDS[seed % len(KINDS)]
+    ragged, form, dtype, indexed, *blocks = KINDS[seed % len(KINDS)]
     count = rng.choice([1, 3, 8, 33, 70][: 3 if ragged is Ragged.K else 5])
-    index = {indexed: Index(rng.choice([I32, I64]))} if indexed else {}
+    fields = {indexed: Index(rng.choice([I32, I64]))} if indexed else {}
+    fields |= {"a_scales": Scales(F32, 1, 128), "b_scales": Scales(F32, *blocks, 128)} if blocks else {}
     product = Product(
-        dtype, dtype, form, 1 + (form is not Form.SINGLE), groups=ragged and Groups(ragged, count), **index
+        dtype, dtype, form, 1 + (form is not Form.SINGLE), groups=ragged and Groups(ragged, count), **fields
     )
     choices = (
         ["full", "column", "direct"]
@@ -85,6 +90,8 @@ def trial(seed, launches, largest=1500):
         indexed, free[0] and not ragged
     )
     b_column_major = ragged is not Ragged.K and {"b_row_index": True, "b_k_index": False}.get(indexed, not free[1])
+    if dtype is E4M3:
+        a_column_major, b_column_major = False, True
 
     def workload(most):
         m, k = (rng.randint(2, most if axis is (ragged or Ragged.ROWS) else most // 4) for axis in Ragged)
@@ -99,6 +106,9 @@ def trial(seed, launches, largest=1500):
         )
         selected = {"a_row_index": m, "b_row_index": n}.get(indexed, k)
         part = [_matrix(a, dtype, a_column_major), _matrix(b, dtype, b_column_major)]
+        if blocks:
+            steps = -(-k // 128)
+            part += [_matrix((m, steps), F32, True), _matrix((*b[:-2], steps, -(-n // blocks[0])), F32)]
         part += [Layout((selected,), (rng.choice([1, 2]),))] * bool(indexed) + [Layout((count,), (1,))] * bool(ragged)
         inputs = [
             Layout((m,), (1,))

@@ -76,6 +76,17 @@ def test_the_check_finds_a_wrong_scale(name):
     assert "wrong result" in check.mismatch(fusion, arguments)
 
 
+@pytest.mark.parametrize("ragged", ["rows", "terms"])
+def test_a_grouped_gemm_with_block_scales_is_one_launch(ragged):
+    def function(*arguments):
+        return quantised.grouped_blocks(*arguments).relu()
+
+    module, fusion_pass = cpu.rewritten(function, arguments := quantised.grouped_blocks_arguments(ragged))
+    assert_right(function, module, arguments)
+    assert_one_launch(ragged, fusion_pass)
+    assert "grouped_blockscaled" in lean_name(fusion_pass.plans[0])
+
+
 def test_scales_of_another_shape_are_refused_at_the_call():
     ((workload, _),) = launches.trial("int4").runs
     x, words, scales, out = Tensors(CPU).arguments(workload)

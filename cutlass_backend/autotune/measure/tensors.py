@@ -28,15 +28,21 @@ def _contents(part: Part[Layout]) -> Part[Content]:
     shapes = part.map(lambda layout: layout.shape)
     (*_, m, k), _ = multiplied_shapes(shapes)
     (*_, a_rows, a_terms), (*_, b_terms, b_rows) = shapes.a.data, shapes.b.data
-    a = Operand[Content](1, 1, Indices(a_rows), Indices(a_terms), Offsets(m if len(shapes.b.data) == 3 else k))
+    a = Operand[Content](1, 1, Indices(a_rows), Indices(a_terms), Offsets(m if len(shapes.b.data) == 3 else k), 1)
     return Part(a, Operand[Content](k, k if int4.is_packed(shapes.b.data) else 1, Indices(b_rows), Indices(b_terms)))
 
 
 def _input_contents(fusion: Fusion, layouts: Arguments[Layout]) -> list[Content]:
     """An index that serves several tensors must fit the shortest."""
-    indices = [*(read.row_index for read in fusion.inputs), *(output.row_index for output in fusion.outputs)]
-    pairs = [*zip(indices, (*layouts.inputs, *layouts.outputs), strict=True)]
-    lengths = ([layout.shape[0] for index, layout in pairs if index == i] for i in range(len(fusion.inputs)))
+    lengths: list[list[int]] = [[] for _ in fusion.inputs]
+    for read, layout in zip(fusion.inputs, layouts.inputs, strict=True):
+        if read.row_index is not None:
+            lengths[read.row_index].append(layout.shape[0])
+    for place, (output, layout) in enumerate(zip(fusion.outputs, layouts.outputs, strict=True)):
+        if output.row_index is not None:
+            sibling = place * fusion.copies // len(fusion.outputs)
+            index = sibling * len(fusion.inputs) // fusion.copies + output.row_index
+            lengths[index].append(math.prod(layouts.inputs[index].shape) if output.cached else layout.shape[0])
     return [Indices(min(each)) if each else 1 for each in lengths]
 
 

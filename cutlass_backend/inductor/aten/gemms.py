@@ -115,6 +115,7 @@ GEMM_OPS: dict[object, GemmOp] = {
 # These exist only once another library has registered them.
 _BY_NAME: dict[str, GemmOp] = {
     "ao::blockwise_fp8_gemm": quantised.TorchaoBlockMatmul(),
+    "torchao::emulated_blockwise_scaled_grouped_mm": quantised.TorchaoGroupedBlockMatmul(),
     "transformers::grouped_mm_fallback": GroupedMatmul(),  # for fp16
 }
 

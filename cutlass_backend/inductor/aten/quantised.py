@@ -23,11 +23,14 @@ _BLOCK = 128
 _PLAIN_RECIPES, _BLOCK_RECIPES = (0, 1), {4: 1, 5: _BLOCK}
 
 
-def _in_blocks(scales: Argument, rows: int, k: int, is_b: bool) -> BlockScales:
+def _in_blocks(scales: Argument, rows: int, k: int, is_b: bool, groups: tuple[int, ...] = ()) -> BlockScales:
     """For an operand with these sizes, whose scales lie as it does."""
     for block_rows in (1, _BLOCK):
         shape = (math.ceil(rows / block_rows), math.ceil(k / _BLOCK))
-        if traced_shape(scales) == (shape[::-1] if is_b else shape) and value_of(scales).dtype is torch.float32:
+        if (
+            traced_shape(scales) == (*groups, *(shape[::-1] if is_b else shape))
+            and value_of(scales).dtype is torch.float32
+        ):
             return BlockScales(scales, Scales(DType.F32, block_rows, _BLOCK))
     raise UnsupportedError("its scales are not fp32, for a tensor, for rows, or for blocks of 1x128 or 128x128")
 
@@ -118,6 +121,26 @@ class TorchaoBlockMatmul(GemmOp):
         a, b = _in_blocks(given["a_s"], m, k, is_b=False), _in_blocks(transposed(given["b_s"]), n, k, is_b=True)
         if (a.blocks.block_rows, b.blocks.block_rows if n > 1 else _BLOCK) != (1, _BLOCK):
             raise UnsupportedError("its scales are not those of 1x128 and 128x128 blocks")
+        return a, b
+
+
+class TorchaoGroupedBlockMatmul(GemmOp):
+    """`(a, b, a_scales, a_recipe, b_scales, b_recipe, offsets, out_dtype, block_size)`, with ragged rows or K."""
+
+    def multiplies(self, a: DType, b: DType) -> bool:
+        return a.is_fp8 and b.is_fp8
+
+    def offsets(self, node: Node) -> Node | None:
+        offsets: Node = named_arguments(node)["offs"]
+        return offsets
+
+    def block_scales(self, node: Node) -> tuple[BlockScales | None, BlockScales | None]:
+        given = named_arguments(node)
+        (*_, m, k), (*groups, _, n) = traced_shape(given["a"]), traced_shape(given["b"])
+        a, b = _in_blocks(given["a_s"], m, k, False), _in_blocks(given["b_s"], n, k, True, tuple(groups))
+        named = [_BLOCK_RECIPES.get(given[f"scale_recipe_{side}"]) for side in "ab"]
+        if given["block_size"] != _BLOCK or k % _BLOCK or named != [a.blocks.block_rows, b.blocks.block_rows]:
+            raise UnsupportedError(f"its scales are not those of its recipes, for whole blocks of {_BLOCK} terms")
         return a, b
 
 

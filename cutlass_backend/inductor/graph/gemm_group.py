@@ -25,7 +25,7 @@ class GemmGroup:
     gemms: tuple[Node, ...]  # in the graph's order
     parts: tuple[Part[Argument], ...]
     sums: frozenset[Node] = frozenset()  # the nodes that add summed products together
-    # The casts, the gather or the `cat` that the kernel does itself, and the way from each to its operand.
+    # The casts, the gather, the norm or the `cat` that the kernel does itself, and the way from each to its operand.
     prologue: tuple[Node, ...] = ()
     without_prologue: "GemmGroup | None" = None  # the group that leaves its prologue to Inductor
     factors: tuple[Factor, ...] = ()  # none, or one for each accumulator

@@ -97,6 +97,7 @@ class GraphInfo:
         self.segment = segments(nodes)
         self._effects = [*itertools.accumulate(_is_barrier(x) and x.target is not aten.copy_.default for x in nodes)]
         self.claimed: set[Node] = set()  # the nodes that belong to a region
+        self.reserved: set[Node] = set()  # those of the norms that a later GEMM may apply, which no epilogue takes
         # A fused call may run sooner or later than the nodes that it replaces. These are the bounds for each node.
         self.earliest, self.latest = dict[Node, float](self.position), dict[Node, float](self.position)
         self.earliest_unfused = dict(self.earliest)  # if it stays with Inductor, and is only hoisted for other calls

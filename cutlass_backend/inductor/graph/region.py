@@ -10,7 +10,7 @@ from cutlass_backend.inductor.aten.views import is_view
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.index_map import IndexMap
 from cutlass_backend.inductor.graph.reduction import FusedReduction
-from cutlass_backend.ir.fusion import Fusion, Half, Output
+from cutlass_backend.ir.fusion import Fusion, Half, Layout, Output
 from cutlass_backend.ir.product import Form
 
 # The GEMMs, and the pointwise ops, views and scatters that depend on them, in the graph's order.
@@ -31,7 +31,16 @@ class Rules:
     heads: bool = True  # whether an epilogue may read across columns, and write attention's layout
     dynamic_rows: bool = True  # whether heads and reductions are also fused where the number of rows is dynamic
     dropout: bool = True  # whether it may draw dropout's mask
+    norms: bool = True  # whether a kernel may apply an operand's norm
     in_place: bool = False  # whether a result may be stored in one of the graph's inputs
+
+
+@dataclass(frozen=True)
+class Destination:
+    """The memory that a kernel writes as a cache."""
+
+    frame: Layout  # as (sequence, position, head, feature)
+    update: Node | None = None  # the `index_put` into one of the graph's inputs; without one, the memory is new
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +54,7 @@ class Region:
     reductions: tuple[FusedReduction, ...] = ()  # whose partial results are its other outputs
     shared: frozenset[Node] = frozenset()  # computed for the reductions, and left in the graph for their other users
     copy: Node | None = None  # the `copy_` of its only result, if the kernel stores that in place
+    destinations: tuple[Destination, ...] = ()  # one for each result, if any goes to a cache
 
     @property
     def gemm(self) -> Node:

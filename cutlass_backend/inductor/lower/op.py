@@ -17,7 +17,7 @@ from cutlass_backend.inductor.aten.views import base, is_view
 from cutlass_backend.inductor.compat import OpOverload, V, ir, is_contiguous_or_false, lowering, tree_leaves
 from cutlass_backend.inductor.native import admission
 from cutlass_backend.inductor.native.source import Function
-from cutlass_backend.ir.fusion import Fusion, Half, Output
+from cutlass_backend.ir.fusion import Fusion, Half, Layout, Output
 from cutlass_backend.runtime import dispatch
 from cutlass_backend.runtime.program import decode
 
@@ -27,8 +27,9 @@ _ARGUMENTS = "(Tensor[] tensors, Scalar[] numbers, int[] number_slots, str progr
 # cpp_wrapper cannot unpack a list of one tensor, so one output has an op of its own.
 _library.define(f"gemm{_ARGUMENTS} -> Tensor")
 _library.define(f"gemm_multi{_ARGUMENTS} -> Tensor[]")
-# `out` has the memory of the only output, in any shape.
-_library.define(f"gemm_into{_ARGUMENTS.removesuffix(')')}, Tensor(a!) out) -> ()")
+# It writes all outputs into `outs`, which it returns. `frames` has the sizes and the strides of each that is a cache.
+# Any other has the memory of the only output, in any shape.
+_library.define(f"gemm_into{_ARGUMENTS.removesuffix(')')}, Tensor(a!)[] outs, int[] frames) -> Tensor(a!)[]")
 
 _shared = functools.cache(dispatch.load)
 
@@ -44,7 +45,7 @@ def _allocated(fusion: Fusion) -> list[Output]:
 def op_for(fusion: Fusion) -> OpOverload:
     ops = torch.ops.cutlass_backend
     functional = ops.gemm if len(_allocated(fusion)) == 1 else ops.gemm_multi
-    op: OpOverload = (ops.gemm_into if fusion.outputs[0].in_place else functional).default
+    op: OpOverload = (ops.gemm_into if fusion.outputs[0].in_place or fusion.outputs[0].cached else functional).default
     return op
 
 
@@ -70,10 +71,23 @@ def _run(tensors: list[Tensor], numbers: list[Any], number_slots: list[int], pro
     return _result(outputs)
 
 
-def _run_into(tensors: list[Tensor], numbers: list[Any], number_slots: list[int], program: str, out: Tensor) -> None:
-    gemm = _shared(program)
-    (layout,) = gemm.program.fusion.output_layouts([tensor.shape for tensor in tensors])
-    gemm(*_merge(tensors, numbers, number_slots), out.as_strided(layout.shape, layout.strides))
+def _frames(program: str, shapes: Sequence[Sequence[Any]], frames: Sequence[int]) -> list[Layout]:
+    """How a kernel sees the tensors that it overwrites."""
+    fours = [tuple(frames[start : start + 4]) for start in range(0, len(frames), 4)]
+    return [*map(Layout, fours[0::2], fours[1::2])] or decode(program).fusion.output_layouts(shapes)
+
+
+def _run_into(
+    tensors: list[Tensor],
+    numbers: list[Any],
+    number_slots: list[int],
+    program: str,
+    outs: list[Tensor],
+    frames: list[int],
+) -> list[Tensor]:
+    pairs = zip(outs, _frames(program, [tensor.shape for tensor in tensors], frames), strict=True)
+    _shared(program)(*_merge(tensors, numbers, number_slots), *(out.as_strided(x.shape, x.strides) for out, x in pairs))
+    return outs
 
 
 class _FurtherOutput(ir.InputsKernel):
@@ -182,12 +196,14 @@ def _lower(tensors: list[Any], numbers: list[Any], number_slots: list[int], prog
     return _result([*map(ir.TensorBox.create, launch.allocated)])
 
 
-def _lower_into(tensors: list[Any], numbers: list[Any], number_slots: list[int], program: str, out: Any) -> None:
-    (layout,) = decode(program).fusion.output_layouts([tensor.get_size() for tensor in tensors])
-    *inputs, matrix = map(
-        ir.ExternKernel.realize_input, [*tensors, lowering.as_strided(out, layout.shape, layout.strides)]
-    )
-    _Launch([], inputs, [matrix], numbers, number_slots, program, None)
+def _lower_into(
+    tensors: list[Any], numbers: list[Any], number_slots: list[int], program: str, outs: list[Any], frames: list[int]
+) -> list[Any]:
+    pairs = zip(outs, _frames(program, [tensor.get_size() for tensor in tensors], frames), strict=True)
+    views = [lowering.as_strided(out, frame.shape, frame.strides) for out, frame in pairs]
+    inputs, overwritten = ([*map(ir.ExternKernel.realize_input, each)] for each in (tensors, views))
+    _Launch([], inputs, overwritten, numbers, number_slots, program, None)
+    return outs
 
 
 def _constrain(node: Node, tensors: list[Any], *others: Any) -> tuple[Sequence[Any], dict[str, Any]]:
@@ -219,7 +235,7 @@ def _sympy(sizes: Sequence[Any]) -> list[Any]:
 for _name, _running, _faking, _lowering in (
     ("gemm", _run, _fake, _lower),
     ("gemm_multi", _run, _fake, _lower),
-    ("gemm_into", _run_into, lambda *_: None, _lower_into),
+    ("gemm_into", _run_into, lambda *arguments: arguments[-2], _lower_into),
 ):
     _op = getattr(torch.ops.cutlass_backend, _name).default
     _library.impl(_name, _running, "CompositeExplicitAutograd")

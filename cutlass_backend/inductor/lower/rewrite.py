@@ -1,6 +1,7 @@
 """Replaces a region with one call of our op."""
 
 import functools
+import itertools
 import math
 import operator
 from typing import Any
@@ -17,6 +18,8 @@ from cutlass_backend.inductor.aten.views import is_view
 from cutlass_backend.inductor.graph import ordering
 from cutlass_backend.inductor.graph.edits import add_call, add_copy
 from cutlass_backend.inductor.graph.graph_info import segments
+from cutlass_backend.inductor.graph.index_map import is_contiguous
+from cutlass_backend.inductor.graph.region import Region
 from cutlass_backend.inductor.lower import reductions
 from cutlass_backend.inductor.lower.op import op_for
 from cutlass_backend.inductor.plan.layouts import LayoutChoice
@@ -40,13 +43,18 @@ class Rewriter:
         with self._graph.inserting_before(region.gemm):
             outputs = iter(self._call(choice, program))
             if region.copy:
-                region.copy.replace_all_uses_with(region.copy.all_input_nodes[0])
-                self._retired.append(region.copy)
-            for result in () if region.copy else region.results:
-                if region.fusion.has_heads:
-                    new = self._shaped_like(result, next(outputs))
-                else:
-                    new = functools.reduce(self._view, region.members[result].views, next(outputs))
+                self._remove_copy(region.copy)
+            for result, destination in itertools.zip_longest(
+                () if region.copy else region.results, region.destinations
+            ):
+                new = next(outputs)
+                if destination and destination.update:
+                    self._replace_update(destination.update, new)
+                    continue
+                if not destination and region.fusion.has_heads:
+                    new = self._shaped_like(result, new)
+                elif not destination:
+                    new = functools.reduce(self._view, region.members[result].views, new)
                 if result in choice.restored:
                     new = add_copy(self._graph, new, value_of(result))
                 # Views inside the region may have users outside it, so they move to the new value too.
@@ -63,6 +71,32 @@ class Rewriter:
                 self._retired += [reduced.node, *finished]
         self._retired += [*region.members, *region.absorbed, *region.shared, *region.group.prologue]
 
+    def _remove_copy(self, copy: Node) -> None:
+        copy.replace_all_uses_with(copy.all_input_nodes[0])
+        self._retired.append(copy)
+
+    def _replace_update(self, update: Node, new: Node) -> None:
+        (copy,) = (user for user in update.all_input_nodes[0].users if user.target is aten.copy_.default)
+        self._remove_copy(copy)
+        update.replace_all_uses_with(new)
+        self._replaced[update] = new
+        self._retired.append(update)
+
+    def _overwritten(self, region: Region) -> tuple[Any, ...]:
+        """The op's further arguments, if its outputs are not its own to allocate."""
+        if region.copy:
+            return region.copy.all_input_nodes[:1], []
+        outs = []
+        for result, destination in zip(region.results, region.destinations, strict=False):
+            if destination.update:
+                outs.append(destination.update.all_input_nodes[0])
+            else:
+                value = value_of(result)
+                layout, options = ([*value.shape], [*value.stride()]), {"dtype": value.dtype, "device": value.device}
+                outs.append(add_call(self._graph, result, aten.empty_strided.default, *layout, **options))
+        frames = [number for each in region.destinations for number in (*each.frame.shape, *each.frame.strides)]
+        return (outs, frames) if outs else ()
+
     def _call(self, choice: LayoutChoice, program: Program) -> list[Node]:
         graph, region, gemm = self._graph, choice.region, choice.region.gemm
         arguments = [self._node(argument, gemm) for argument in region.arguments]
@@ -74,11 +108,11 @@ class Rewriter:
         slots = [i for i, node in enumerate(arguments) if not isinstance(value_of(node), Tensor)]
         tensors = [node for i, node in enumerate(arguments) if i not in slots]
         args = (tensors, [arguments[i] for i in slots], slots, program.encode())
-        targets = region.copy.all_input_nodes[:1] if region.copy else []
+        targets = self._overwritten(region)
         call = add_call(graph, gemm, op_for(program.fusion), *args, *targets)
         wanted = [value for value in wanted if isinstance(value, Tensor)]
         call.meta["eager_input_vals"] = ((wanted, *torch.fx.map_arg((*args[1:], *targets), value_of)), {})
-        if targets:
+        if region.copy:
             return []
         if isinstance(value_of(call), Tensor):
             return [call]
@@ -99,6 +133,9 @@ class Rewriter:
         """A dense output, viewed with the shape and the strides of a result."""
         shape, strides = shape_of(value_of(result)), [*map(when_large, strides_of(value_of(result)))]
         order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
+        if not is_contiguous(value_of(output)):  # it is column-major
+            *batch, rows, columns = range(value_of(output).dim())
+            output = add_call(self._graph, result, aten.permute.default, output, [*batch, columns, rows])
         in_order = add_call(self._graph, result, aten.reshape.default, output, [shape[dim] for dim in order])
         return add_call(self._graph, result, aten.permute.default, in_order, [*map(order.index, range(len(shape)))])
 

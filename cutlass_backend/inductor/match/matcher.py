@@ -75,7 +75,8 @@ class Matcher:
         match = Match(
             whole, BaselineRegion(group, inductors, self._absorbed(inductors) | dropout.nodes_behind(inductors))
         )
-        if len(shorter) < len(whole.members):
+        feeds_a_gemm = any(reader in self._info.reserved for result in whole.results for reader in readers(result))
+        if len(shorter) < len(whole.members) and not feeds_a_gemm:  # or its neighbour may be gone
             with contextlib.suppress(UnsupportedError):
                 match = replace(match, short=self._complete(shorter))
         if group.product.parts == 1:
@@ -116,7 +117,8 @@ class Matcher:
         return first(bisect.bisect_left(range(len(members) + 1), True, lo=fewest + 1, key=fails) - 1)
 
     def _is_free(self, node: Node) -> bool:
-        return node not in self._info.claimed and self._info.segment[node] == self._info.segment[self._gemm]
+        info = self._info
+        return node not in info.claimed and node not in info.reserved and info.segment[node] == info.segment[self._gemm]
 
     def _grow(self) -> dict[Node, IndexMap]:
         """Visits users in the graph's order, so that each node comes after all of its inputs."""

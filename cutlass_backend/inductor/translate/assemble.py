@@ -28,12 +28,16 @@ class _Store:
     scatter: rows.RowMove | None = None
 
 
+def _output(translator: Translator, members: Members, node: Node) -> Output:
+    return members[node].output(value_of(node), translator.dtype_of(node), by_head=translator.rules.heads)
+
+
 def _stores(
     translator: Translator, members: Members, results: Sequence[Node], reductions: Sequence[FusedReduction]
 ) -> list[_Store]:
     stores = []
     for node in results:
-        output = members[node].output(value_of(node), translator.dtype_of(node), by_head=translator.rules.heads)
+        output = _output(translator, members, node)
         for piece in members[node].pieces:
             value = translator.across.as_stored(translator.values[node, piece], members[node].window)
             stores.append(_Store(replace(output, half=piece), value, output.dtype, rows.scatter_of(node)))
@@ -59,6 +63,7 @@ def assemble(
         raise UnsupportedError(_LIMITS)
     # The first output decides whether the kernel computes the transposed GEMM, so the main result goes there.
     results.sort(key=lambda node: (not value_of(node).is_floating_point(), -list(members).index(node)))
+    results.sort(key=lambda node: _output(translator, members, node).column_major)
     stores = _stores(translator, members, results, reductions)
 
     part, values = translator.extract([store.value for store in stores], absorbed)
@@ -74,10 +79,10 @@ def assemble(
         raise UnsupportedError("its first result is not row-major")
     fusion, inputs = Fusion(group.product, (), outputs, epilogue), list(part.inputs)
     if fusion.has_heads:
-        if len(heads.nodes_in(epilogue)) > heads.MAX_NODES or any(
-            out.column_major and not out.reduction for out in outputs
-        ):
-            raise UnsupportedError(f"with heads, results are row-major, and {heads.MAX_NODES} ops read across columns")
+        if len(heads.nodes_in(epilogue)) > heads.MAX_NODES or (results and outputs[0].column_major):
+            raise UnsupportedError(
+                f"with heads, one result is row-major, and {heads.MAX_NODES} ops read across columns"
+            )
         inputs = [tables.repeated(*each, m=members[group.gemms[0]].extents[1]) for each in inputs]
     elif any(members[node].had_window for node in results):
         raise UnsupportedError("a result only passed through a window")

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.ir import heads, int4
@@ -64,6 +65,8 @@ def _suits(product: Product, tiling: Tiling) -> bool:
 
     For any other product, ping-pong is at least as fast as a cooperative block with one consumer.
     """
+    if product.norm and (tiling.cluster_m * tiling.cluster_n > 1 or hopper.consumers(tiling) == 3):
+        return False  # each block scales a copy of its own, and its producer needs registers for that
     if tiling.schedule is Schedule.CO_RESIDENT:  # narrow weights with few rows, which only one block reads
         return product.is_mixed and tiling.cluster_m * tiling.cluster_n == 1
     if product.is_mixed or hopper.promotes(product):
@@ -74,7 +77,7 @@ def _suits(product: Product, tiling: Tiling) -> bool:
 class Lean(Family):
     name = "lean"
     forms = frozenset({Form.SINGLE, Form.GATED, Form.SUMMED, Form.SIBLINGS})
-    roles = frozenset({Role.DATA, Role.SCALES, Role.ROW_INDEX, Role.K_INDEX, Role.OFFSETS})
+    roles = frozenset({Role.DATA, Role.SCALES, Role.ROW_INDEX, Role.K_INDEX, Role.OFFSETS, Role.NORM})
     reduces = True
     indexes_rows = True
     knows_heads = True
@@ -96,14 +99,21 @@ class Lean(Family):
         product = problem.product
         if not _is_multipliable(product):
             raise UnsupportedError(f"it has no kernel for {product.a.native} times {product.b.native} in this form")
-        if not _has_its_scales(product) or (product.a_scales and not product.is_dense):
+        if not _has_its_scales(product) or (product.a_scales and product.index_slots):
             raise UnsupportedError("it has no kernel for these block scales")
         for operand, dtype in ((problem.a, product.a), (problem.b, product.b)):
             if not (operand.k_major or dtype.is_half):
                 raise UnsupportedError(f"an operand of {dtype.native} must be contiguous along K")
         if problem.head_widths and (product.accumulators > 1 or not any(self.tilings(problem, arch))):
             raise UnsupportedError("it has no tile that holds whole heads of this product")
-        return routed.accept(problem)
+        if not product.norm:
+            return routed.accept(problem)
+        side = "a" if product.a_norm else "b"
+        layout = getattr(problem, side)
+        is_simple = product.is_dense and not product.form.sums_products and getattr(product, side).is_half
+        if not (is_simple and layout.k_major and layout.whole == ALIGNMENT):
+            raise UnsupportedError(f"it normalises only 16-bit rows that are multiples of {ALIGNMENT} bytes")
+        return replace(routed.accept(problem), **{side: layout})
 
     def tilings(self, problem: Problem, arch: int) -> Iterator[Tiling]:
         product = problem.product

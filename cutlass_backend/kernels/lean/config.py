@@ -8,7 +8,7 @@ from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.ir import heads
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.problem import Access, Problem
-from cutlass_backend.ir.product import Product
+from cutlass_backend.ir.product import MAX_NORM_ROWS, Product, Ragged
 from cutlass_backend.kernels import hopper
 from cutlass_backend.kernels.spec import Tiling
 
@@ -84,6 +84,11 @@ def _scale_bytes(problem: Problem, tiling: Tiling) -> int:
     return 16 * math.ceil(words / 4)
 
 
+def _table_bytes(product: Product) -> int:
+    """Of the groups' table, or of a norm's factors with their barrier."""
+    return 8 * (product.groups.count + 2) if product.groups else 4 * MAX_NORM_ROWS + 8 if product.norm else 0
+
+
 def _widest_chunk(problem: Problem, tiling: Tiling) -> int:
     """What a chunk's width must divide: no chunk may lie across the edge of a tile, a head or a part of one."""
     nodes = [heads.numbers(node) for node in heads.nodes_in(problem.epilogue).values() if node.op != "within"]
@@ -93,8 +98,10 @@ def _widest_chunk(problem: Problem, tiling: Tiling) -> int:
     return math.gcd(tiling.tile_n // hopper.product_tiles(problem.product)[1], *edges)
 
 
-def _stores_chunks(output: Access) -> bool:
+def _stores_chunks(product: Product, output: Access) -> bool:
     """Whether a chunk of the output is a box that TMA can store."""
+    if output.has_aligned_columns:
+        return product.ragged is not Ragged.ROWS
     if output.by_head and (output.by_head.tokens % 16 or output.every > 1):
         return False
     return output.has_aligned_rows and (output.every == 1 or (output.every == heads.PAIR and output.dtype.bits >= 16))
@@ -117,10 +124,10 @@ def _fit(problem: Problem, tiling: Tiling, inputs: tuple[bool, ...], outputs: tu
         if chunk_n == 64 and len(problem.outputs) > 1 and crowded:  # the results would spill
             continue
         rings = 16 * chunk_n * (input_depth * sum(read) + output_depth * sum(written)) // 8  # bytes, of one warp
-        buffers = warps * (rings + 8 * input_depth) + (8 * (product.groups.count + 2) if product.groups else 0)
-        stages = min(
-            (hopper.shared_bytes(tiling) - buffers - 8) // (stage + _scale_bytes(problem, tiling) + 16), _MAX_STAGES
-        )  # a barrier is 8 bytes
+        buffers = warps * (rings + 8 * input_depth) + _table_bytes(product)
+        barriers = 8 * (3 if product.norm else 2)  # bytes, of one stage
+        room = hopper.shared_bytes(tiling) - buffers - 8
+        stages = min(room // (stage + _scale_bytes(problem, tiling) + barriers), _MAX_STAGES)
         if stages >= _MIN_STAGES:
             fits.append(Buffers(stages, chunk_n, input_depth, output_depth, inputs, outputs))
     # Measured on an H200 at K = 1024: chunks of 16 cost up to 25%, and a single output buffer up to 7%, while a stage
@@ -143,7 +150,7 @@ def configure(problem: Problem, tiling: Tiling, arch: int) -> LeanConfig:
     count, product = len(problem.inputs), problem.product
     from_afar = heads.inputs_read_from_afar(problem.epilogue)  # a buffer holds only the current chunk
     by_tma = [access.suits_tma and index not in from_afar for index, access in enumerate(problem.inputs)]
-    by_tma += map(_stores_chunks, problem.outputs)
+    by_tma += (_stores_chunks(product, output) for output in problem.outputs)
     in_place = [count + index for index, access in enumerate(problem.outputs) if access.row_index is None]
     direct_first = iter([*reversed(range(count)), *reversed(in_place)])
     while not (buffers := _fit(problem, tiling, tuple(by_tma[:count]), tuple(by_tma[count:]))):

@@ -34,6 +34,8 @@ def _check_groups(problem: Problem) -> None:
         raise UnsupportedError("it has no reductions in a grouped kernel")
     # A group may start anywhere, but TMA starts within a line only on a multiple of 16 bytes.
     is_ragged_k = product.ragged is Ragged.K
+    if is_ragged_k and hopper.promotes(product):  # it starts earlier, and clears the terms that it does not want
+        return
     if problem.a.k_major == is_ragged_k or (is_ragged_k and problem.b.k_major):
         raise UnsupportedError("an operand is contiguous along the axis that the offsets cut")
 
@@ -54,9 +56,9 @@ def _check_gather(problem: Problem) -> None:
 def _check_epilogue(problem: Problem) -> None:
     gathered = [each for each in problem.inputs if each.row_index is not None]
     scattered = [each for each in problem.outputs if each.row_index is not None]
-    if (gathered or scattered) and problem.product.form.separate_outputs:
+    if (gathered or not all(each.cached for each in scattered)) and problem.product.form.separate_outputs:
         raise UnsupportedError("siblings cannot gather or scatter")
-    if problem.product.groups and any(output.by_head for output in problem.outputs):
+    if problem.product.groups and any(output.by_head or output.cached for output in problem.outputs):
         raise UnsupportedError("a grouped kernel cannot write attention's layout")
     if len(scattered) > 1:
         raise UnsupportedError("it scatters only one output")

@@ -1,8 +1,7 @@
 // How an epilogue's tensors are indexed. What is known when the kernel is built is in the type; the rest in a View.
 #pragma once
 
-#include <cutlass_backend/abi.h>
-#include <cutlass_backend/element.cuh>
+#include <cutlass_backend/routing.cuh>
 
 namespace cutlass_backend {
 
@@ -32,7 +31,7 @@ struct InMemory {
   static constexpr bool kInMemory = true;
   static constexpr Step kBatch = Batch, kRow = Row, kColumn = Column;
   static constexpr Align kAlign = Alignment;
-  static constexpr int kPeriod = 0, kEvery = 1, kHeadRows = 0, kHeadColumns = 0;  // for the three kinds below
+  static constexpr int kPeriod = 0, kEvery = 1, kHeadRows = 0, kHeadColumns = 0, kTokens = 0;  // for the kinds below
 
   // Where the tensor has an element of a product that is n columns wide.
   CB_DEVICE static Spot spot(int row, int column, int) { return {row, column}; }
@@ -86,12 +85,33 @@ template <class Access, int Input, class T>
 struct Indexed : Access {
   static constexpr int kIndexInput = Input;
   using Index = T;
+
+  CB_DEVICE static int row_for(const Bound& index, const Bound& matrix, int row) {
+    return line_among(element_of<T>(index, row), matrix.view.rows);
+  }
+};
+
+// A key-value cache. Its rows are each sequence's positions, and its columns each head's. The product has `Tokens` rows
+// for each sequence. The index has a position for each of those, or if `Consecutive`, only the first.
+template <class Access, int Input, class T, int Tokens, int Width, bool Consecutive>
+struct Cached : Indexed<Access, Input, T> {
+  static constexpr int kTokens = Tokens, kWidth = Width;
+  static constexpr bool kConsecutive = Consecutive;
+
+  CB_DEVICE static int row_for(const Bound& index, const Bound& cache, unsigned row) {
+    const int token = row % Tokens, length = cache.view.row.period;
+    const int position = line_among(element_of<T>(index, token) + Consecutive * token, length);
+    if (position == kNowhere) __trap();  // the cache is full, where torch raises a device-side assertion
+    return row / Tokens * length + position;
+  }
 };
 
 template <class Access>
 constexpr bool kIndexed = false;
 template <class Access, int Input, class T>
 constexpr bool kIndexed<Indexed<Access, Input, T>> = true;
+template <class Access, int Input, class T, int Tokens, int Width, bool Consecutive>
+constexpr bool kIndexed<Cached<Access, Input, T, Tokens, Width, Consecutive>> = true;
 
 // A scalar whose value is an argument of the launch.
 template <class T>

@@ -58,11 +58,18 @@ struct alignas(64) Slot {
 };
 static_assert(sizeof(Slot) == 128);
 
+// Where a K-major operand lies, for threads that read it without its tensor map.
+struct Lines {
+  const void* first;
+  long long pitch;  // in elements
+};
+
 template <int Tensors>
 struct Params {
   Work work;
   Division division;
   void* workspace;
+  Lines operands[kOperands];  // of the first part
   Slot slots[Tensors];
 };
 

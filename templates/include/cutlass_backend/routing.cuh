@@ -1,6 +1,6 @@
 // How a product's rows or terms are routed: cut into groups by offsets, or gathered through an index. And
-// how they are scaled. ir/product.py gives the meaning. Scales, indices and offsets are in the slots that follow a
-// part's operands.
+// how they are scaled or normalised. ir/product.py gives the meaning. Scales, indices, offsets and a norm's weights are
+// in the slots that follow a part's operands.
 #pragma once
 
 #include <cutlass_backend/abi.h>
@@ -36,13 +36,21 @@ struct Scales {
 };
 using NoScales = Scales<1, 1, 0>;
 
-template <class Groups, class Gather, class OfA = NoScales, class OfB = NoScales>
-struct Routing : Groups, Gather {
+template <int Operand, int WeightsSlot, unsigned EpsilonBits, bool AddsOne>
+struct Norm {
+  static constexpr bool kNormalises = Operand >= 0, kAddsOne = AddsOne;
+  static constexpr int kNormalised = Operand, kNormSlot = WeightsSlot;
+  static constexpr unsigned kEpsilonBits = EpsilonBits;
+};
+using NoNorm = Norm<-1, 0, 0, false>;
+
+template <class Groups, class Gather, class OfA = NoScales, class OfB = NoScales, class Norm = NoNorm>
+struct Routing : Groups, Gather, Norm {
   using AScales = OfA;
   using BScales = OfB;
   static constexpr bool kScaled = OfA::kScaled || OfB::kScaled;
   static constexpr int kSlots =
-      kOperands + OfA::kScaled + OfB::kScaled + Groups::kGrouped + Gather::kGathers;  // of a part
+      kOperands + OfA::kScaled + OfB::kScaled + Groups::kGrouped + Gather::kGathers + Norm::kNormalises;  // of a part
 };
 using Dense = Routing<NoGroups, NoGather>;
 

@@ -17,4 +17,6 @@ constexpr int kOperands = 2;
 constexpr int kMaxPartTensors = 12;
 constexpr int kMaxTensors = 30;
 
+constexpr int kMaxNormRows = 64;
+
 }  // namespace cutlass_backend

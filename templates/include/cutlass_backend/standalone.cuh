@@ -53,6 +53,13 @@ void make_part(const Work& work, int m, int n, int k, Bound* part) {
   make_scales<typename Product::AScales>(part, a_batch, m, k),
       make_scales<typename Product::BScales>(part, b_batch, n, k);
   if constexpr (Product::kGrouped) part[Product::kOffsetsSlot] = make_offsets(work.batch, Product::kRaggedK ? k : m);
+  if constexpr (Product::kNormalises) {
+    if ((Product::kNormalised == kA ? m : n) > kMaxNormRows || work.batch > 1)
+      require("this kernel's norm takes fewer rows, and no batch");
+    using T = typename Product::B::Element;
+    part[Product::kNormSlot] =
+        make_tensor<InMemory<T, Step::kNone, Step::kUnit, Step::kNone, Align::kStart>>(1, k, 1, {8, 4, .125f});
+  }
   if constexpr (Product::kGathers) {
     const int length = !kGathersRows<Product> ? k : Product::kGathered == kA ? m : n;
     part[Product::kIndexSlot] = make_permutation<typename Product::Index>(length);
@@ -76,6 +83,7 @@ void make_tensors(const Work& work, int copy, Application<Functor>* all, Indices
     } else if constexpr (!kSummed) {
       for (const int slot : {kA, Product::AScales::kSlot}) slots[slot] = all[0].operands[slot];
     }
+    if constexpr (Product::kNormalises) slots[Product::kNormSlot] = all[0].operands[Product::kNormSlot];
   }
   // With ragged rows, only an input that is the same for all rows of a group can differ from group to group.
   const auto batch_of = [&](Step row) { return row == Step::kNone ? work.batch : batch; };

@@ -13,6 +13,7 @@ struct Place {
 };
 Place place();
 char* shared_memory();
+[[noreturn]] void trap();
 
 // A whole warp must make each of these calls together.
 void sync_warp(const char* instruction);

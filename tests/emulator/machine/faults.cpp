@@ -42,6 +42,8 @@ void fail(const char* format, ...) {
   _longjmp(after_fault, 1);
 }
 
+void trap() { fail("the kernel traps"); }
+
 // Of the threads of a block that wait for the same thing, only the first is listed.
 void fail_with_deadlock(const std::vector<Thread>& threads) {
   fault = "deadlock: no thread can run, and no copy is in flight";

@@ -49,6 +49,7 @@ struct Launcher {
     prepared.arguments.division = divider.division;
     for (int i = 0; i < call.tensors; ++i) {
       const Bound tensor{data.tensors[i], call.views[i]};
+      if (i < kOperands) prepared.arguments.operands[i] = {tensor.datum.pointer, tensor.view.row.stride};
       if (manifest.boxes[i].element_bytes == 0) {
         prepared.arguments.slots[i].bound = tensor;
       } else {

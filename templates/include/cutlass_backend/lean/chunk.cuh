@@ -30,16 +30,21 @@ struct Strip {
   CB_DEVICE int indexed_row(const Slot& tensor, int slab, int row_in_slab) const {
     const int row = origin.row + slab * kSlabM + row_in_slab;
     if (row >= m) return kNowhere;
-    return line_among(element_of<typename Access::Index>(inputs[Access::kIndexInput].bound, row),
-                      tensor.bound.view.rows);
+    return Access::row_for(inputs[Access::kIndexInput].bound, tensor.bound, row);
   }
 };
 
 template <class G, class T>
 using Fragment = Values<Wide<T>, G::kChunkValues>;
 
-// A chunk of T in shared memory. Rows are swizzled over their whole width, which avoids bank conflicts.
-// If `Every` is 2, it has only the even columns.
+// Lines are swizzled over their whole width, which avoids bank conflicts.
+template <int LineBytes>
+CB_DEVICE char* swizzled(char* buffer, int line, int byte) {
+  const int twist = line * LineBytes / 128 % (LineBytes / 16);
+  return buffer + line * LineBytes + (byte ^ twist * 16);
+}
+
+// A chunk of T in shared memory. If `Every` is 2, it has only the even columns.
 template <class G, class T, int Every = 1>
 struct Staging {
   static constexpr int kColumns = G::kChunkN / Every, kRowBytes = kColumns * sizeof(T);
@@ -95,8 +100,7 @@ struct Staging {
   }
 
   CB_DEVICE static char* address(char* buffer, int row, int column) {
-    const int twist = row * kRowBytes / 128 % (kRowBytes / 16);
-    return buffer + row * kRowBytes + (column * static_cast<int>(sizeof(T)) ^ twist * 16);
+    return swizzled<kRowBytes>(buffer, row, column * sizeof(T));
   }
 
  private:
@@ -106,6 +110,22 @@ struct Staging {
   }
   CB_DEVICE static Vector<T, 2>& pair(char* buffer, int index, int lane) {
     return *reinterpret_cast<Vector<T, 2>*>(address(buffer, pair_row(index, lane), pair_column(index, lane)));
+  }
+};
+
+// The same for a column-major tensor. A line of the buffer is one column.
+template <class G, class T>
+struct ColumnStaging {
+  static constexpr int kLineBytes = kChunkM * sizeof(T), kBytes = G::kChunkN * kLineBytes;
+
+  CB_ANYWHERE static constexpr Box box() { return {sizeof(T), kChunkM, G::kChunkN, true}; }
+
+  CB_DEVICE static void write(char* buffer, int lane, const Fragment<G, T>& values) {
+#pragma unroll
+    for (int i = 0; i < G::kChunkValues; ++i) {
+      const int row = pair_row(i / 2, lane), column = pair_column(i / 2, lane) + i % 2;
+      *reinterpret_cast<T*>(swizzled<kLineBytes>(buffer, column, row * sizeof(T))) = narrow<T>(values[i]);
+    }
   }
 };
 

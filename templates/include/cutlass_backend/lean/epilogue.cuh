@@ -56,6 +56,8 @@ class Epilogue<G, Functor, Indices<I...>, Indices<O...>, Indices<X...>> {
   CB_DEVICE Epilogue(const Slot* slots, char* buffers, Barriers& barriers, int warp)
       : slots_(slots), buffers_(buffers), arrived_(barriers.arrived[warp]), warp_(warp) {}
 
+  CB_DEVICE const Slot* inputs(int part) const { return slots_ + part * kInputs; }
+
   // These two start the loads that then run behind the main loop. A request commits the warp to run().
   CB_DEVICE void begin(const Strip<G>& strip) { (at<I>(inputs_).begin(input_slot<I>(strip), strip), ...); }
   CB_DEVICE void request(const Strip<G>& strip) const {
@@ -171,7 +173,7 @@ class Epilogue<G, Functor, Indices<I...>, Indices<O...>, Indices<X...>> {
 
   template <int Index>
   CB_DEVICE const Slot& input_slot(const Strip<G>& strip) const {
-    return slots_[strip.origin.part * kInputs + Index];
+    return strip.inputs[Index];
   }
   template <int Index>
   CB_DEVICE const Slot& output_slot(const Strip<G>& strip) const {

@@ -31,6 +31,11 @@ struct Geometry : Config, Config::Route {
   static constexpr bool kWidensA = kInt4 || sizeof(typename Config::A) < sizeof(typename Config::B);
   static constexpr int kTileK = kWidensA ? 128 : 128 / sizeof(typename Config::B);
 
+  // With ragged K, TMA can start at any term of an operand that is not K-major. The steps of one that is keep to
+  // multiples of kTileK, as its block scales do, and the consumers clear the terms that belong to other groups.
+  static constexpr bool kSlidesK = Config::Route::kRaggedK && !Config::kAKMajor;
+  static constexpr bool kClearsTerms = Config::Route::kRaggedK && Config::kAKMajor;
+
   // The products that the epilogue reads lie above one another, or side by side.
   static constexpr int kProducts = Config::kForm == Form::kGated ? 2 : 1;
   static constexpr int kProductsM = Config::kJoinsRows ? kProducts : 1, kProductsN = kProducts / kProductsM;
@@ -47,7 +52,7 @@ struct Geometry : Config, Config::Route {
   using Accumulators = Slab[kAllSlabs];
 
   static_assert(kClusterSize <= 2 && kGroupM % kSlabM == 0 && kOutputN % Config::kChunkN == 0);
-  static_assert(kWidensA || !Config::kJoinsRows);
+  static_assert((kWidensA || !Config::kJoinsRows) && (Config::kPromotes || !kClearsTerms));
 };
 
 // The first element of a piece of the output. Of siblings, `part` says whose output.

@@ -19,17 +19,19 @@ class Kernel {
     EmptyBarrier counters_open;
   };
 
-  // Shared memory: the operands' stages, the epilogue's buffers, the stages' scales, the barriers, the table of groups.
+  // Shared memory: the operands' stages, the epilogue's buffers, the stages' scales, the barriers, and last the
+  // table of groups or the normaliser.
   static constexpr int kRingBytes = G::kStages * Stage<G>::kBytes, kScalesAt = kRingBytes + Tail::kBytes;
   static constexpr int kBarriersAt = kScalesAt + G::kStages * StageScales<G>::kWords * sizeof(uint32_t);
   static constexpr int kGroupsAt = kBarriersAt + sizeof(Barriers);
-  static constexpr int kSharedBytes = kGroupsAt + G::kGrouped * sizeof(GroupTable<G>);
+  static constexpr int kSharedBytes =
+      kGroupsAt + G::kGrouped * sizeof(GroupTable<G>) + G::kNormalises * sizeof(Normaliser<G>);
   static_assert(G::kResidentBlocks * (kSharedBytes + 1024) <= 228 * 1024);
 
   // The warpgroups share about 512 registers a lane. At 24 the producer spills a little, once for each tile.
   static constexpr bool kMovesRegisters = G::kConsumers > 1;
   static constexpr int kProducerRegisters = G::kConsumers == 3                           ? 32
-                                            : G::kGathers                                ? 56
+                                            : G::kGathers || G::kNormalises              ? 56
                                             : sizeof(typename G::Accumulators) > 192 * 4 ? 24
                                                                                          : 40;
   static constexpr int kConsumerRegisters = G::kConsumers == 3 ? 160 : (504 - kProducerRegisters) / 2;
@@ -68,11 +70,13 @@ class Kernel {
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // the shuffle tells the compiler that it is uniform
     GroupTable<G>& groups = *reinterpret_cast<GroupTable<G>*>(shared + kGroupsAt);
     const Scheduler<G> scheduler = make_scheduler(arguments, groups);
-    const Producer<G> producer{scheduler, arguments.slots};
+    Normaliser<G>& norm = *reinterpret_cast<Normaliser<G>*>(shared + kGroupsAt);
+    const Producer<G> producer{scheduler, arguments.slots, norm};
 
     if (cute::elect_one_sync()) {
       if (warp == 0) barriers.pipeline.init(), barriers.counters_open.init(1);
       if (warp == 1) prefetch_maps(arguments.slots);
+      if (G::kNormalises && warp == 2) norm.init();
       if (warp >= 4) barriers.epilogue.init(warp - 4);
       cutlass::arch::fence_barrier_init();
     }
@@ -102,8 +106,15 @@ class Kernel {
         producer.run(barriers.pipeline, shared);
       }
       if (G::kSplitsK && warp == 1) open_counters(arguments.workspace, scheduler, barriers.counters_open);
+      if constexpr (G::kNormalises) {
+        if (norm.has_warp(warp)) producer.run_norm(barriers.pipeline, shared, warp);
+      }
     } else {
       if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
+      if constexpr (G::kNormalises) {
+        norm.measure(arguments.operands[G::kNormalised], producer.norm_rows(), arguments.work.k, warp - 4,
+                     threadIdx.x % 32);
+      }
       consume(arguments, scheduler, barriers, shared, warp - 4);
     }
   }
@@ -157,15 +168,16 @@ class Kernel {
       const bool is_piece = G::kSplitsK && job.pieces > 1;
       Origin origin = scheduler.locate(job.tile);
       const int end = scheduler.rows(origin).end;
+      const Span terms = scheduler.terms(origin.batch);
       origin.row += first_row;
       if constexpr (G::kRaggedRows) origin.batch = min(origin.batch, G::kGroups - 1);
-      const Strip<G> strip{origin, lane, end, scheduler.width(origin.part), arguments.slots + kPartSlots};
+      const Strip<G> strip{origin, lane, end, scheduler.width(origin.part), epilogue.inputs(origin.part)};
 
       epilogue.begin(strip);
       if (!is_piece) epilogue.request(strip);
       if (G::kPingPong && index != scheduler.first()) take_turn(group);
       loop.run(
-          job.steps, acc, [&] { epilogue.prefetch(strip); },
+          job.steps, terms, acc, [&] { epilogue.prefetch(strip); },
           [&] {
             if (G::kPingPong && next_steps) pass_turn(group);
           });

@@ -24,15 +24,15 @@ class Mainloop {
 
  public:
   // The warp's 16 rows of each slab start at `first_row` of the tile.
-  CB_DEVICE Mainloop(Pipeline<G>& pipeline, const char* stages, const uint32_t* scales, int first_row, int lane)
+  CB_DEVICE Mainloop(Pipeline<G>& pipeline, char* stages, const uint32_t* scales, int first_row, int lane)
       : pipeline_(pipeline), stages_(stages), scales_(scales), first_row_(first_row), lane_(lane) {}
 
   // Passes over the other consumer's job.
   CB_DEVICE void skip(int steps) { at_.skip(steps); }
 
-  // `all_issued` is called as soon as the tensor cores may be given other work.
+  // `terms` are those of the tile's group. `all_issued` is called as soon as the tensor cores may be given other work.
   template <class NearEnd, class AllIssued>
-  CB_DEVICE void run(int steps, Accumulators& acc, NearEnd near_end, AllIssued all_issued) {
+  CB_DEVICE void run(int steps, Span terms, Accumulators& acc, NearEnd near_end, AllIssued all_issued) {
     const int signal_step = max(steps - kLead, 0);
     const auto signal = [&](int step) {
       if (step == signal_step) near_end();
@@ -40,7 +40,7 @@ class Mainloop {
     if constexpr (G::kWidensA) {
       run_widening(steps, acc, signal);
     } else if constexpr (G::kPromotes) {
-      run_promoting(steps, acc, signal);
+      run_promoting(steps, terms, acc, signal);
     } else {
       run_plain(steps, acc, signal, all_issued);
     }
@@ -76,12 +76,16 @@ class Mainloop {
   // FP8 tensor cores keep 22 bits of a sum. So each step starts from zero, and is then *promoted*: added to the total
   // in fp32, times any block scales. Meanwhile the tile's other consumers keep the tensor cores busy.
   template <class Signal>
-  CB_DEVICE void run_promoting(int steps, Accumulators& acc, Signal signal) {
+  CB_DEVICE void run_promoting(int steps, Span terms, Accumulators& acc, Signal signal) {
 #pragma unroll
     for (Slab& slab : acc) clear(slab);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, at_.next()) {
       pipeline_.wait(at_);
+      if constexpr (G::kClearsTerms) {
+        const int k = (terms.start / G::kTileK + step) * G::kTileK;
+        if (k < terms.start || k + G::kTileK > terms.end) keep_only({terms.start - k, terms.end - k});
+      }
 #pragma unroll
       for (int slab = 0; slab < G::kSlabs; ++slab) {
         const bool is_last = slab + 1 == G::kSlabs;
@@ -101,6 +105,24 @@ class Mainloop {
       }
       signal(step);
     }
+    if (G::kGrouped && terms.start == terms.end) {  // its scales may be anything, so its zeros will not do
+#pragma unroll
+      for (Slab& slab : acc) clear(slab);
+    }
+  }
+
+  // By all consumers, where a group starts or ends within the stage: clears the other terms of both operands.
+  CB_DEVICE void keep_only(Span terms) const {
+    constexpr int kThreads = 32 * G::kConsumerWarps;
+    const auto words = reinterpret_cast<uint32_t*>(stages_ + at_.stage * Stage<G>::kBytes);
+#pragma unroll 1
+    for (int i = threadIdx.x - 128; i < Stage<G>::kBytes / 4; i += kThreads) {
+      const int first = 4 * (i % 32 ^ i / 32 % 8 * 4);  // this undoes the swizzle
+      const auto bytes_before = [&](int term) { return uint32_t((1ull << 8 * min(max(term - first, 0), 4)) - 1); };
+      words[i] &= bytes_before(terms.end) & ~bytes_before(terms.start);
+    }
+    cute::tma_store_fence();  // WGMMA reads shared memory as TMA does
+    cutlass::arch::NamedBarrier::sync(kThreads, 0u);
   }
 
   // While the WGMMAs of one half of a step run, the registers for the other half are filled.
@@ -166,7 +188,7 @@ class Mainloop {
   }
 
   Pipeline<G>& pipeline_;
-  const char* const stages_;
+  char* const stages_;
   const uint32_t* const scales_;
   const int first_row_, lane_;
   const uint64_t a_ = A::descriptor(stages_) + A::advance(first_row_ / kSlabM * kSlabM, 0);

@@ -21,7 +21,7 @@ CB_DEVICE void load_box(const Slot& map, uint64_t* barrier, CacheHint hint, char
 // Rows (along M or N) by TileK elements, in swizzled lines. K-major, a line is one row. Otherwise it is a panel's rows
 // at one k, and the stage is several panels of TileK lines; only 16-bit elements can lie that way.
 // When `Sharers` blocks need the same stage, each loads its share of the lines and multicasts it.
-template <class T, int Rows, int TileK, bool KMajor, int Sharers, bool RaggedK>
+template <class T, int Rows, int TileK, bool KMajor, int Sharers, bool SlidesK>
 struct Operand {
   using Element = T;
   static constexpr bool kKMajor = KMajor;
@@ -30,11 +30,11 @@ struct Operand {
   static constexpr int kPanelBytes = kPanelRows * TileK * sizeof(T);
   static constexpr int kBytes = Rows * TileK * sizeof(T);
   static constexpr int kLinesEach = kPanelBytes / kLineBytes / Sharers;
-  static_assert((KMajor || kHalf<T>) && Rows % kPanelRows == 0 && kLinesEach % 8 == 0 && !(KMajor && RaggedK));
+  static_assert((KMajor || kHalf<T>) && Rows % kPanelRows == 0 && kLinesEach % 8 == 0 && !(KMajor && SlidesK));
 
   CB_ANYWHERE static constexpr Box box() {
     return KMajor ? Box{sizeof(T), kLinesEach, TileK, false, true, kSame<T, f32>}
-                  : Box{sizeof(T), kPanelRows, kLinesEach, true, false, false, RaggedK ? Window::kFrom : Window::kNone};
+                  : Box{sizeof(T), kPanelRows, kLinesEach, true, false, false, SlidesK ? Window::kFrom : Window::kNone};
   }
 
   // What arrives for one stage, from an operand of `rows` rows. TMA takes longer to fill a line with zeros than to load
@@ -52,12 +52,12 @@ struct Operand {
     }
   }
 
-  // With ragged K, the terms before `first_term` belong to another group, and arrive as zeros.
+  // If it slides along K, the terms before `first_term` belong to another group, and arrive as zeros.
   CB_DEVICE static void load(const Slot& map, uint64_t* barrier, char* stage, CacheHint hint, int rank, int batch,
                              int row, int k, int first_term) {
     for_each_box(rank, row, k, [&](int offset, int inner, int outer) {
       const int cut = min(max(first_term - outer, 0), kLinesEach);
-      const int y = RaggedK ? -cut : outer, z = RaggedK ? outer + cut : batch;
+      const int y = SlidesK ? -cut : outer, z = SlidesK ? outer + cut : batch;
       load_box<Sharers>(map, barrier, hint, stage + offset, inner, y, z);
     });
   }
@@ -134,8 +134,8 @@ template <class G>
 struct Stage {
   static constexpr int kLineK = 128 / sizeof(typename G::B);
   using PlainA =
-      Operand<typename G::A, G::kOutputM, G::kTileK / (1 + G::kInt4), G::kAKMajor, G::kClusterN, G::kRaggedK>;
-  using PlainB = Operand<typename G::B, G::kOutputN, kLineK, G::kBKMajor, G::kClusterM, G::kRaggedK>;
+      Operand<typename G::A, G::kOutputM, G::kTileK / (1 + G::kInt4), G::kAKMajor, G::kClusterN, G::kSlidesK>;
+  using PlainB = Operand<typename G::B, G::kOutputN, kLineK, G::kBKMajor, G::kClusterM, G::kSlidesK>;
   using A = Select<G::kInt4 + G::kInt4Tiles, PlainA, Int4Rows<PlainA>, Int4Tiles<G::kOutputM, G::kClusterN>>;
   using B = Select<G::kWidensA, PlainB, TwoDeep<PlainB, kLineK>>;
   static constexpr int kBAt = G::kProductsM * A::kBytes, kBytes = kBAt + G::kProductsN * B::kBytes;

@@ -57,6 +57,23 @@ struct TmaPort : Port<G> {
   }
 };
 
+// A column-major output beside a row-major one, such as the transposed copy that a backward pass reads.
+template <class G, class Access>
+struct TransposedPort : Port<G> {
+  using T = typename Access::Element;
+  using Buffer = ColumnStaging<G, T>;
+  static constexpr int kBufferBytes = Buffer::kBytes;
+  CB_ANYWHERE static constexpr Box box() { return Buffer::box(); }
+
+  CB_DEVICE void write(const Slot&, const Strip<G>& strip, int, char* buffer, const Fragment<G, T>& values) const {
+    Buffer::write(buffer, strip.lane, values);
+  }
+  CB_DEVICE void store(const Slot& map, const Strip<G>& strip, int chunk, char* buffer) const {
+    const Origin at = strip.locate(chunk);
+    cute::SM90_TMA_STORE_3D::copy(&map, buffer, at.row, at.column, at.batch);
+  }
+};
+
 // An output whose group may end inside a chunk. The rows after that belong to another tile: see Window.
 template <class G, class Access>
 struct RaggedPort : TmaPort<G, Access> {
@@ -288,12 +305,13 @@ using InputPort = Select<kIndexed<Access>                 ? 0
                          ColumnVectorPort<G, Access>, RandomPort<G>, DirectPort<G, Access>>;
 
 template <class G, class Access, bool Tma>
-using OutputPort = Select<kIndexed<Access>   ? 0
-                          : kReduces<Access> ? 1
-                          : !Tma             ? 2
-                          : G::kRaggedRows   ? 3
-                                             : 4,
+using OutputPort = Select<kIndexed<Access>                 ? 0
+                          : kReduces<Access>               ? 1
+                          : !Tma                           ? 2
+                          : Access::kColumn != Step::kUnit ? 3
+                          : G::kRaggedRows                 ? 4
+                                                           : 5,
                           ScatterPort<G, Access>, ReductionPort<G, Access>, DirectPort<G, Access>,
-                          RaggedPort<G, Access>, TmaPort<G, Access>>;
+                          TransposedPort<G, Access>, RaggedPort<G, Access>, TmaPort<G, Access>>;
 
 }  // namespace cutlass_backend::lean

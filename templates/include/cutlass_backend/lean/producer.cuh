@@ -1,8 +1,9 @@
 // Fills the ring with operands. One thread does that by TMA, and its whole warpgroup helps with a gathered operand.
-// Another warp loads any block scales.
+// Another warp loads any block scales, and the idle ones apply any norm.
 #pragma once
 
 #include <cutlass_backend/lean/gather.cuh>
+#include <cutlass_backend/lean/norm.cuh>
 #include <cutlass_backend/lean/pipeline.cuh>
 #include <cutlass_backend/lean/scales.cuh>
 #include <cutlass_backend/lean/scheduler.cuh>
@@ -16,6 +17,7 @@ struct Producer {
 
   const Scheduler<G>& scheduler;
   const Slot* const maps;
+  Normaliser<G>& norm;
 
   // With few rows, each element of the weights is read by one cluster, once. They *stream*: nothing else in L2 should
   // make room for them, and memory should not stand idle between one such kernel and the next.
@@ -45,10 +47,9 @@ struct Producer {
   CB_DEVICE void run(Pipeline<G>& pipeline, char* stages) const {
     auto at = Pipeline<G>::producer_start();
     for_each_job([&](const Job& job, Origin tile) {
-      const int bytes = bytes_by_tma(tile);
+      const Bytes bytes = bytes_by_tma(tile);
       for_each_step(job, tile, [&](const Slot* part, int k) {
-        uint64_t* barrier = pipeline.acquire(at, bytes);
-        load_by_tma(part, barrier, stages + at.stage * Stage<G>::kBytes, tile, k);
+        load_by_tma(pipeline, at, bytes, part, stages + at.stage * Stage<G>::kBytes, tile, k);
         at.next();
       });
     });
@@ -73,7 +74,7 @@ struct Producer {
     for (look_ahead(); next.steps;) {
       const Job job = next;
       const Origin tile = next_tile;
-      const int bytes = bytes_by_tma(tile);
+      const Bytes bytes = bytes_by_tma(tile);
       int left = job.steps;
       if (kSelectsRows) gatherer.select();
       for_each_step(job, tile, [&](const Slot* part, int k) {
@@ -81,7 +82,7 @@ struct Producer {
         if (--left == 0) look_ahead();
         if (left && !kSelectsRows) gatherer.fetch(k + G::kTileK, scheduler.terms(tile.batch));
         char* stage = stages + at.stage * Stage<G>::kBytes;
-        if (warp == 0 && cute::elect_one_sync()) load_by_tma(part, pipeline.acquire(at, bytes), stage, tile, k);
+        if (warp == 0 && cute::elect_one_sync()) load_by_tma(pipeline, at, bytes, part, stage, tile, k);
         __syncwarp();
         pipeline.gather(at, [&] { gatherer.load(stage, tile.batch, kSelectsRows ? k : gathered_row(tile)); });
         at.next();
@@ -97,16 +98,17 @@ struct Producer {
     const int lane = threadIdx.x % 32;
     auto at = Pipeline<G>::producer_start();
     for_each_job([&](const Job& job, Origin tile) {
+      const int group = G::kRaggedRows ? min(tile.batch, G::kGroups - 1) : 0;
       for_each_step(job, tile, [&](const Slot* part, int k) {
         uint32_t* const words = ring + at.stage * Scales::kWords;
         pipeline.gather(at, [&] {
 #pragma unroll
           for (int product = 0; product < G::kProductsM; ++product) {
-            Scales::A::load(part + G::kSlots * product, words + Scales::a_at(product), lane, tile.row, k);
+            Scales::A::load(part + G::kSlots * product, words + Scales::a_at(product), lane, 0, tile.row, k);
           }
 #pragma unroll
           for (int product = 0; product < G::kProductsN; ++product) {
-            Scales::B::load(part + G::kSlots * product, words + Scales::b_at(product), lane, tile.column, k);
+            Scales::B::load(part + G::kSlots * product, words + Scales::b_at(product), lane, group, tile.column, k);
           }
         });
         at.next();
@@ -115,23 +117,50 @@ struct Producer {
     cute::cp_async_wait<0>();
   }
 
- private:
-  CB_DEVICE int bytes_by_tma(Origin tile) const {
-    return (G::kGathered == kA ? 0 : G::kProductsM * A::bytes(scheduler.height(tile.part))) +
-           (G::kGathered == kB ? 0 : G::kProductsN * B::bytes(scheduler.width(tile.part)));
+  // Each of the normaliser's warps calls it.
+  CB_DEVICE void run_norm(Pipeline<G>& pipeline, char* stages, int warp) const {
+    const int lane = threadIdx.x % 32, rows = norm_rows();
+    typename Pipeline<G>::Position at;
+    norm.wait_until_measured();
+    for_each_job([&](const Job& job, Origin tile) {
+      const int first_row = G::kNormalised == kA ? tile.row : tile.column;
+      for_each_step(job, tile, [&](const Slot* part, int k) {
+        if (norm.has_stage(warp, at)) {
+          norm.apply(at, stages + at.stage * Stage<G>::kBytes, part[G::kNormSlot].bound, first_row, rows, k, lane);
+          if (lane == 0) pipeline.full[at.stage].arrive();
+        }
+        at.next();
+      });
+    });
   }
 
-  CB_DEVICE void load_by_tma(const Slot* part, uint64_t* barrier, char* stage, Origin tile, int k) const {
+  CB_DEVICE int norm_rows() const { return G::kNormalised == kA ? scheduler.work.m : scheduler.work.n; }
+
+ private:
+  struct Bytes {
+    int a, b;
+  };
+
+  CB_DEVICE Bytes bytes_by_tma(Origin tile) const {
+    return {G::kGathered == kA ? 0 : G::kProductsM * A::bytes(scheduler.height(tile.part)),
+            G::kGathered == kB ? 0 : G::kProductsN * B::bytes(scheduler.width(tile.part))};
+  }
+
+  CB_DEVICE void load_by_tma(Pipeline<G>& pipeline, typename Pipeline<G>::Position at, Bytes bytes, const Slot* part,
+                             char* stage, Origin tile, int k) const {
     const int rank = scheduler.rank, first_term = scheduler.terms(tile.batch).start;
+    uint64_t* const full = pipeline.acquire(at, bytes.a * (G::kNormalised != kA) + bytes.b * (G::kNormalised != kB));
+    uint64_t* const of_a = G::kNormalised == kA ? norm.expect(at, bytes.a) : full;
+    uint64_t* const of_b = G::kNormalised == kB ? norm.expect(at, bytes.b) : full;
 #pragma unroll
     for (int product = 0; product < G::kProductsM * (G::kGathered != kA); ++product) {
-      A::load(part[G::kSlots * product + kA], barrier, stage + product * A::kBytes, hint(a_streams), rank, tile.batch,
+      A::load(part[G::kSlots * product + kA], of_a, stage + product * A::kBytes, hint(a_streams), rank, tile.batch,
               tile.row, k, first_term);
     }
 #pragma unroll
     for (int product = 0; product < G::kProductsN * (G::kGathered != kB); ++product) {
-      B::load(part[G::kSlots * product + kB], barrier, stage + Stage<G>::kBAt + product * B::kBytes, hint(b_streams),
-              rank, tile.batch, tile.column, k, first_term);
+      B::load(part[G::kSlots * product + kB], of_b, stage + Stage<G>::kBAt + product * B::kBytes, hint(b_streams), rank,
+              tile.batch, tile.column, k, first_term);
     }
   }
 
@@ -154,9 +183,11 @@ struct Producer {
     }
   }
 
-  // With ragged K the steps end where the group does, because a load can lose only its first lines: see Window.
+  // Steps that slide along K end where the group does, because a load can lose only its first lines: see Window.
   CB_DEVICE int first_k(const Job& job, Origin tile) const {
-    return G::kRaggedK ? scheduler.terms(tile.batch).end - int(job.steps) * G::kTileK : job.first_step * G::kTileK;
+    const Span terms = scheduler.terms(tile.batch);
+    if (G::kSlidesK) return terms.end - int(job.steps) * G::kTileK;
+    return (terms.start / G::kTileK + job.first_step) * G::kTileK;
   }
 
   // Calls `visit(part, k)`, where `part` points to a part's slots. A sum's steps run through its parts in turn.

@@ -20,15 +20,16 @@ struct ScaleTile {
 
   // By a whole warp. Rows and terms past the operand's edge get the last scale: they are zeros, or are never stored.
   // The warp has to keep up with the main loop, so an address takes one instruction: see the limit in ir/problem.py.
-  CB_DEVICE static void load(const Slot* part, uint32_t* words, int lane, int row, int k) {
+  CB_DEVICE static void load(const Slot* part, uint32_t* words, int lane, int group, int row, int k) {
     if constexpr (Scales::kScaled) {
       const Bound& scales = part[Scales::kSlot].bound;
       const View& view = scales.view;
       const unsigned row_bytes = view.row.stride * 4, column_bytes = view.column.stride * 4;
+      const char* const matrix = static_cast<const char*>(scales.datum.pointer) + group * view.batch.stride * 4;
 #pragma unroll 1  // the producer has too few registers to keep an address for each copy
       for (unsigned term = 0; term < TileK; term += kTermsEach) {
         const unsigned x = min((k + term) / Scales::kBlockK, view.columns - 1u);
-        const char* const column = static_cast<const char*>(scales.datum.pointer) + uint64_t(x) * column_bytes;
+        const char* const column = matrix + uint64_t(x) * column_bytes;
         uint32_t* const mine = words + word(0, term) + lane;
 #pragma unroll
         for (unsigned first = 0; first < kHeight; first += 32) {

@@ -101,7 +101,8 @@ struct GroupedScheduler : DenseScheduler<G> {
     } else {
       if (index >= division.whole) return {};
       const Span span = terms(index / (division.rows * division.columns));
-      return {index, 0, unsigned(max(ceil_div(span.end - span.start, G::kTileK), 1))};
+      const int start = G::kClearsTerms ? span.start / G::kTileK * G::kTileK : span.start;
+      return {index, 0, unsigned(max(ceil_div(span.end - start, G::kTileK), 1))};
     }
   }
 
@@ -115,7 +116,9 @@ struct GroupedScheduler : DenseScheduler<G> {
   }
 
   CB_DEVICE Span rows(Origin tile) const { return G::kRaggedRows ? groups.span(tile.batch) : Base::rows(tile); }
-  CB_DEVICE Span terms(int group) const { return G::kRaggedK ? groups.span(group) : Base::terms(group); }
+  CB_DEVICE Span terms(int group) const {
+    return G::kRaggedK ? groups.span(group) : group < G::kGroups ? Base::terms(group) : Span{};
+  }
 };
 
 template <class G>

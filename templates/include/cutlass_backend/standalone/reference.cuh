@@ -43,10 +43,33 @@ CB_DEVICE auto element(const Bound* part, int batch, int row, int term) {
   }
 }
 
+// What a norm multiplies a row by, before its weights.
+template <class Product, int Side>
+CB_DEVICE float norm_factor(const Bound* part, int row) {
+  const int k = part[Product::kNormSlot].view.rows;
+  float sum = 0;
+  for (int term = 0; Product::kNormalised == Side && term < k; ++term) {
+    const float value = element<Product, Side>(part, 0, row, term);
+    sum += value * value;
+  }
+  return rsqrtf(sum / k + __uint_as_float(Product::kEpsilonBits));
+}
+
+template <class Product, int Side>
+CB_DEVICE auto normalised(const Bound* part, int batch, int row, int term, float factor) {
+  const auto value = element<Product, Side>(part, batch, row, term);
+  if constexpr (Product::kNormalised == Side) {
+    using T = typename Product::B::Element;
+    return cast<T>(value * factor * (widen(element_of<T>(part[Product::kNormSlot], term)) + Product::kAddsOne));
+  } else {
+    return value;
+  }
+}
+
 // The row of a tensor that goes with a row of the product.
 template <class Access>
-CB_DEVICE int row_of(const Bound* inputs, int row) {
-  if constexpr (kIndexed<Access>) row = element_of<typename Access::Index>(inputs[Access::kIndexInput], row);
+CB_DEVICE int row_of(const Bound* inputs, const Bound& tensor, int row) {
+  if constexpr (kIndexed<Access>) row = Access::row_for(inputs[Access::kIndexInput], tensor, row);
   return row;
 }
 
@@ -75,9 +98,10 @@ __global__ void multiply(const __grid_constant__ Application<Functor> it) {
       const Bound* slots = it.operands + part * Product::kSlots;
       const Span terms = Product::kRaggedK ? Span{end_of<Product>(it, batch - 1), end_of<Product>(it, batch)}
                                            : Span{0, slots[kA].view.columns};
+      const float of_a = norm_factor<Product, kA>(slots, row), of_b = norm_factor<Product, kB>(slots, column);
       for (int term = terms.start; term < terms.end; ++term) {
-        sums[part % Product::kAccumulators] +=
-            element<Product, kA>(slots, batch, row, term) * element<Product, kB>(slots, batch, column, term);
+        sums[part % Product::kAccumulators] += normalised<Product, kA>(slots, batch, row, term, of_a) *
+                                               normalised<Product, kB>(slots, batch, column, term, of_b);
       }
     }
     for (int i = 0; i < Product::kAccumulators; ++i) static_cast<Sum*>(it.products[i])[index] = sums[i];
@@ -109,10 +133,11 @@ struct Evaluator<Product, Functor, Indices<P...>, Indices<I...>, Indices<O...>, 
   __device__ Terms apply(i64 index, Results& results) const {
     const int column = index % it.n, row = index / it.n % it.m, batch = batch_of<Product>(it, index);
     Terms terms;
-    Functor::apply(static_cast<const typename Product::Accumulator*>(it.products[P])[index]...,
-                   Inputs::template At<I>::load(it.inputs[I], batch,
-                                                row_of<typename Inputs::template At<I>>(it.inputs, row), column)...,
-                   across_if_needed<X, Needed>(index)..., at<O>(results)..., terms[X]...);
+    Functor::apply(
+        static_cast<const typename Product::Accumulator*>(it.products[P])[index]...,
+        Inputs::template At<I>::load(it.inputs[I], batch,
+                                     row_of<typename Inputs::template At<I>>(it.inputs, it.inputs[I], row), column)...,
+        across_if_needed<X, Needed>(index)..., at<O>(results)..., terms[X]...);
     return terms;
   }
 
@@ -193,7 +218,8 @@ __global__ void compare(const __grid_constant__ Application<Functor> it, int whi
       if constexpr (Access::kCombine == Combine::kM2) value = moments.m2(count);
       if constexpr (Access::kCombine == Combine::kSumExp) value = exponentials.sum;
     }
-    const Spot spot = Access::kHeadRows ? Access::spot(row, left, n) : Spot{row_of<Access>(it.inputs, row), column};
+    const Spot spot =
+        Access::kHeadRows ? Access::spot(row, left, n) : Spot{row_of<Access>(it.inputs, output, row), column};
     const auto got = *Access::address(output, batch, spot.row, spot.column);
     if (differs(got, value, slack)) atomicAdd(wrong, 1);
   });

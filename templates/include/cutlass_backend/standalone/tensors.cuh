@@ -180,7 +180,11 @@ Bound make_permutation(int length) {
 
 template <class Access>
 void make_row_index(Bound* inputs, int m) {
-  if constexpr (kIndexed<Access>) inputs[Access::kIndexInput] = make_permutation<typename Access::Index>(m);
+  if constexpr (kIndexed<Access>) {
+    Bound& index = inputs[Access::kIndexInput] =
+        make_permutation<typename Access::Index>(Access::kTokens ? Access::kTokens : m);
+    if constexpr (Access::kTokens > 0) index.view.row.stride = !Access::kConsecutive;
+  }
 }
 
 // The rows and columns of the product that one element of an output stands for.
@@ -195,6 +199,11 @@ constexpr int kColumnsPerElement<Partials<How, Over::kColumns>> = kGroupColumns;
 
 template <class Access>
 Bound make_output(int batch, int m, int n) {
+  if constexpr (Access::kTokens > 0) {  // a cache with as many positions as tokens
+    if (m % Access::kTokens || batch > 1) require("this kernel needs M to be a multiple of its number of tokens");
+    const View view{{}, {n, Access::kTokens, i64(n) * Access::kTokens}, {1, Access::kWidth, Access::kWidth}, m, n};
+    return {{poisoned(sizeof(typename Access::Element) * m * n)}, view};
+  }
   if constexpr (Access::kHeadRows > 0) {
     if (m % Access::kHeadRows || batch > 1) require("this kernel needs M to be a multiple of its number of tokens");
     return make_tensor<Access>(1, m * (n / Access::kEvery / Access::kHeadColumns), Access::kHeadColumns);

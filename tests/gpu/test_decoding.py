@@ -1,0 +1,47 @@
+"""Kernels that take a norm or write a key-value cache: end to end."""
+
+import pytest
+import torch
+
+import cutlass_backend
+from cutlass_backend.autotune.task import Sample
+from tests.gpu.test_forms import assert_ran
+from tests.gpu.test_standalone import assert_right_and_clean, program
+from tests.support import decoding, launches
+from tests.support.gpu import forced
+from tests.support.numerics import assert_right
+
+
+@pytest.mark.parametrize("name", decoding.CASES)
+def test_it_runs_on_our_kernel(name):
+    function, arguments = decoding.CASES[name]()
+    compiled = forced(function)
+    assert_right(function, compiled, arguments)
+    assert_ran(decoding.words(name), compiled, arguments)
+
+
+def test_a_cuda_graph_follows_the_position():
+    function, (*given, kept, count) = decoding.CASES["cache from a counter"]()
+    compiled, counters = forced(function, **{"triton.cudagraphs": True}), torch._dynamo.utils.counters["inductor"]
+    count, before = count.new_zeros(()), counters["cudagraph_skips"]
+    for tensor in (kept, count):
+        torch._dynamo.mark_static_address(tensor)
+    for _ in range(4):
+        assert_right(function, compiled, (*given, kept, count))
+    assert_ran(["_cache"], compiled, (*given, kept, count))
+    assert counters["cudagraph_skips"] == before
+
+
+@pytest.mark.parametrize("name", ["norm before int4", "norm, qkv and cache, batched", "cache from a counter"])
+def test_a_standalone_program_checks_itself_and_is_clean_under_the_sanitizer(name):
+    trial = launches.trial(name)
+    assert_right_and_clean(program(Sample(trial.spec, *trial.runs[0])))
+
+
+def test_kernels_with_and_without_the_norm_race_inductor():
+    function, arguments = decoding.CASES["norm, qkv and cache"]()
+    compiled = torch.compile(function, backend="cutlass", options={"min_gemm_size": 0, "max_candidates": 1})
+    assert_right(function, compiled, arguments)
+    trials = [trial for entry in cutlass_backend.report() for trial in entry.trials]
+    assert [trial.failure for trial in trials if trial.failure] == []
+    assert {"_norm" in trial.contender for trial in trials if "_cache" in trial.contender} == {True, False}
