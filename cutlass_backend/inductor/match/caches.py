@@ -117,7 +117,9 @@ def with_caches(region: Region, info: GraphInfo) -> Region:
         raise UnsupportedError("only a part's single, ordinary result goes to a cache")
     writes = [_write(result, region, info) for result in region.results]
     kinds = {
-        (write.cached, value_of(write.positions).dtype, tuple(value_of(write.positions).shape)) for write in writes if write
+        (write.cached, value_of(write.positions).dtype, tuple(value_of(write.positions).shape))
+        for write in writes
+        if write
     }
     if len(kinds) != 1:
         raise UnsupportedError("its results go to no cache, or to unlike ones")
