@@ -48,7 +48,9 @@ def _narrow(name, rows):
 NORMS = {
     "norm of one row": lambda: _after(heads.normed, F.linear, r(200, WIDTH), rows=(1, 1)),
     "norm of 64 rows": lambda: _after(heads.normed, F.linear, r(200, WIDTH), r(200), rows=(64,)),
-    "norm of long rows": lambda: _after(heads.normed, F.linear, r(72, 4360), rows=(17,), width=4360),
+    "norm of long rows": lambda: _after(
+        heads.normed, F.linear, r(72, 4360).half(), rows=(17,), width=4360, dtype=torch.float16
+    ),
     "gemma's norm": lambda: _after(gemma_normed, _swiglu, r(136, WIDTH) / 8, r(136, WIDTH) / 8),
     "torch's norm": lambda: _after(torch_normed, F.linear, r(200, WIDTH).half(), rows=(40,), dtype=torch.float16),
     "norm before siblings": lambda: _after(heads.normed, _projections, *(r(n, WIDTH) for n in (256, 64, 64))),

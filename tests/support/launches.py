@@ -54,7 +54,8 @@ _QUANTISED = [name for name in quantised.CASES if not re.match("chunked|(gated|s
 # name: what makes a function and its arguments
 FUNCTIONS = {
     **{name: make for name, (make, _) in heads.CASES.items()},
-    **{name: _functional(make) for name, make in decoding.CASES.items()},
+    **{name: make for name, make in decoding.NORMS.items() if name != "torch's norm"},  # its trace adds in place
+    **{name: _functional(make) for name, make in decoding.CACHES.items()},
     "dropout": lambda: (_dropout, (r(2, 100, 64), r(2, 64, 176))),
     "loss": _case("loss"),
     "masked softmax": lambda: (_masked_softmax, (r(100, 64), r(130, 64), r(130))),

@@ -144,3 +144,9 @@ def test_a_step_may_change_the_positions_after_it_has_used_them():
 
     arguments = r(2, 2, WIDTH), r(2 * HEAD, WIDTH), cache(2, 2), positions(6, 3)
     assert taken(fused(function, arguments, codegen=True)) == ["_cache"]
+
+
+@pytest.mark.parametrize("name", sorted(decoding.CASES.keys() & launches.FUNCTIONS.keys()))
+def test_the_kernel_that_is_tried_alone_has_the_feature(name):
+    words = [*decoding.words(name), *[f"_i{bits}x" for bits in "48" if f"int{bits}" in name]]
+    assert [word for word in words if word not in launches.trial(name).spec.name] == []
