@@ -1,4 +1,4 @@
-"""The examples at full size, each copied out of the checkout and run on the installed wheel."""
+"""The examples at full size, each copied out of the checkout and run on an installed copy of the project."""
 
 import importlib.util
 import json
@@ -21,8 +21,8 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("peft"), reason="ne
 
 
 @pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    return wheel.install(tmp_path_factory.mktemp("wheel"))
+def site(request, tmp_path_factory):
+    return wheel.install(tmp_path_factory.mktemp("wheel"), from_git=getattr(request, "param", None) == "git")
 
 
 @pytest.fixture(autouse=True)
@@ -40,6 +40,7 @@ def call(*command):
     return done
 
 
+@pytest.mark.parametrize("site", ["wheel", "git"], indirect=True)
 @pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.py")))
 def test_an_example_runs_on_our_kernels(name):
     Path("example.py").write_text((EXAMPLES / f"{name}.py").read_text())
