@@ -14,6 +14,10 @@ FORMAT = 2
 # At the power limit, the clock falls as a card gets busier. Models on an H200 keep this share of a saving in bursts.
 _KEPT_UNDER_LOAD = (0.5, 0.7)
 
+# In its race a kernel follows itself, and starts to read its weights while the call before is finishing. In a model it
+# often follows a kernel that gives it no such start. On an H100 and an H200 that cost each launch 2 to 4 microseconds.
+_HEAD_START = 3.0
+
 
 def _time(trial: Trial) -> float:
     return trial.microseconds or 0
@@ -67,6 +71,8 @@ class Entry:
         if ours is None or round(_time(theirs) / _time(ours), 4) < MARGIN:
             return 0.0
         saving = _time(theirs) - _time(ours)
+        if ours.sizes.have_few_rows:
+            return round(max(saving - _HEAD_START, saving / 2), 2)
         if not ours.sizes.reach_power_limit:
             return round(saving, 2)
         their_burst, our_burst = map(self._earlier, (theirs, ours))

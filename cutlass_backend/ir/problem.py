@@ -32,6 +32,7 @@ from cutlass_backend.ir.operands import Arguments, Operand, Part
 from cutlass_backend.ir.product import MAX_NORM_ROWS, Form, Product
 from cutlass_backend.ir.reduction import Reduction
 
+FEW_ROWS = 64  # no more than the smallest tile has
 MAX_SIZE = 2**31 - 1024  # coordinates are 32-bit, and run up to a cluster's tile past the edge
 _MAX_COPIED_STRIDE = 2**30  # for a tensor that a kernel's threads copy, which keep its strides as 32 bits of bytes
 MAX_ELEMENTS = 2**34  # of the output, with rows counted in eights: so are the counters of tiles and vectors
@@ -141,6 +142,11 @@ class Sizes:
     @property
     def volume(self) -> int:
         return self.batch * self.m * self.n * self.k
+
+    @property
+    def have_few_rows(self) -> bool:
+        """As in a decoding step, where the time goes to reading the weights. Those may be either operand."""
+        return min(self.m, self.n) <= FEW_ROWS < max(self.m, self.n)
 
     @property
     def reach_power_limit(self) -> bool:

@@ -23,7 +23,7 @@ from cutlass_backend.jit import toolkit
 from cutlass_backend.jit.cache import Cache, Kind
 from cutlass_backend.jit.pool import Pool
 from cutlass_backend.kernels.spec import STREAM_K, TileOrder
-from tests.support import packages, quantised
+from tests.support import decoding, packages, quantised
 from tests.support.numerics import assert_as_accurate, clone
 from tests.support.packages.serve import STREAM
 
@@ -151,6 +151,20 @@ def test_a_package_holds_quantised_and_adapted_gemms(tmp_path):
     assert_as_accurate(result.outcome, model(*other), model.compute(*clone((*other, *model.tensors), torch.float64)))
     words = ["u4xbf16", "gated", "blockscaled", "summed"]
     assert [word for word in words if any(word in kernel for kernel in result.kernels)] == words
+
+
+def test_a_package_holds_a_norm(tmp_path):
+    function, arguments = decoding.CASES["gemma's norm"]()
+    arguments = tuple(x.cpu() for x in arguments)
+    program = torch.export.export(packages.Function(function), arguments)
+    settings = cutlass_backend.aoti_configs(min_gemm_size=0, contenders="lean", split_k=False) | QUICK_BUILD
+    with packages.tuner(packages.emulated), torch.no_grad():
+        path = str(tmp_path / "model.pt2")
+        torch._inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=settings)
+    (result,) = packages.run(path, [arguments], tmp_path)
+    assert not isinstance(result.outcome, str), result.outcome
+    assert_as_accurate(result.outcome, [function(*arguments)], [function(*clone(arguments, torch.float64))])
+    assert ["_norm" in kernel for kernel in result.kernels] == [True]
 
 
 @pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")

@@ -16,7 +16,7 @@ from cutlass_backend.jit.cache import Cache
 from cutlass_backend.report_data import Rewrite
 from cutlass_backend.reporting import Entry, Report
 
-SMALL, LARGE = Sizes(1, 96, 64, 64), Sizes(1, 4096, 64, 64)
+ONE_ROW, SMALL, LARGE = Sizes(1, 1, 4096, 4096), Sizes(1, 96, 128, 64), Sizes(1, 4096, 128, 64)
 
 
 def race(ours, inductor, sizes=LARGE):
@@ -41,6 +41,8 @@ def record(tmp_path):
             entry(Trial("kernel", "bare", LARGE, 60, final=True), *race(70, 100)),
             30,
         ),  # nor a variant that was not chosen
+        (entry(*race(70, 100, ONE_ROW)), 27),  # less the head start that it had in its race
+        (entry(*race(8, 10, ONE_ROW)), 1),
         (entry(*race(8, 10, SMALL), *race(70, 100)), 2),
         (entry(*race(12, 10, SMALL), *race(70, 100)), 0),
         (entry(*race(9.99, 10, SMALL), *race(70, 100)), 0),

@@ -14,8 +14,7 @@ from cutlass_backend.inductor.graph.region import Region
 from cutlass_backend.inductor.graph.strides import StrideFreedom, makes_new_tensor
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.fusion import Fusion, Layout, Workload, is_aligned, matrix_strides
-
-_FEW_ROWS = 64
+from cutlass_backend.ir.problem import FEW_ROWS
 
 
 @dataclass(frozen=True)
@@ -126,7 +125,7 @@ def _has_few_rows(choice: LayoutChoice, sizes: Sequence[Values]) -> bool:
     """Rows as the kernel sees them. With a column-major output, those are the columns."""
     shapes = [choice.workload(values).output_layouts[0].shape[-2:] for values in sizes]
     seen = [shape[::-1] if choice.fusion.transposed else shape for shape in shapes]
-    return any(rows <= _FEW_ROWS < columns for rows, columns in seen)
+    return any(rows <= FEW_ROWS < columns for rows, columns in seen)
 
 
 def layout_choices(
