@@ -1,6 +1,7 @@
 """Operand types, several products and reductions: what is matched, what it is charged, and that it is right."""
 
 import functools
+import random
 
 import pytest
 import torch
@@ -286,6 +287,21 @@ def test_a_reduction_is_raced_with_a_charge_on_each_side():
     assert plan.task.rival == (a_pass,)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_any_reduction_that_spans_whole_groups_of_rows_is_taken(seed):
+    rng = random.Random(seed)
+    shape = [2, rng.choice([1, 3]), rng.choice([16, 48]), rng.choice([1, 2]), 40]
+    dims = [dim for dim in range(5) if dim == 2 or rng.random() < 0.4]
+    reduce, keepdim = rng.choice([torch.sum, torch.mean, torch.amin]), rng.random() < 0.5
+
+    def function(x, w):
+        return reduce((x @ w).view(shape), dims, keepdim)
+
+    arguments = r(2, shape[1] * shape[2], K), r(*rng.choice([(), (2,)]), K, shape[3] * 40)
+    (fusion,) = fuse(function, *arguments, contenders="lean").fusions
+    assert [bool(output.reduction) for output in fusion.outputs] == [True]
+
+
 @pytest.mark.parametrize("name", ["rms_norm", "layer_norm"])
 def test_a_norms_statistics_are_not_raced(name):
     assert "reduced" not in labels(plans_for(BY_NAME[name].function, *BY_NAME[name].arguments(M))[0])
@@ -295,7 +311,9 @@ def test_a_norms_statistics_are_not_raced(name):
     ("reduce", "dtype"),
     [
         (lambda y: (y > 0).sum(), BF16),
-        (lambda y: y.sum(1), BF16),
+        (lambda y: y.sum(1), BF16),  # 104 rows end within a group
+        (lambda y: y.view(16, 13, N).sum(0), BF16),
+        (lambda y: y.view(13, 16, N).var(1), BF16),
         (lambda y: y.max(-1), BF16),
         (lambda y: y.sum(-1, dtype=torch.float64), BF16),
     ],

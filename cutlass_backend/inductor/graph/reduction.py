@@ -1,5 +1,6 @@
 """One of ATen's reductions, as the partial results that an epilogue writes for it."""
 
+import math
 import operator
 from dataclasses import dataclass
 
@@ -14,7 +15,7 @@ from cutlass_backend.ir import rounding
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.epilogue import Builder
 from cutlass_backend.ir.fusion import Output
-from cutlass_backend.ir.reduction import Combine, Reduction
+from cutlass_backend.ir.reduction import GROUP_ROWS, Combine, Reduction
 
 aten = torch.ops.aten
 
@@ -30,14 +31,22 @@ COMBINES: dict[object, Combine] = {
 }
 
 
+def _spans_groups_of_rows(index_map: IndexMap, reduced: list[int]) -> bool:
+    """Whether each of a kernel's groups of rows goes whole into one result."""
+    if not index_map.axes or index_map.has_halves or not all(isinstance(size, int) for size in index_map.shape):
+        return False
+    return any(dim in reduced and index_map.shape[dim] % GROUP_ROWS == 0 for dim in index_map.axes[1][-1:])
+
+
 @dataclass(frozen=True)
 class FusedReduction:
-    """A reduction of a value in the epilogue. Over rows, it runs over the batch too."""
+    """A reduction of a value in the epilogue. Over rows, it runs over the batch too, unless it has a `block`."""
 
     node: Node
     index_map: IndexMap  # of its source
     rows: bool
     columns: bool
+    block: tuple[int, ...] = ()  # if it has a result for each block of rows: the dimensions that it reduces
 
     @staticmethod
     def of(node: Node, index_map: IndexMap) -> "FusedReduction":
@@ -62,7 +71,14 @@ class FusedReduction:
             return FusedReduction(node, index_map, rows=True, columns=True)
         if reduced and index_map.axes and kept == sorted(kept) and index_map.axes[2] in (kept, reduced):
             return FusedReduction(node, index_map, rows=index_map.axes[2] == kept, columns=index_map.axes[2] == reduced)
-        raise UnsupportedError("it runs over neither all rows nor all columns")
+        if kept == sorted(kept) and node.target is not _MOMENTS and _spans_groups_of_rows(index_map, reduced):
+            return FusedReduction(node, index_map, rows=True, columns=False, block=tuple(reduced))
+        raise UnsupportedError(f"it runs over neither all rows, nor all columns, nor blocks of {GROUP_ROWS} rows")
+
+    @property
+    def direction(self) -> tuple[object, ...]:
+        """One kernel of Inductor's can make all reductions that have the same."""
+        return self.rows, self.columns, self.block
 
     @property
     def source(self) -> Node:
@@ -117,6 +133,8 @@ class FusedReduction:
     @property
     def count(self) -> Size:
         """How many values go into each result."""
+        if self.block:
+            return math.prod(self.index_map.shape[dim] for dim in self.block)
         batch, m, n = self.index_map.extents
         return (batch * m if self.rows else 1) * (n * len(self.index_map.pieces) if self.columns else 1)
 

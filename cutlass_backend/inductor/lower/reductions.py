@@ -40,6 +40,11 @@ def _total(reduction: FusedReduction, partial: Node, call: Call) -> Node:
     """It keeps the reduced dimensions, so that it broadcasts against the partial results."""
     last = value_of(partial).dim() - 1
     dims = [*range(last)] * reduction.rows + [last] * reduction.columns
+    if reduction.block:  # the partial results take the source's dimensions, with one row for each group
+        source = reduction.index_map
+        assert source.axes
+        shape = [source.shape[dim] // (GROUP_ROWS if dim == source.axes[1][-1] else 1) for dim in source.order]
+        partial, dims = call(aten.reshape.default, partial, shape), [*map(source.order.index, reduction.block)]
     if reduction.combine in _OPS:
         return call(_OPS[reduction.combine], partial, dims, True)
     for dim in dims:

@@ -255,8 +255,8 @@ class Matcher:
             for user in (user for user in users if user.target in COMBINES and self._is_free(user)):
                 with contextlib.suppress(UnsupportedError):
                     found.append(FusedReduction.of(user, index_map))
-        left = {(each.rows, each.columns) for each in found if each.source in costly}
-        reductions = [each for each in found if (each.rows, each.columns) not in left]
+        left = {each.direction for each in found if each.source in costly}
+        reductions = [each for each in found if each.direction not in left]
         if not reductions:
             return None
 

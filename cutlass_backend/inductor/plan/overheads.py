@@ -117,7 +117,7 @@ def finishing(region: Region, values: Values) -> Overhead:
     ]
     return Overhead(
         round(sum(partials) * _REDUCTION_SLOWDOWN),
-        launches=len({(each.rows, each.columns) for each in region.reductions}),
+        launches=len({each.direction for each in region.reductions}),
     )
 
 
@@ -135,15 +135,16 @@ def _is_only_sampled(node: Node, apart_from: Container[Node]) -> bool:
 def reducing(reduced: Region, whole: Region, info: GraphInfo, values: Values) -> Overhead:
     """The passes over memory that Inductor needs for the reductions of `reduced`, after `whole` has run.
 
-    A reduction over columns needs no pass if another kernel reads the same rows anyway, as a norm's does.
+    A reduction over columns or blocks needs no pass if another kernel reads the same values anyway, as a norm's does.
     """
-    passes: dict[tuple[bool, bool], set[Node]] = {}
+    passes: dict[object, set[Node]] = {}
     taken = {*reduced.members, *(each.node for each in reduced.reductions)}
     computed = {*reduced.members, *reduced.shared}.difference(whole.results)
     for each in reduced.reductions:
         read = _stored_sources([each.node], computed.__contains__).intersection(whole.results)
         others = [reader for node in read for reader in readers(node) if reader not in taken]
-        if each.rows or not any(info.can_fuse_producers(x) and not _is_only_sampled(x, taken) for x in others):
-            passes.setdefault((each.rows, each.columns), set()).update(read)
+        is_read_anyway = any(info.can_fuse_producers(x) and not _is_only_sampled(x, taken) for x in others)
+        if (each.rows and not each.block) or not is_read_anyway:
+            passes.setdefault(each.direction, set()).update(read)
     size = sum(bytes_of(value_of(node), values) for read in passes.values() for node in read)
     return Overhead(round(size * _REDUCTION_SLOWDOWN), launches=len(passes))

@@ -49,6 +49,14 @@ def reduction(d):
 
 
 @step(1)
+def block_reduction(d):
+    """Over runs of a product's rows. Only those of 16 or 32 are whole groups."""
+    rows, run = d.one_of(96, 192), d.one_of(16, 16, 32, 24)
+    y = d.let(f"({d.input([rows, 32], peak=2)} @ {d.input([32, 48])}).view(-1, {run}, 3, 16)")
+    return d.let(f"{y}.{d.one_of('sum', 'mean')}({d.one_of([1], [1, 3], [0, 1, 2], [0])}, keepdim={d.chance(0.5)})")
+
+
+@step(1)
 def variance(d):
     x = d.pick(lambda x: x.dim > 1 and min(x.shape) > 1 and x.is_finite)
     return d.let(f"torch.stack(torch.var_mean({x}, {d.one_of(0, -1)}, correction={d.one_of(0, 1)}))")
