@@ -138,16 +138,21 @@ class Quantised(nn.Module):
         return F.silu(gate) * linear, quantised.block_linear(narrow, narrow_scales, w, w_scales), adapted
 
 
+def packaged_and_run(program, arguments, folder):
+    settings = cutlass_backend.aoti_configs(min_gemm_size=0, contenders="lean", split_k=False) | QUICK_BUILD
+    with packages.tuner(packages.emulated), torch.no_grad():
+        path = str(folder / "model.pt2")
+        torch._inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=settings)
+    (result,) = packages.run(path, [arguments], folder)
+    assert not isinstance(result.outcome, str), result.outcome
+    return result
+
+
 def test_a_package_holds_quantised_and_adapted_gemms(tmp_path):
     model, rows = Quantised(), {0: Dim("rows")}
     example, other = ((r(m, 128), *quantised.in_blocks(m, 256, 1)) for m in (32, 80))
     program = torch.export.export(model, example, dynamic_shapes=(rows,) * 3)
-    settings = cutlass_backend.aoti_configs(min_gemm_size=0, contenders="lean", split_k=False) | QUICK_BUILD
-    with packages.tuner(packages.emulated), torch.no_grad():
-        path = str(tmp_path / "model.pt2")
-        torch._inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=settings)
-    (result,) = packages.run(path, [other], tmp_path)
-    assert not isinstance(result.outcome, str), result.outcome
+    result = packaged_and_run(program, other, tmp_path)
     assert_as_accurate(result.outcome, model(*other), model.compute(*clone((*other, *model.tensors), torch.float64)))
     words = ["u4xbf16", "gated", "blockscaled", "summed"]
     assert [word for word in words if any(word in kernel for kernel in result.kernels)] == words
@@ -157,12 +162,7 @@ def test_a_package_holds_a_norm(tmp_path):
     function, arguments = decoding.CASES["gemma's norm"]()
     arguments = tuple(x.cpu() for x in arguments)
     program = torch.export.export(packages.Function(function), arguments)
-    settings = cutlass_backend.aoti_configs(min_gemm_size=0, contenders="lean", split_k=False) | QUICK_BUILD
-    with packages.tuner(packages.emulated), torch.no_grad():
-        path = str(tmp_path / "model.pt2")
-        torch._inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=settings)
-    (result,) = packages.run(path, [arguments], tmp_path)
-    assert not isinstance(result.outcome, str), result.outcome
+    result = packaged_and_run(program, arguments, tmp_path)
     assert_as_accurate(result.outcome, [function(*arguments)], [function(*clone(arguments, torch.float64))])
     assert ["_norm" in kernel for kernel in result.kernels] == [True]
 
