@@ -11,8 +11,8 @@ from cutlass_backend.ir.problem import Sizes
 
 FORMAT = 2
 
-# At the power limit, the clock falls as a card gets busier. Models on an H200 keep this share of a saving in bursts.
-_KEPT_UNDER_LOAD = (0.5, 0.7)
+# At the power limit, the clock falls as a card gets busier. Models on Hopper keep this share of a saving in bursts.
+_KEPT_UNDER_LOAD = (0.5, 0.85)
 
 # In its race a kernel follows itself, and starts to read its weights while the call before is finishing. In a model it
 # often follows a kernel that gives it no such start. On an H100 and an H200 that cost each launch 2 to 4 microseconds.

@@ -55,7 +55,7 @@ def test_the_saving_of_one_gemm(gemm, saving):
     assert ("1 GEMM that did not race" in str(Report((gemm,)))) == (saving is None)
 
 
-@pytest.mark.parametrize(("under_load", "saving"), [(None, 60), (40, 50), (65, 65), (110, 70)])
+@pytest.mark.parametrize(("under_load", "saving"), [(None, 67.5), (40, 50), (65, 65), (110, 85)])
 def test_at_the_power_limit_a_saving_is_held_to_a_share_of_that_in_bursts(under_load, saving):
     sizes = Sizes(1, 4096, 4096, 4096)
     screening, bursts = Trial("kernel", "whole", sizes, 200), race(300, 400, sizes)
