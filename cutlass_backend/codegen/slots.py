@@ -28,10 +28,8 @@ def _scales(product: Product, slot: Slot, scales: Scales | None) -> str:
 def _norm(product: Product) -> str:
     if not product.norm:
         return "NoNorm"
-    slot, (bits,) = (
-        Slot("a" if product.a_norm else "b", Role.NORM),
-        struct.unpack("I", struct.pack("f", product.norm.epsilon)),
-    )
+    slot = Slot("a" if product.a_norm else "b", Role.NORM)
+    (bits,) = struct.unpack("I", struct.pack("f", product.norm.epsilon))
     return f"Norm<k{slot.side.upper()}, {product.slots.index(slot)}, {bits:#x}, {int(product.norm.adds_one)}>"
 
 

@@ -71,10 +71,10 @@ def _run(tensors: list[Tensor], numbers: list[Any], number_slots: list[int], pro
     return _result(outputs)
 
 
-def _frames(program: str, shapes: Sequence[Sequence[Any]], frames: Sequence[int]) -> list[Layout]:
+def _frames(fusion: Fusion, shapes: Sequence[Sequence[Any]], frames: Sequence[int]) -> list[Layout]:
     """How a kernel sees the tensors that it overwrites."""
     fours = [tuple(frames[start : start + 4]) for start in range(0, len(frames), 4)]
-    return [*map(Layout, fours[0::2], fours[1::2])] or decode(program).fusion.output_layouts(shapes)
+    return [*map(Layout, fours[0::2], fours[1::2])] or fusion.output_layouts(shapes)
 
 
 def _run_into(
@@ -85,8 +85,9 @@ def _run_into(
     outs: list[Tensor],
     frames: list[int],
 ) -> list[Tensor]:
-    pairs = zip(outs, _frames(program, [tensor.shape for tensor in tensors], frames), strict=True)
-    _shared(program)(*_merge(tensors, numbers, number_slots), *(out.as_strided(x.shape, x.strides) for out, x in pairs))
+    gemm = _shared(program)
+    pairs = zip(outs, _frames(gemm.program.fusion, [tensor.shape for tensor in tensors], frames), strict=True)
+    gemm(*_merge(tensors, numbers, number_slots), *(out.as_strided(x.shape, x.strides) for out, x in pairs))
     return outs
 
 
@@ -199,7 +200,7 @@ def _lower(tensors: list[Any], numbers: list[Any], number_slots: list[int], prog
 def _lower_into(
     tensors: list[Any], numbers: list[Any], number_slots: list[int], program: str, outs: list[Any], frames: list[int]
 ) -> list[Any]:
-    pairs = zip(outs, _frames(program, [tensor.get_size() for tensor in tensors], frames), strict=True)
+    pairs = zip(outs, _frames(decode(program).fusion, [tensor.get_size() for tensor in tensors], frames), strict=True)
     views = [lowering.as_strided(out, frame.shape, frame.strides) for out, frame in pairs]
     inputs, overwritten = ([*map(ir.ExternKernel.realize_input, each)] for each in (tensors, views))
     _Launch([], inputs, overwritten, numbers, number_slots, program, None)

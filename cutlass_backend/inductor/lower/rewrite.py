@@ -1,7 +1,6 @@
 """Replaces a region with one call of our op."""
 
 import functools
-import itertools
 import math
 import operator
 from typing import Any
@@ -44,22 +43,15 @@ class Rewriter:
             outputs = iter(self._call(choice, program))
             if region.copy:
                 self._remove_copy(region.copy)
-            for result, destination in itertools.zip_longest(
-                () if region.copy else region.results, region.destinations
-            ):
-                new = next(outputs)
-                if destination and destination.update:
-                    self._replace_update(destination.update, new)
-                    continue
-                if not destination and region.fusion.has_heads:
-                    new = self._shaped_like(result, new)
-                elif not destination:
-                    new = functools.reduce(self._view, region.members[result].views, new)
-                if result in choice.restored:
-                    new = add_copy(self._graph, new, value_of(result))
-                # Views inside the region may have users outside it, so they move to the new value too.
-                result.replace_all_uses_with(new, lambda user: user not in region.members or is_view(user))
-                self._replaced[result] = new
+            elif region.destinations:
+                for result, destination in zip(region.results, region.destinations, strict=True):
+                    if destination.update:
+                        self._replace_update(destination.update, next(outputs))
+                    else:
+                        self._replace_result(choice, result, next(outputs))
+            else:
+                for result in region.results:
+                    self._replace_result(choice, result, self._viewed_as(region, result, next(outputs)))
             for reduced in region.reductions:
                 partials = [next(outputs) for _ in reduced.outputs]
                 finished = reductions.finish(
@@ -70,6 +62,18 @@ class Rewriter:
                 self._replaced.update(finished)
                 self._retired += [reduced.node, *finished]
         self._retired += [*region.members, *region.absorbed, *region.shared, *region.group.prologue]
+
+    def _viewed_as(self, region: Region, result: Node, output: Node) -> Node:
+        if region.fusion.has_heads:
+            return self._shaped_like(result, output)
+        return functools.reduce(self._view, region.members[result].views, output)
+
+    def _replace_result(self, choice: LayoutChoice, result: Node, new: Node) -> None:
+        if result in choice.restored:
+            new = add_copy(self._graph, new, value_of(result))
+        # Views inside the region may have users outside it, so they move to the new value too.
+        result.replace_all_uses_with(new, lambda user: user not in choice.region.members or is_view(user))
+        self._replaced[result] = new
 
     def _remove_copy(self, copy: Node) -> None:
         copy.replace_all_uses_with(copy.all_input_nodes[0])
