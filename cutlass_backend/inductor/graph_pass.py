@@ -26,7 +26,7 @@ from cutlass_backend.inductor.compat import (
 from cutlass_backend.inductor.entries import describe, describe_rewrites
 from cutlass_backend.inductor.graph import savings
 from cutlass_backend.inductor.graph.region import Rules
-from cutlass_backend.inductor.lower import quantising, short_sums
+from cutlass_backend.inductor.lower import cats, quantising, short_sums
 from cutlass_backend.inductor.lower.rewrite import Rewriter
 from cutlass_backend.inductor.native import admission
 from cutlass_backend.inductor.plan import alternatives
@@ -183,6 +183,8 @@ class FusionPass(GraphPass):
             if any(fusion.product.groups for fusion in planned):
                 short_sums.unroll(graph)
             quantising.arrange(graph)
+            if rules_for(options).in_place:
+                cats.store_pieces_in_place(graph)
             noted = savings.noted(graph) | noted
 
         used = _entries_behind(list(decided.values()))

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import cutlass_backend
-from tests.support import forms, in_place, quantised
+from tests.support import forms, in_place, quantised, slices
 from tests.support.cases import r
 from tests.support.forms import BY_NAME, F32, K, M, N
 from tests.support.gpu import forced
@@ -105,6 +105,14 @@ def test_a_product_is_stored_in_place(name, dtype):
     compiled, arguments = forced(in_place.CASES[name]), in_place.arguments(dtype)
     in_place.assert_same_effect(in_place.CASES[name], compiled, arguments)
     assert_ran(["bf16"], compiled, arguments, alone=True)
+
+
+@pytest.mark.parametrize("name", slices.CASES)
+def test_a_piece_of_a_cat_is_stored_in_place(name):
+    function, pieces = slices.CASES[name]
+    compiled, arguments = forced(function), slices.arguments()
+    assert_right(function, compiled, arguments)
+    assert_ran(["bf16"], compiled, arguments, alone=pieces == 2)
 
 
 def test_operands_that_are_scaled_by_column_are_quantised_by_tiled_kernels():

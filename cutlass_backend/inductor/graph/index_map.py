@@ -85,7 +85,7 @@ class IndexMap:
     def after(self, node: Node, others: Sequence["IndexMap"], windows: bool = True) -> "IndexMap":
         """The map of a view or an elementwise op, if this and `others` are the maps of the inputs that have one."""
         if is_view(node):
-            if viewed := self._through(node) or (self._window_through(node) if windows else None):
+            if viewed := self.through(node) or (self._window_through(node) if windows else None):
                 return viewed
             raise UnsupportedError("it is a view that does not show each element of the product once")
         if not all(map(self._matches, others)):
@@ -130,7 +130,7 @@ class IndexMap:
         keeps_columns = self.keeps_columns and shape[-1:] == self.shape[-1:]
         return replace(self, shape=shape, order=order, views=views, keeps_columns=keeps_columns)
 
-    def _through(self, view: Node) -> "IndexMap | None":
+    def through(self, view: Node) -> "IndexMap | None":
         """None unless the view shows each element exactly once."""
         if self.has_halves and (halves.is_split(view) or halves.half_of(view)):
             return replace(self, has_halves=halves.is_split(view))

@@ -32,7 +32,7 @@ class Rules:
     dynamic_rows: bool = True  # whether heads and reductions are also fused where the number of rows is dynamic
     dropout: bool = True  # whether it may draw dropout's mask
     norms: bool = True  # whether a kernel may apply an operand's norm
-    in_place: bool = False  # whether a result may be stored in one of the graph's inputs
+    in_place: bool = False  # whether a result may be stored in one of the graph's inputs, or in a slice of a `cat`
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,7 @@ class Region:
     shared: frozenset[Node] = frozenset()  # computed for the reductions, and left in the graph for their other users
     copy: Node | None = None  # the `copy_` of its only result, if the kernel stores that in place
     destinations: tuple[Destination, ...] = ()  # one for each result, if any goes to a cache
+    pieces: frozenset[Node] = frozenset()  # the results that can be stored in a slice of a `cat`
 
     @property
     def gemm(self) -> Node:

@@ -37,14 +37,14 @@ _shared = functools.cache(dispatch.load)
 _written = weakref.WeakKeyDictionary[Any, set[str]]()
 
 
-def _allocated(fusion: Fusion) -> list[Output]:
+def allocated_outputs(fusion: Fusion) -> list[Output]:
     """An output for each tensor that the op returns. A left half stands for the whole."""
     return [output for output in fusion.outputs if output.half is not Half.RIGHT]
 
 
 def op_for(fusion: Fusion) -> OpOverload:
     ops = torch.ops.cutlass_backend
-    functional = ops.gemm if len(_allocated(fusion)) == 1 else ops.gemm_multi
+    functional = ops.gemm if len(allocated_outputs(fusion)) == 1 else ops.gemm_multi
     op: OpOverload = (ops.gemm_into if fusion.outputs[0].in_place or fusion.outputs[0].cached else functional).default
     return op
 
@@ -175,9 +175,16 @@ class _Launch(ir.ExternKernelOut):
         root.add_import_once(f"{name} = cutlass_backend_load({self._program!r}, fixed={fixed})")
         outputs = [
             f"*{buffer}.tensor_split(2, -1)" if output.half else buffer
-            for buffer, output in zip(buffers, _allocated(decode(self._program).fusion), strict=True)
+            for buffer, output in zip(buffers, allocated_outputs(decode(self._program).fusion), strict=True)
         ]
         return f"{name}({', '.join([*inputs, *outputs])})"
+
+
+def launch_output(tensor: Any) -> Any:
+    """The buffer behind one of Inductor's tensors, if one of our launches writes it."""
+    while isinstance(tensor, ir.MutableBox | ir.BaseView):
+        tensor = tensor.data
+    return tensor if isinstance(tensor, _Launch | _FurtherOutput) else None
 
 
 def _lower(tensors: list[Any], numbers: list[Any], number_slots: list[int], program: str) -> Any:

@@ -22,6 +22,7 @@ from cutlass_backend.inductor.graph.graph_info import GraphInfo
 from cutlass_backend.inductor.graph.index_map import IndexMap
 from cutlass_backend.inductor.graph.reduction import COMBINES, FusedReduction
 from cutlass_backend.inductor.graph.region import BaselineRegion, Members, Region, Rules, results_of
+from cutlass_backend.inductor.graph.slices import slice_for
 from cutlass_backend.inductor.match import destinations, placement
 from cutlass_backend.inductor.match.producers import Producers, tensors_read
 from cutlass_backend.inductor.translate.assemble import assemble
@@ -199,12 +200,14 @@ class Matcher:
 
     def _neighbour_could_compute(self, node: Node, members: Members, stored: Container[Node]) -> bool:
         """Whether one of Inductor's kernels reads the node anyway, and could compute it in passing."""
-        must_be_stored = rows.scatter_of(node) or self._copy_of(node) or node in self._info.computed_once
+        must_be_stored = (
+            rows.scatter_of(node) or self._has_destination(node, members) or node in self._info.computed_once
+        )
         return not must_be_stored and any(map(self._info.can_fuse_producers, readers(node)))
 
     def _is_wasteful(self, node: Node, members: Members, stored: Container[Node]) -> bool:
         """Whether storing the node moves no fewer bytes than letting its readers compute it."""
-        if self._info.is_stored(node) or self._copy_of(node):
+        if self._info.is_stored(node) or self._has_destination(node, members):
             return False
         instead = 0
         for source in tensors_read(node):
@@ -226,10 +229,18 @@ class Matcher:
                 except UnsupportedError:
                     if result not in self._group.nodes:  # it is better left to the kernel that copies it
                         raise
-        return placement.check(region, self._info)
+        pieces = frozenset(result for result in region.results if self._is_a_piece(result, members))
+        return placement.check(replace(region, pieces=pieces), self._info)
 
     def _copy_of(self, node: Node) -> Node | None:
         return destinations.copy_of(node, self._info) if self._rules.in_place and self._rules.epilogues else None
+
+    def _is_a_piece(self, node: Node, members: Members) -> bool:
+        return self._rules.in_place and slice_for(node, members[node], self._info) is not None
+
+    def _has_destination(self, node: Node, members: Members) -> bool:
+        """Whether Inductor would only copy the node to a place where the kernel can store it."""
+        return self._is_a_piece(node, members) or self._copy_of(node) is not None
 
     def _complete(self, members: Members) -> Region:
         """The region of these members, with their producers absorbed if that fits."""

@@ -80,7 +80,8 @@ def _memory_changes(region: Region, place: float, info: GraphInfo) -> list[Chang
     gone = {node for node in inside if node not in region.absorbed or inside.issuperset(node.users)}
     lifetimes = dict.fromkeys((node for node in (*region.members, *prologue) if not is_view(node)), range(0))
     for node in () if region.copy else region.results:
-        lifetimes[node] = range(now, max(now, memory.last_read(node, apart_from=gone)) + 1)
+        last = max(now, memory.last_read(node, apart_from=gone))
+        lifetimes[node] = range(now, last + (node not in region.pieces))  # at its `cat`, a piece is counted with that
     for node in set(map(base_of, region.arguments)):
         if node.target is not operator.getitem:  # its memory is counted with the op that made it
             made = memory.lifetime(node).start if memory.lifetime(node) else now

@@ -162,6 +162,16 @@ def concatenated(d):
     return _project(d, d.let(f"torch.cat([{', '.join(pieces)}], -1)"), d.size(), bias=d.chance(0.3))
 
 
+@step(3)
+def piece_of_a_cat(d):
+    x, n = activations(d), d.size()
+    y = _project(d, x, n, bias=d.chance(0.3))
+    y = activated(d, y) if d.chance(0.5) else y
+    others = [_project(d, x, n) if d.chance(0.4) else weights(d, y.shape) for _ in range(d.one_of(1, 1, 2))]
+    pieces = d.rng.sample([y, *others], 1 + len(others))
+    return d.let(f"torch.cat([{', '.join(pieces)}], {d.one_of(-1, -1, 0, -2)})")
+
+
 @step(1)
 def loss(d):
     require(not d.special)
