@@ -8,6 +8,7 @@ from torch._guards import detect_fake_mode
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.fx_passes.post_grad import post_grad_passes, view_to_reshape
 from torch._inductor.virtualized import V
+from torch.utils._pytree import tree_map_only
 
 from cutlass_backend import config
 from cutlass_backend.autotune.task import Decision
@@ -73,11 +74,16 @@ def rewritten(function, arguments, dynamic=False, **options):
     return module, fusion_pass
 
 
+def _untracked(output):
+    """Autograd does not know that an output of generated code is a view, so the caller may change it in place."""
+    return output if output._base is None else output.detach()
+
+
 def _without_codegen(module, examples, is_inference=False, **_):
     view_to_reshape(module)
     with V.set_fake_mode(detect_fake_mode(examples)):
         post_grad_passes(module, is_inference)
-    return make_boxed_func(module.forward)
+    return make_boxed_func(lambda *inputs: tree_map_only(torch.Tensor, _untracked, module.forward(*inputs)))
 
 
 def compiled(function, dynamic=None, codegen=True, inductor=None, **options):

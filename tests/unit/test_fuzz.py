@@ -36,6 +36,22 @@ def test_random_programs_agree_with_eager(tier, seeds):
     assert sum(verdict.fused and not verdict.stock for verdict in verdicts.values()) >= len(seeds) / 2
 
 
+def test_a_restored_output_may_be_changed_in_place_under_autograd():
+    program = Program(
+        inputs=(
+            Line("x0", "make(0, [13, 32], torch.bfloat16)"),
+            Line("x1", "make(1, [32, 300], torch.bfloat16)"),
+            Line("x2", "make(2, [13, 1], torch.float32, grad=True)"),
+        ),
+        body=(Line("v3", "x0 @ x1"), Line(None, "torch._dynamo.graph_break()"), Line(None, "v3.add_(x2)")),
+        outputs=("v3",),
+        settings=Settings(choices=(41, 36, None), raced=True),
+    )
+    verdict = judge(program.load(), "interpreted")
+    assert verdict.variants == ["whole, operands realigned, output padded"]
+    assert not verdict.ours
+
+
 def plant(monkeypatch, fault, in_stock_too):
     compiled = tiers.compiled
 
