@@ -63,12 +63,18 @@ def test_a_near_miss_is_left_to_inductor(name):
     assert (len(fusion_pass.fusions), stored_in_place(fusion_pass)) == (1, 0)
 
 
-def test_a_large_cat_is_not_allocated_early_if_that_raises_the_peak():
+@pytest.mark.parametrize(("is_before_the_peak", "pieces"), [(True, 0), (False, 1)])
+def test_a_large_cat_is_not_allocated_early_if_that_raises_the_peak(is_before_the_peak, pieces):
+    def peak(other):
+        """Its GEMMs are in fp32, so they stay with Inductor."""
+        tall = other.float().repeat(1, 8, 1)
+        return (tall @ tall.mT)[:, :40] @ tall
+
     def function(x, w, v, other):
-        early = F.linear(x, w)
-        wide = other.repeat(1, 1, 16).sort()[0]
-        return torch.cat([early, wide[..., :512].sort(1)[0]], -1)
+        ours = F.linear(x, w) if is_before_the_peak else None
+        theirs = peak(other).to(x.dtype).repeat(1, 1, 8)
+        return torch.cat([ours if is_before_the_peak else F.linear(x, w), theirs], -1)
 
     compiled, fusion_pass = cpu.compiled(function, codegen=False, inductor={"reorder_for_locality": False})
     assert_right(function, compiled, arguments())
-    assert (len(fusion_pass.fusions), stored_in_place(fusion_pass)) == (1, 0)
+    assert (len(fusion_pass.fusions), stored_in_place(fusion_pass)) == (1, pieces)
