@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from cutlass_backend.inductor.aten.symbolic import named_arguments, shape_of, strides_of, value_of
+from cutlass_backend.inductor.aten.symbolic import named_arguments, value_of
 from cutlass_backend.inductor.compat import V, ir, lowering
 from cutlass_backend.inductor.graph.graph_info import GraphInfo
 from cutlass_backend.inductor.graph.index_map import IndexMap
 from cutlass_backend.inductor.graph.slices import Slice, slice_for
-from cutlass_backend.inductor.lower.op import allocated_outputs, launch_output
+from cutlass_backend.inductor.lower.op import allocated_outputs, fixed_layout, launch_output
 from cutlass_backend.ir.fusion import Output
 from cutlass_backend.runtime.program import decode
 
@@ -31,23 +31,18 @@ _cat.register_fake(lambda pieces, dim: torch.cat(pieces, dim))
 _OP = torch.ops.cutlass_backend.cat.default
 
 
-def _layout(like: Tensor, *geometry: Any, offset: Any = 0) -> Any:
-    sizes, strides = ([*map(sympy.sympify, numbers)] for numbers in geometry)
-    return ir.FixedLayout(like.device, like.dtype, sizes, strides, sympy.sympify(offset))
-
-
 @lowering.register_lowering(_OP, type_promotion_kind=None)
 def _lower(pieces: list[Any], dim: int) -> Any:
     """As in Inductor's own ConcatKernel, nothing runs: each piece's buffer becomes a view of the whole."""
     node = V.graph.current_node
     value, sources, start = value_of(node), named_arguments(node)["pieces"], sympy.Integer(0)
-    concat = ir.ConcatKernel(name=None, layout=_layout(value, shape_of(value), strides_of(value)), inputs=[])
+    concat = ir.ConcatKernel(name=None, layout=fixed_layout(value, value.shape, value.stride()), inputs=[])
     whole, buffers = ir.StorageBox(concat), []
     for place, (piece, source) in enumerate(zip(pieces, sources, strict=True)):
         stop = start + piece.get_size()[dim]
         if place in node.meta[_KEY] and (buffer := launch_output(piece)):
             (strides, offset), sizes = node.meta[_KEY][place], buffer.get_size()
-            layout = _layout(value, sizes, strides[-len(sizes) :], offset=offset)
+            layout = fixed_layout(value, sizes, strides[-len(sizes) :], offset)
             buffer.layout = ir.NonOwningLayout(ir.ReinterpretView(data=whole, layout=layout))
         else:
             is_private = len(source.users) == 1 and sources.count(source) == 1  # or it must keep its own memory

@@ -197,7 +197,7 @@ def _lower(tensors: list[Any], numbers: list[Any], number_slots: list[int], prog
             tensors, numbers, number_slots, program
         )
     values = tree_leaves(node.meta["val"])
-    layouts = [ir.FixedLayout(x.device, x.dtype, _sympy(x.shape), _sympy(x.stride())) for x in values]
+    layouts = [fixed_layout(x, x.shape, x.stride()) for x in values]
     launch = _Launch(
         layouts, [*map(ir.ExternKernel.realize_input, tensors)], [], numbers, number_slots, program, native
     )
@@ -234,6 +234,11 @@ def _constrain(node: Node, tensors: list[Any], *others: Any) -> tuple[Sequence[A
     (constrained,), _ = lowering.constrain_to_fake_tensors([given], {}, [asked], {})
     by_key = dict(zip(distinct, constrained, strict=True))
     return ([by_key[key] for key in keys], *others), {}
+
+
+def fixed_layout(like: Tensor, shape: Sequence[Any], strides: Sequence[Any], offset: Any = 0) -> Any:
+    """Inductor's layout for a tensor with the device and the type of `like`."""
+    return ir.FixedLayout(like.device, like.dtype, _sympy(shape), _sympy(strides), sympy.sympify(offset))
 
 
 def _sympy(sizes: Sequence[Any]) -> list[Any]:
