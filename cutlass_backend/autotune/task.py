@@ -50,7 +50,7 @@ class Overhead:
     """Memory traffic and launches that a contender adds to the rest of the graph. They are estimated, not timed."""
 
     bytes: int = 0
-    launches: int = 0
+    launches: float = 0
 
     def __add__(self, other: "Overhead") -> "Overhead":
         return Overhead(self.bytes + other.bytes, self.launches + other.launches)

@@ -30,11 +30,12 @@ def _norm(product: Product) -> str:
         return "NoNorm"
     slot = Slot("a" if product.a_norm else "b", Role.NORM)
     (bits,) = struct.unpack("I", struct.pack("f", product.norm.epsilon))
-    return f"Norm<k{slot.side.upper()}, {product.slots.index(slot)}, {bits:#x}, {int(product.norm.adds_one)}>"
+    flags = f"{int(product.norm.adds_one)}, {int(product.norm.is_deferred)}"
+    return f"Norm<k{slot.side.upper()}, {product.slots.index(slot)}, {bits:#x}, {flags}>"
 
 
 def routing(product: Product) -> str:
-    """The C++ type that says where a product's offsets, index, scales and norm are. See routing.cuh."""
+    """The C++ type that says where a product's offsets, index, scales, norm and adapter are. See routing.cuh."""
     offsets, (index, *_) = Slot("a", Role.OFFSETS), (*product.index_slots, None)
     groups, gather = "NoGroups", "NoGather"
     if product.groups:
@@ -48,7 +49,8 @@ def routing(product: Product) -> str:
         _scales(product, Slot("a", Role.SCALES), product.a_scales),
         _scales(product, Slot("b", Role.SCALES), product.b_scales),
     ]
-    return "Dense" if product.has_only_data else f"Routing<{', '.join([groups, gather, *scales, _norm(product)])}>"
+    arguments = [groups, gather, *scales, _norm(product), str(product.rank)]
+    return "Dense" if product.has_only_data else f"Routing<{', '.join(arguments)}>"
 
 
 def header() -> str:

@@ -29,11 +29,11 @@ from cutlass_backend.inductor.graph.region import Rules
 from cutlass_backend.inductor.lower import cats, quantising, short_sums
 from cutlass_backend.inductor.lower.rewrite import Rewriter
 from cutlass_backend.inductor.native import admission
-from cutlass_backend.inductor.plan import alternatives
+from cutlass_backend.inductor.plan import alternatives, tentative
 from cutlass_backend.inductor.plan.first_calls import FirstCalls
 from cutlass_backend.inductor.plan.gemm_plan import GemmPlan
 from cutlass_backend.inductor.plan.planner import plan_graph
-from cutlass_backend.inductor.prepare import decompose, saved, transposed, unused
+from cutlass_backend.inductor.prepare import decompose, pieces, saved, transposed, unused
 from cutlass_backend.inductor.settings import TorchSettings, options_in_effect
 from cutlass_backend.ir.operands import Role
 from cutlass_backend.jit import artifacts, folders, receipt
@@ -171,11 +171,7 @@ class FusionPass(GraphPass):
             borrows = first_calls.is_dynamic and not receipt.can_tune(options)
             first_call, values = first_calls.best_stored(are_decided) if borrows else (None, {})
             with first_called_with(values):
-                plans = self.plan(graph, options)
-                decided = dict(zip(plans, self.decide(plans, options), strict=True))
-                if is_packaging():
-                    decided = {plan: admission.for_a_package(plan, each, options) for plan, each in decided.items()}
-                kept = alternatives.keep_best(decided)
+                kept, decisions = self._settle(graph, options)
                 entries = [describe(plan, decision) for plan, decision in kept.items()]
                 _rewrite(graph, kept, entries, options)
         transposed.keep_column_major(graph)
@@ -187,16 +183,33 @@ class FusionPass(GraphPass):
                 cats.store_pieces_in_place(graph)
             noted = savings.noted(graph) | noted
 
-        used = _entries_behind(list(decided.values()))
+        used = _entries_behind(decisions)
         if used and (first_call := first_call or first_calls.store_own()):
             used.append((Kind.FIRST_CALL, first_call))
         if entries:
             rewrites = describe_rewrites(noted, [plan.gemm for plan in kept])
             used.append((Kind.REPORT, reporting.record(entries, cache, rewrites)))
-            undecided = next((each.reason for each in decided.values() if not each.cacheable), None)
+            undecided = next((each.reason for each in decisions if not each.cacheable), None)
             receipt.issue(used, options, bool(undecided or (borrows and not first_call)), undecided)
         if options.generate_standalone and any(entry.taken for entry in entries):
             _generate_standalone(list(kept), list(kept.values()), options)
+
+    def _settle(self, graph: Graph, options: Options) -> tuple[dict[GemmPlan, Decision], list[Decision]]:
+        """The final plans with their decisions, and all the decisions that led to those."""
+        decisions: list[Decision] = []
+        if options.epilogue_fusion:
+            pieces.cut_all(graph)
+        while True:
+            plans = self.plan(graph, options)
+            if tentative.withdraw(graph, plans, taken=[plan for plan in plans if plan.task]):
+                continue
+            decided = dict(zip(plans, self.decide(plans, options), strict=True))
+            if is_packaging():
+                decided = {plan: admission.for_a_package(plan, each, options) for plan, each in decided.items()}
+            kept = alternatives.keep_best(decided)
+            decisions += decided.values()
+            if not tentative.withdraw(graph, plans, taken=[plan for plan in kept if kept[plan].variant is not None]):
+                return kept, decisions
 
     def _open_cache(self) -> Cache:
         """Gets it ready for the graph that is about to be compiled, or loaded from Inductor's cache."""

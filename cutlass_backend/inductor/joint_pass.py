@@ -12,7 +12,7 @@ from cutlass_backend.inductor.aten.symbolic import value_of
 from cutlass_backend.inductor.compat import CustomGraphPass, inductor, inductor_config
 from cutlass_backend.inductor.graph_pass import uuid_of
 from cutlass_backend.inductor.hook import JOINT_HOOK, Passes, passes_on
-from cutlass_backend.inductor.joint import attention, chunks, experts, masks, scalings
+from cutlass_backend.inductor.joint import attention, chunks, experts, exponentials, masks, norms, scalings, thin
 from cutlass_backend.inductor.settings import TorchSettings
 from cutlass_backend.ir.operands import Role
 from cutlass_backend.kernels import FAMILIES
@@ -48,9 +48,15 @@ class JointPass(CustomGraphPass):
             experts.gather_by_index(graph)
             experts.sum_without_atomics(graph)
             scalings.scale_the_products(graph)
-        can_gather = any({Role.K_INDEX, Role.OFFSETS} <= each.roles and each.runs_on(arch) for each in families)
-        if can_gather and not TorchSettings.current().deterministic:
+            thin.share_inputs(graph)
+            thin.share_gradients(graph)
+        able = [] if TorchSettings.current().deterministic else [each for each in families if each.runs_on(arch)]
+        if any({Role.K_INDEX, Role.OFFSETS} <= each.roles for each in able):
             experts.gather_again(graph)
+        if any(Role.NORM in each.roles for each in able):
+            norms.normalise_again(graph)
+        if any(each.reduces for each in able) and self.options.loss_memory != "low":
+            exponentials.store_exponentials(graph)
 
     def arch(self, graph: Graph) -> int | None:
         """Of the card that the graph runs on, if any."""

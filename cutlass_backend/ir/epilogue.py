@@ -88,6 +88,14 @@ class Builder:
             self.nodes.append(node)
         return self._indices[node]
 
+    def include(self, epilogue: Epilogue, inputs: Sequence[int]) -> list[int]:
+        """Adds an epilogue whose inputs have these positions here, and returns its results."""
+        values: list[int] = []
+        for node in epilogue.nodes:
+            literal = str(inputs[int(node.number)]) if node.op == "input" else node.literal
+            values.append(self.add(replace(node, args=tuple(values[arg] for arg in node.args), literal=literal)))
+        return [values[result] for result in epilogue.results]
+
     def accumulator(self, dtype: DType = DType.F32, index: int = 0) -> int:
         return self.add(Node("acc", dtype, literal=str(index)))
 

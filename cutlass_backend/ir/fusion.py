@@ -116,13 +116,22 @@ class Fusion:
     @property
     def transposed(self) -> bool:
         """Whether kernels compute the transposed GEMM. They write rows fastest, and cast only their first operand."""
-        if self.product.groups or self.indexes_rows or self.has_heads:
+        product = self.product
+        if product.groups:
             return False
-        if any(output.reduction for output in self.outputs):
-            return False
-        if self.product.is_mixed:
-            return self.product.b.bits < self.product.a.bits
-        return not self.product.form.shares_a and self.outputs[0].column_major != self.swapped
+        if product.is_mixed:
+            return product.b.bits < product.a.bits
+        return not (self._needs_rows or product.form.shares_a) and self.outputs[0].column_major != self.swapped
+
+    @property
+    def transposes_back(self) -> bool:
+        """Whether kernels compute the transposed product, but transpose each tile back for the epilogue."""
+        return self.transposed and self._needs_rows
+
+    @property
+    def _needs_rows(self) -> bool:
+        """Whether its epilogue treats rows and columns differently."""
+        return self.indexes_rows or self.has_heads or any(output.reduction for output in self.outputs)
 
     @property
     def indexes_rows(self) -> bool:

@@ -74,22 +74,27 @@ def _matrix(operand: Operand[Tensor], scales: Scales | None, dtype: torch.dtype,
         for dim, block in ((rows, scales.block_rows), (k, scales.block_k)):
             factors = factors.index_select(dim, torch.arange(values.shape[dim], device=values.device) // block)
         values = values.to(dtype) * factors
+    if operand.adapter is not None:
+        values = torch.cat([values, operand.adapter], k)
     for dim, index in ((rows, operand.row_index), (k, operand.k_index)):
         values = values if index is None else indexing.gather(values, dim, index)
     return values
 
 
-def _normalised(x: Tensor, weights: Tensor | None, norm: Norm | None) -> Tensor:
+def _normalised(x: Tensor, weights: Tensor | None, norm: Norm | None, dtype: torch.dtype) -> Tensor:
     if not norm or weights is None:
         return x
+    if norm.is_deferred:
+        return x.to(dtype) * (weights.to(dtype).sum(-1, keepdim=True) / x.shape[-1] + norm.epsilon).rsqrt()
     factors = x.float().square().mean(-1, keepdim=True).add(norm.epsilon).rsqrt()
     return (x * factors * (weights.float() + 1 if norm.adds_one else weights)).to(x.dtype)
 
 
 def matrices(product: Product, part: Part[Tensor], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """A part's `a` and `b`, scaled, gathered and normalised. Only one that has scales is converted to `dtype`."""
+    """A part's `a` and `b`, scaled, gathered, normalised and adapted. Only one with factors is converted to `dtype`."""
     a = _matrix(part.a, product.a_scales, dtype, rows=-2, k=-1)
-    return _normalised(a, part.a.norm, product.a_norm), _matrix(part.b, product.b_scales, dtype, rows=-1, k=-2)
+    b = _matrix(part.b, product.b_scales, dtype, rows=-1, k=-2)
+    return _normalised(a, part.a.norm, product.a_norm, dtype), b
 
 
 def _multiply(a: Tensor, b: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ class Role(enum.Enum):
     K_INDEX = "k_index"
     OFFSETS = "offsets"
     NORM = "norm"
+    ADAPTER = "adapter"
 
 
 class Slot(NamedTuple):
@@ -42,6 +43,8 @@ SLOTS = (
     Slot("a", Role.OFFSETS),
     Slot("a", Role.NORM),
     Slot("b", Role.NORM),
+    Slot("a", Role.ADAPTER),
+    Slot("b", Role.ADAPTER),
 )
 
 
@@ -49,8 +52,8 @@ SLOTS = (
 class Operand(Generic[T]):
     """One side of a multiplication: its data, times its scales, at the places that its indices select.
 
-    In a grouped product, `a` also has the offsets at which the groups end. A normalised operand has the weights of
-    its norm.
+    In a grouped product, `a` also has the offsets at which the groups end. A normalised operand has the tensor that
+    `Norm` describes. An adapter is a matrix of a few more terms, which lies as the data does.
     """
 
     data: T
@@ -59,6 +62,7 @@ class Operand(Generic[T]):
     k_index: T | None = None
     offsets: T | None = None
     norm: T | None = None
+    adapter: T | None = None
 
     def by_role(self) -> dict[Role, T]:
         """The roles that it has. It always has data."""

@@ -1,7 +1,8 @@
 """A fused GEMM as a kernel sees it.
 
 A `Problem` is what a kernel is compiled for, and a `Geometry` what it is told at run time. Where
-`Fusion.transposed` says so, both describe the transposed GEMM, with `a` and `b` exchanged.
+`Fusion.transposed` says so, both describe the transposed GEMM, with `a` and `b` exchanged. If the fusion
+`transposes_back`, the epilogue's inputs and outputs are not transposed.
 """
 
 import enum
@@ -112,6 +113,7 @@ class Problem:
     inputs: tuple[Access, ...]
     outputs: tuple[Access, ...]
     epilogue: Epilogue
+    transposes_back: bool = False
 
     @property
     def head_widths(self) -> list[int]:
@@ -298,10 +300,10 @@ def _check_heads(fusion: Fusion, sizes: Sizes) -> None:
         raise UnsupportedError(f"{sizes} does not have the rows of an output in attention's layout")
 
 
-def _check_norm(operand: Operand[View], sizes: Sizes) -> None:
-    if operand.norm and (sizes.m > MAX_NORM_ROWS or sizes.batch > 1):
+def _check_norm(product: Product, operand: Operand[View], sizes: Sizes) -> None:
+    if operand.norm and (sizes.batch > 1 or (product.normalises and sizes.m > MAX_NORM_ROWS)):
         raise UnsupportedError(f"an operand with a norm has a batch, or more than {MAX_NORM_ROWS} rows")
-    if operand.norm and not (operand.norm.aligned and operand.norm.row == Axis(1)):
+    if operand.norm and product.normalises and not (operand.norm.aligned and operand.norm.row == Axis(1)):
         raise UnsupportedError("the weights of its norm are not contiguous and aligned")
 
 
@@ -324,7 +326,7 @@ def measure(fusion: Fusion, layouts: Sequence[Layout]) -> Geometry:
     ]
     parts = [*map(_operand_views, named.parts)]
     outputs = [(_cache_view if len(layout.shape) == 4 else matrix_view)(layout) for layout in named.outputs]
-    _check_norm(parts[0].a, each[0])
+    _check_norm(fusion.product, parts[0].a, each[0])
     scales = [x.scales for part in parts for x in (part.a, part.b) if x.scales]
     gathered = [getattr(part, slot.side).data for part in parts for slot in fusion.product.index_slots]
     if any(max(view.row.stride, view.column.stride) >= _MAX_COPIED_STRIDE for view in scales + gathered):
@@ -335,6 +337,7 @@ def measure(fusion: Fusion, layouts: Sequence[Layout]) -> Geometry:
     if fusion.transposed:
         sizes = replace(sizes, m=sizes.n, n=sizes.m)
         parts = [part.exchanged for part in parts]
+    if fusion.transposed and not fusion.transposes_back:
         inputs, outputs = [view.transposed for view in inputs], [view.transposed for view in outputs]
     _check_limits(sizes)
     views = Arguments(tuple(parts), tuple(inputs), tuple(outputs)).flat()
@@ -390,7 +393,7 @@ def _output(output: Output, view: View, is_first: bool) -> Access:
 
 
 def _operand_layout(operands: Sequence[Operand[View]], dtype: DType, name: str) -> OperandLayout:
-    views = [operand.data for operand in operands]
+    views = [view for operand in operands for view in (operand.data, operand.adapter) if view]
     for k_major in (True, False):
         lines = [view if k_major else view.transposed for view in views]
         if all(view.column == Axis(1) for view in lines):
@@ -420,7 +423,7 @@ def classify(fusion: Fusion, geometry: Geometry, check_operands: bool = True) ->
     reads = _same_in_all(tuple(map(_input, fusion.inputs, views.inputs)), fusion.copies)
     are_first = [index * fusion.copies % len(fusion.outputs) == 0 for index in range(len(fusion.outputs))]
     writes = _same_in_all(tuple(map(_output, fusion.outputs, views.outputs, are_first)), fusion.copies)
-    return Problem(product, a, b, reads, writes, fusion.epilogue)
+    return Problem(product, a, b, reads, writes, fusion.epilogue, fusion.transposes_back)
 
 
 def geometry_of(workload: Workload) -> Geometry:

@@ -87,10 +87,15 @@ class Index:
 
 @dataclass(frozen=True)
 class Norm:
-    """An RMSNorm along K: `x * rsqrt(mean(x * x) + epsilon) * weights`, computed in fp32 and rounded to x's type."""
+    """An RMSNorm along K: `x * rsqrt(mean(x * x) + epsilon) * weights`, computed in fp32 and rounded to x's type.
+
+    The operand's `norm` tensor has the weights. But if the norm is deferred, the data is `x * weights` already, and
+    that tensor is an fp32 matrix with partial sums of `x * x` for each row. The row's factor then scales the product.
+    """
 
     epsilon: float
     adds_one: bool = False  # to each weight, as Gemma's does
+    is_deferred: bool = False
 
 
 class Ragged(enum.Enum):
@@ -129,6 +134,7 @@ class Product:
     groups: Groups | None = None
     a_norm: Norm | None = None
     b_norm: Norm | None = None
+    rank: int = 0  # of each part's adapter, as in LoRA: `a @ b + a.adapter @ b.adapter`
 
     def __str__(self) -> str:
         return self.a.value if self.a is self.b else f"{self.a.value}x{self.b.value}"
@@ -137,13 +143,14 @@ class Product:
     def dtypes(self) -> Part[DType]:
         """The type of each tensor of a part."""
 
-        def operand(data: DType, *others: Scales | Index | None) -> Operand[DType]:
-            return Operand(data, *(other.dtype if other else None for other in others))
+        def operand(data: DType, norm: Norm | None, *others: Scales | Index | None) -> Operand[DType]:
+            plain = Operand(data, *(other.dtype if other else None for other in others))
+            of_norm = (DType.F32 if norm.is_deferred else data) if norm else None
+            return replace(plain, norm=of_norm, adapter=data if self.rank else None)
 
-        a = operand(self.a, self.a_scales, self.a_row_index, self.a_k_index)
-        b = operand(self.b, self.b_scales, self.b_row_index, self.b_k_index)
-        a = replace(a, offsets=DType.I32 if self.groups else None, norm=self.a if self.a_norm else None)
-        return Part(a, replace(b, norm=self.b if self.b_norm else None))
+        a = operand(self.a, self.a_norm, self.a_scales, self.a_row_index, self.a_k_index)
+        b = operand(self.b, self.b_norm, self.b_scales, self.b_row_index, self.b_k_index)
+        return Part(replace(a, offsets=DType.I32 if self.groups else None), b)
 
     @functools.cached_property
     def slots(self) -> tuple[Slot, ...]:
@@ -167,6 +174,11 @@ class Product:
         return self.a_norm or self.b_norm
 
     @property
+    def normalises(self) -> bool:
+        """Whether the kernel computes a whole norm."""
+        return bool(self.norm and not self.norm.is_deferred)
+
+    @property
     def has_only_data(self) -> bool:
         """Whether each operand is one tensor, as a library's GEMM takes it."""
         return self.roles == {Role.DATA}
@@ -174,7 +186,7 @@ class Product:
     @property
     def is_dense(self) -> bool:
         """Whether it has no groups and no indices."""
-        return self.roles <= {Role.DATA, Role.SCALES, Role.NORM}
+        return self.roles <= {Role.DATA, Role.SCALES, Role.NORM, Role.ADAPTER}
 
     @property
     def tensor_count(self) -> int:

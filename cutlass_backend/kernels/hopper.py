@@ -48,6 +48,15 @@ def shared_bytes(tiling: Tiling) -> int:
     return (SHARED_BYTES + 1024) // resident_blocks(tiling) - 1024
 
 
+def epilogue_width(problem: Problem, tiling: Tiling) -> int:
+    """The columns of an output's tile, as the epilogue sees it."""
+    return (
+        tiling.tile_m // problem.product.accumulators
+        if problem.transposes_back
+        else tiling.tile_n // product_tiles(problem.product)[1]
+    )
+
+
 def product_tiles(product: Product) -> tuple[int, int]:
     """How many of the epilogue's products a tile holds along M, and along N."""
     return (product.accumulators, 1) if product.joins_rows else (1, product.accumulators)

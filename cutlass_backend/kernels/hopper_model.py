@@ -28,6 +28,7 @@ _PER_CHUNK = 74.0
 _PER_TMA_CHUNK = 250.0
 _PER_DIRECT_VALUE = 50.0
 _PER_RANDOM_VALUE = 150.0  # counted from its instructions, and not fitted
+_PER_TRANSPOSED_SLAB = 200.0  # likewise
 _COOPERATIVE_SHARE = 0.56  # of one warpgroup's time for the whole tile
 
 _START = 6600.0
@@ -73,13 +74,16 @@ def _step(problem: Problem, sizes: Sizes, tiling: Tiling) -> float:
 
 
 def _epilogue(problem: Problem, tiling: Tiling) -> float:
-    width = tiling.tile_n // problem.product.accumulators
+    width = (tiling.tile_m if problem.transposes_back else tiling.tile_n) // problem.product.accumulators
     work = _PER_INSTRUCTION * (len(problem.epilogue.ops) + len(problem.inputs) + len(problem.outputs))
     direct = [output for output in problem.outputs if not (output.has_aligned_rows or output.reduction)]
     work += _PER_DIRECT_VALUE * sum(1 / output.every for output in direct)
     work += _PER_RANDOM_VALUE * sum(read.draws for read in problem.inputs)
     waits = _PER_CHUNK + _PER_TMA_CHUNK * any(access.suits_tma for access in problem.inputs)
-    alone = tiling.tile_m / 64 * width * (work / 2 + waits / math.gcd(width, 64))
+    strip = width * (work / 2 + waits / math.gcd(width, 64))
+    if problem.transposes_back:
+        return strip + tiling.tile_m / 64 * _PER_TRANSPOSED_SLAB
+    alone = tiling.tile_m / 64 * strip
     return alone if tiling.ping_pong or hopper.consumers(tiling) == 1 else alone * _COOPERATIVE_SHARE
 
 

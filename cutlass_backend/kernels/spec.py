@@ -84,7 +84,7 @@ class KernelSpec:
         parts += [product.form.name.lower()] * (product.parts > 1)
         gathers = bool(product.index_slots) or any(read.row_index is not None for read in problem.inputs)
         parts += ["grouped"] * bool(product.groups) + ["gather"] * gathers
-        parts += ["norm"] * bool(product.norm)
+        parts += ["norm" if product.normalises else "deferred"] * bool(product.norm) + ["adapter"] * bool(product.rank)
         parts += ["cache" if out.cached else "scatter" for out in problem.outputs if out.row_index is not None][:1]
         parts += ["blockscaled"] * bool(product.a_scales and product.b_scales)
         parts += ["dropout"] * any(read.draws for read in problem.inputs)

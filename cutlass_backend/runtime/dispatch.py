@@ -17,6 +17,7 @@ from cutlass_backend.ir.fusion import ALIGNMENT, Fusion, Half, Layout, multiplie
 from cutlass_backend.ir.operands import Arguments, Part, Role
 from cutlass_backend.ir.problem import classify, measure
 from cutlass_backend.ir.product import Product, Ragged
+from cutlass_backend.ir.reduction import GROUP_COLUMNS
 from cutlass_backend.kernels.spec import Binary, Device
 from cutlass_backend.runtime import cublaslt, fallback, kernel
 from cutlass_backend.runtime.fallback import Runner
@@ -58,8 +59,9 @@ def as_outputs(fusion: Fusion, allocated: Sequence[Tensor]) -> list[Tensor]:
 
 def _checked_shape(product: Product, part: Part[Tensor]) -> tuple[int, ...]:
     """The shape of a part's product. Raises LaunchError if its tensors do not fit together."""
+    matrices = (Role.DATA, Role.SCALES, Role.ADAPTER, *[Role.NORM] * (not product.normalises))
     for slot, tensor in part.by_slot().items():
-        if slot.role not in (Role.DATA, Role.SCALES) and tensor.dim() != 1:
+        if slot.role not in matrices and tensor.dim() != 1:
             name = f"{slot.side}'s {slot.role.value.replace('_', ' ')}"
             raise LaunchError(f"{name} has shape {tuple(tensor.shape)}; expected a vector")
     ranks = {None: [(2, 2), (3, 3)], Ragged.ROWS: [(2, 3)], Ragged.K: [(2, 2)]}[product.ragged]
@@ -76,8 +78,14 @@ def _checked_shape(product: Product, part: Part[Tensor]) -> tuple[int, ...]:
         raise LaunchError(
             f"expected {product.groups.count} groups; got {len(part.a.offsets)} offsets, and b has {b[0]}"
         )
-    if part.a.norm is not None and len(part.a.norm) != a[-1]:
-        raise LaunchError(f"the norm of a has {len(part.a.norm)} weights; expected {a[-1]}")
+    norm = a[-1:] if product.normalises else (a[-2], math.ceil(a[-1] / GROUP_COLUMNS))
+    for name, given, expected in (
+        ("the norm of a", part.a.norm, norm),
+        ("the adapter of a", part.a.adapter, (*a[:-1], product.rank)),
+        ("the adapter of b", part.b.adapter, (*b[:-2], product.rank, b[-1])),
+    ):
+        if given is not None and given.shape != expected:
+            raise LaunchError(f"{name} has shape {tuple(given.shape)}; expected {tuple(expected)}")
     for name, operand, scales in (("a", part.a, product.a_scales), ("b", part.b, product.b_scales)):
         if scales and operand.scales is not None:
             blocks = (scales.block_rows, scales.block_k) if name == "a" else (scales.block_k, scales.block_rows)

@@ -135,7 +135,7 @@ def _indirect_accumulators(fusion: Fusion) -> Callable[[Sequence[Any]], list[Ten
     product = fusion.product
     if product.accumulator is DType.I32:
         dtype = torch.float64  # it holds integer sums exactly
-    elif Role.SCALES in product.roles:
+    elif Role.SCALES in product.roles or (product.norm and product.norm.is_deferred):
         dtype = product.accumulator.native
     else:
         dtype = torch.bfloat16 if product.multiplied.is_fp8 else product.multiplied.native

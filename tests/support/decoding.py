@@ -87,17 +87,74 @@ def _by_token(x, w, bias, kept, at):
     return read(kept)
 
 
-def _attention_inputs(x, gain, cos, sin, at, keys, values, *weights):
-    x = heads.normed(x, gain)
-    q, k, v = (heads.project(x, w, HEAD) for w in weights)
-    q, k = (heads.by_halves(y, cos, sin) for y in (q, k))
-    return read(q), read(keys.index_copy_(2, at, k)), read(values.index_copy_(2, at, v))
+def sliced(qkv):
+    """As Phi-3 does."""
+    return qkv[..., : 4 * HEAD], qkv[..., 4 * HEAD : 6 * HEAD], qkv[..., 6 * HEAD :]
 
 
-def _layer(batch, *at):
-    tables, weights = (r(1, 1, len(at), HEAD) for _ in "cs"), (r(n * HEAD, WIDTH) / 8 for n in (4, 2, 2))
-    caches = cache(batch, 2), cache(batch, 2)
-    return _attention_inputs, (r(batch, len(at), WIDTH), r(WIDTH), *tables, positions(*at), *caches, *weights)
+def _split(qkv):
+    return qkv.split([4 * HEAD, 2 * HEAD, 2 * HEAD], -1)
+
+
+# For each kind of weights: the linear layer, the tensors of one that has n columns, and its number of terms.
+LINEARS = {
+    "bf16": (F.linear, lambda n, k=WIDTH: (r(n, k) / 8,), WIDTH),
+    "biased": (F.linear, lambda n, k=WIDTH: (r(n, k) / 8, r(n)), WIDTH),
+    "int4": (quantised.int4_linear, lambda n, k=1024: quantised.int4_weights(n, k, 128), 1024),
+    "int8": (quantised.cast_linear, lambda n, k=320: (quantised.int8(n, k), r(n) / 1024), 320),
+}
+
+
+def layer(batch, *at, kind="bf16", cut=None):
+    """A norm, Q, K and V with their rotary embedding, and two caches. With `cut`, the three have one weight."""
+    linear, weights, width = LINEARS[kind]
+    given = [weights(n * HEAD) for n in ((8,) if cut else (4, 2, 2))]
+    each = len(given[0])
+
+    def function(x, gain, cos, sin, at, keys, values, *tensors):
+        x = heads.normed(x, gain)
+        projected = [linear(x, *tensors[i : i + each]) for i in range(0, len(tensors), each)]
+        q, k, v = (y.unflatten(-1, (-1, HEAD)).transpose(1, 2) for y in (cut(*projected) if cut else projected))
+        q, k = (heads.by_halves(y, cos, sin) for y in (q, k))
+        return read(q), read(keys.index_copy_(2, at, k)), read(values.index_copy_(2, at, v))
+
+    tables, caches = (r(1, 1, len(at), HEAD) for _ in "cs"), (cache(batch, 2), cache(batch, 2))
+    tensors = (tensor for own in given for tensor in own)
+    return function, (r(batch, len(at), width), r(width), *tables, positions(*at), *caches, *tensors)
+
+
+def between(norm, reader, rows, kind="bf16", widths=(136,), outlier=300, k=320):
+    """A projection with its residual, a norm, and projections of that, whose results `reader` takes."""
+    linear, weights, _ = LINEARS[kind]
+    k = 1024 if kind == "int4" else k
+    given = [weights(n, k) for n in (k, *widths)]
+    each = len(given[0])
+
+    def function(x, residual, gain, *tensors):
+        first, *others = (tensors[i : i + each] for i in range(0, len(tensors), each))
+        x = residual + linear(x, *first)
+        y = norm(x, gain)
+        return x, reader(*(linear(y, *own) for own in others))
+
+    residual, gain = r(*rows, k), r(k)
+    residual[..., 5] *= outlier
+    gain[7] = 0
+    return function, (r(*rows, k), residual, gain, *(tensor for own in given for tensor in own))
+
+
+def _gate(gate, up):
+    return F.silu(gate) * up
+
+
+# Each is two launches.
+DEFERRED = {
+    "deferred": lambda: between(heads.normed, torch.relu, (2, 100)),
+    "deferred, few rows": lambda: between(torch_normed, torch.relu, (12,), "biased"),
+    "deferred, gated": lambda: between(gemma_normed, _gate, (70,), widths=(136, 136)),
+    "deferred, siblings": lambda: between(heads.normed, lambda *ys: ys, (300,), widths=(256, 64, 64)),
+    "deferred, gated int4": lambda: between(heads.normed, _gate, (2, 1), "int4", widths=(136, 136)),
+    "deferred, sibling int8": lambda: between(heads.normed, lambda *ys: ys, (75,), "int8", widths=(256, 64, 64)),
+}
 
 
 CACHES = {
@@ -108,8 +165,13 @@ CACHES = {
         _by_token,
         (r(2, 2, WIDTH), r(96, WIDTH), r(96), r(2, LENGTH, 3, 32), positions(3, -1, dtype=torch.int32)),
     ),
-    "norm, qkv and cache": lambda: _layer(1, 5),
-    "norm, qkv and cache, batched": lambda: _layer(5, 5, 6, 7, 8),
+    "norm, qkv and cache": lambda: layer(1, 5),
+    "norm, qkv and cache, batched": lambda: layer(5, 5, 6, 7, 8),
+    "norm, int4 qkv and cache": lambda: layer(8, 5, kind="int4"),
+    "norm, int8 qkv and cache": lambda: layer(9, 5, 6, 7, 8, kind="int8"),
+    "norm, fused qkv and cache": lambda: layer(2, 5, cut=sliced),
+    "norm, split qkv and cache": lambda: layer(2, 5, 6, kind="biased", cut=_split),
+    "norm, fused int4 qkv and cache": lambda: layer(1, 5, kind="int4", cut=sliced),
 }
 
 CASES = NORMS | CACHES

@@ -75,6 +75,18 @@ def lora(x, w, down, up, scale=1.5):
     return (F.linear(x, w) + F.linear(F.linear(x.to(down.dtype), down), up) * scale).to(x.dtype)
 
 
+def lora_swiglu(x, *weights, scale=1.5):
+    return F.silu(lora(x, *weights[:3], scale)) * lora(x, *weights[3:], scale)
+
+
+def lora_projections(x, *weights):
+    return [lora(x, *weights[i : i + 3]) for i in range(0, len(weights), 3)]
+
+
+def several_adapted(m, count, dtype=BF16):
+    return r(2, m // 2, K), *(weight / 4 for _ in range(count) for weight in adapted(m, dtype)[1:])
+
+
 def adapted(m, dtype=BF16):
     return *linear(m), r(16, K, dtype=dtype), r(N, 16, dtype=dtype)
 

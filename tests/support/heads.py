@@ -61,6 +61,36 @@ def rotary(rotate, head, norm=None, bias=False, heads=3):
     return function, (r(BATCH, TOKENS, WIDTH), r(heads * head, WIDTH) / 8, *tables, r(head), r(heads * head))
 
 
+def before_a_gemm(rotate, norm, head=64):
+    """The gradient that its backward pass rotates is a product."""
+
+    def function(q, cos, sin, gain, w):
+        return F.linear(rotate(norm(q, gain) if norm else q, cos, sin).flatten(-2), w)
+
+    tables = (r(TOKENS, 1, head) for _ in "cs")
+    return function, (r(BATCH, TOKENS, 3, head), *tables, r(head), r(WIDTH, 3 * head) / 8)
+
+
+def with_gradient(function):
+    """Of its first argument."""
+
+    def step(q, *others):
+        result = function(q.requires_grad_(), *others)
+        return result.detach(), *torch.autograd.grad(result, q, result.detach().sign())
+
+    return step
+
+
+BACKWARD = {
+    "halves": (by_halves, None),
+    "chunks": (by_chunks, None),
+    "alternate columns": (by_alternate_columns, None),
+    "pairs": (by_pairs, None),
+    "part by halves": (in_part(by_halves), None),
+    "norm": (by_halves, normed),
+}
+
+
 def attention_inputs(norm=None, bias=False, head=64):
     def function(x, cos, sin, weights, gains, biases):
         q, k, v = (project(x, w, head, b if bias else None) for w, b in zip(weights, biases, strict=True))

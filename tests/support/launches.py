@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch._inductor import inductor_prims
 
+from cutlass_backend.inductor.prepare import pieces
 from cutlass_backend.inductor.trace import trace
 from cutlass_backend.ir import interpreter
 from cutlass_backend.ir.problem import classify, geometry_of
@@ -31,6 +32,11 @@ def _masked_softmax(x, w, bias):
     return inductor_prims.prepare_softmax_online(torch.where(bias > 0, F.linear(x, w), -torch.inf).float(), 1)
 
 
+def _narrow_with_sums():
+    function, arguments, _ = quantised.CASES["gated int4"]
+    return lambda *xs: (y := function(*xs), y.float().sum(0), y.float().amax(1)), arguments(40)
+
+
 def _case(name):
     return lambda: (forms.BY_NAME[name].function, forms.BY_NAME[name].arguments(forms.M))
 
@@ -51,29 +57,43 @@ def _functional(make):
 # Gates and siblings have the same kernels for all 8-bit weights, and a chunked gate has those of any other gate.
 _QUANTISED = [name for name in quantised.CASES if not re.match("chunked|(gated|sibling) (fp8|int8 op)", name)]
 
+# The first of two launches that share a norm.
+STARTS = {f"start of deferred, {kind}": 0 for kind in ("gated", "gated int4", "sibling int8")}
+
 # name: what makes a function and its arguments
 FUNCTIONS = {
     **{name: make for name, (make, _) in heads.CASES.items()},
     **{name: make for name, make in decoding.NORMS.items() if name != "torch's norm"},  # its trace adds in place
     **{name: _functional(make) for name, make in decoding.CACHES.items()},
+    **{name: make for name, make in decoding.DEFERRED.items() if "few rows" not in name},
     "dropout": lambda: (_dropout, (r(2, 100, 64), r(2, 64, 176))),
     "loss": _case("loss"),
     "masked softmax": lambda: (_masked_softmax, (r(100, 64), r(130, 64), r(130))),
     "lora": _case("lora"),
+    "gated lora": lambda: (forms.lora_swiglu, forms.several_adapted(forms.M, 2, torch.float32)),
+    "sibling lora": lambda: (forms.lora_projections, forms.several_adapted(forms.M, 3)),
     **{name: _quantised(name, rows) for name, rows in zip(_QUANTISED, itertools.cycle([208, 16]))},
+    **{name: decoding.DEFERRED[name.removeprefix("start of ")] for name in STARTS},
+    "int4 with sums of columns": _narrow_with_sums,
 }
 
 
 def trial(name, seed=0, family="lean"):
-    return trial_of(*FUNCTIONS[name](), f"{name} {seed}", family, Schedule.CO_RESIDENT if seed % 2 else None)
+    preferred, launch = (
+        Schedule.CO_RESIDENT if seed % 2 else None,
+        -1 if name in decoding.DEFERRED else STARTS.get(name),
+    )
+    return trial_of(*FUNCTIONS[name](), f"{name} {seed}", family, preferred, launch)
 
 
-def trial_of(function, arguments, seed, family="lean", preferred=None):
-    """A kernel for the function's largest launch, and a run of it. Its tiling is random, of that schedule if any is."""
+def trial_of(function, arguments, seed, family="lean", preferred=None, launch=None):
+    """A kernel for that launch or the largest, and a run of it. Its tiling is random, of that schedule if any is."""
     rng = random.Random(seed)
     fusion_pass, graph = cpu.cpu_pass(contenders=[family]), trace(function, [x.cpu() for x in arguments]).graph
+    pieces.cut_all(graph)
     plans = [plan for plan in fusion_pass.plan(graph, fusion_pass.options) if plan.task]
-    plan = max(plans, key=lambda plan: plan.sizes.volume)
+    plans = [plan for plan in plans if not any(plan in other.instead_of for other in plans)]
+    plan = max(plans, key=lambda plan: plan.sizes.volume) if launch is None else plans[launch]
     (workload,) = plan.task.variants[0].workloads
     if plan.sizes.m <= 16:
         workload = replace(workload, fusion=replace(workload.fusion, swapped=True))

@@ -18,7 +18,7 @@ ONE_ROW, SQUARE = F.ScalingType.BlockWise1x128, F.ScalingType.BlockWise128x128
 
 
 def _runs_the_op(x):
-    is_traced = torch.compiler.is_compiling() or type(x) is not torch.Tensor
+    is_traced = torch.compiler.is_compiling() or type(x) is not torch.Tensor or torch._is_functional_tensor(x)
     return is_traced or (x.is_cuda and x.dtype is not torch.float64)
 
 
@@ -121,7 +121,7 @@ def int8_linear(x, w, scales):
     return torch._weight_int8pack_mm(x, w, scales) if _runs_the_op(x) else F.linear(x, w.to(x.dtype)) * scales
 
 
-def _int8(*shape):
+def int8(*shape):
     return torch.randint(-127, 128, shape, dtype=torch.int8, device=cases.DEVICE)
 
 
@@ -149,7 +149,7 @@ def _each(linear, x, tensors):
     return [linear(x, *tensors[i : i + 2]) for i in range(0, len(tensors), 2)]
 
 
-def _cast_linear(x, w, scale):
+def cast_linear(x, w, scale):
     return F.linear(x, w.to(x.dtype)) * scale
 
 
@@ -190,13 +190,13 @@ CASES = {
     "nibbles less a zero": _nibbles(32, lambda q, scale, zero: (q.to(scale.dtype) - zero) * scale, high_first=True),
     "nibbles plus a zero": _nibbles(128, lambda q, scale, zero: zero + scale * (q.to(scale.dtype) - 8)),
     "nibbles by row": _nibbles(512, lambda q, scale, _: (q.to(torch.int8) - 7) * scale),
-    "int8 op": (int8_linear, lambda m: (r(m, 320), _int8(160, 320), r(160) / 64), "i8xbf16"),
+    "int8 op": (int8_linear, lambda m: (r(m, 320), int8(160, 320), r(160) / 64), "i8xbf16"),
     "fp8 weights by row": (
         dequantised_linear,
         lambda m: (r(m, 320), r(168, 320, dtype=E4M3), r(168, 1).float()),
         "e4m3x",
     ),
-    "int8 weights by tensor": (dequantised_linear, lambda m: (r(m, 96), _int8(168, 96), r(1, 1).float() / 64), "i8x"),
+    "int8 weights by tensor": (dequantised_linear, lambda m: (r(m, 96), int8(168, 96), r(1, 1).float() / 64), "i8x"),
     "1x128 by 128x128": (block_linear, lambda m: (*in_blocks(m, 512, 1), *_weights_in_blocks(384)), "blockscaled"),
     "1x128 by 1x128": (block_linear, lambda m: (*in_blocks(m, 512, 1), *in_blocks(272, 512, 1)), "blockscaled"),
     "128x128 by 1x128": (block_linear, lambda m: (*in_blocks(256, 512, 128), *in_blocks(m, 512, 1)), "blockscaled"),
@@ -219,8 +219,8 @@ CASES = {
     ),
     **_narrow_forms("int4", int4_linear, lambda n: int4_weights(n, 1024, 64)),
     **_narrow_forms("nibbles", nibbles_linear, lambda n: nibbles_weights(n, 1024, 64)),
-    **_narrow_forms("int8", _cast_linear, lambda n: (_int8(n, 1024), r(n) / 1024)),
-    **_narrow_forms("int8 op", int8_linear, lambda n: (_int8(n, 1024), r(n) / 1024)),
+    **_narrow_forms("int8", cast_linear, lambda n: (int8(n, 1024), r(n) / 1024)),
+    **_narrow_forms("int8 op", int8_linear, lambda n: (int8(n, 1024), r(n) / 1024)),
     **_narrow_forms("fp8", dequantised_linear, lambda n: (r(n, 1024, dtype=E4M3), r(n, 1).float() / 16)),
 }
 

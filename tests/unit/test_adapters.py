@@ -1,14 +1,29 @@
 """LoRA's up-projection in the large GEMM: what is folded, what is left alone, and that both stay right."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
 
-from cutlass_backend.inductor.joint import scalings
+from cutlass_backend.inductor.graph import savings
+from cutlass_backend.inductor.joint import scalings, thin
 from cutlass_backend.ir.product import Form
 from tests.support import cpu, heads
 from tests.support.cases import r
-from tests.support.forms import F32, K, M, N, adapted, lora, with_gradients
+from tests.support.forms import (
+    BF16,
+    F32,
+    K,
+    M,
+    N,
+    adapted,
+    lora,
+    lora_projections,
+    lora_swiglu,
+    several_adapted,
+    with_gradients,
+)
 from tests.support.numerics import assert_right, relative_error
 
 
@@ -25,7 +40,7 @@ def depths(fusion_pass):
     ]
 
 
-@pytest.mark.parametrize("scale", [2, 0.3, -1.5])
+@pytest.mark.parametrize("scale", [2, 0.3, -1.5, 1])
 def test_the_scale_goes_into_the_thin_weights_and_not_into_the_kernel(scale):
     fusion_pass = fuse(lambda *xs: lora(*xs, scale), *adapted(M))
     assert (depths(fusion_pass), "mm" in fusion_pass.leftovers) == ([K + 16], False)
@@ -79,7 +94,44 @@ def test_adapted_projections_keep_their_rotary_embedding_and_share_the_read_of_x
     weights = [weight for _ in "qkv" for weight in adapted(M)[1:]]
     fusion_pass = fuse(function, r(2, 48, K), r(48, 32), r(48, 32), *weights)
     launches = sorted((fusion.product.form.name, fusion.has_heads) for fusion in fusion_pass.fusions)
-    assert launches == [("SIBLINGS", False), ("SUMMED", False), ("SUMMED", True), ("SUMMED", True)]
+    assert launches == [("SIBLINGS", False), ("SIBLINGS", True)]
+
+
+def ranks(fusion_pass):
+    return [(fusion.product.form, fusion.product.rank) for fusion in fusion_pass.fusions if fusion.product.rank]
+
+
+@pytest.mark.parametrize(("dtype", "scale", "rank"), [(BF16, 1.5, 32), (BF16, 1, 32), (F32, 2, 96)])
+def test_adapted_projections_form_a_gate(dtype, scale, rank):
+    function = functools.partial(lora_swiglu, scale=scale)
+    compiled, fusion_pass = cpu.compiled(function, codegen=dtype is F32)
+    assert_right(with_gradients(function), with_gradients(compiled), several_adapted(M, 2, dtype))
+    assert ranks(fusion_pass) == [(Form.GATED, rank)]
+
+
+def test_a_gate_may_have_adapters_of_two_ranks():
+    x, *weights = several_adapted(M, 2)
+    assert ranks(fuse(lora_swiglu, x, *weights[:4], r(8, K), r(N, 8))) == [(Form.GATED, 24)]
+
+
+def test_siblings_have_adapters_of_one_rank():
+    x, *weights = several_adapted(M, 3)
+    assert ranks(fuse(lora_projections, x, *weights)) == [(Form.SIBLINGS, 16)]
+    assert ranks(fuse(lora_projections, x, *weights[:7], r(8, K), r(N, 8))) == [(Form.SIBLINGS, 16)]
+
+
+NOT_GATES = {
+    "one has no adapter": lambda x, *ws: F.silu(lora(x, *ws[:3])) * F.linear(x, ws[3]),
+    "of another input": lambda x, *ws: F.silu(lora(x, *ws[:3])) * lora(x.flip(0), *ws[3:]),
+    "one reads the other": lambda x, *ws: (
+        (g := lora(x, *ws[:3])) * (F.linear(x, ws[3]) + F.linear(g[..., :16], ws[5]) * 2)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NOT_GATES)
+def test_a_near_miss_of_an_adapted_gate_is_left_alone(name):
+    assert ranks(fuse(NOT_GATES[name], *several_adapted(M, 2))) == []
 
 
 NEAR_MISSES = {
@@ -112,3 +164,35 @@ def test_a_large_gradient_is_not_copied_to_scale_it(monkeypatch, least_bytes, sc
     assert_right(with_gradients(lora), with_gradients(compiled), (r(2, 160, K), r(288, K), r(16, K), r(288, 16)))
     products = fusion_pass.graphs[1].find_nodes(op="call_function", target=torch.ops.aten.mul.Tensor)
     assert sum(node.meta["val"].numel() == 320 * 288 for node in products) == scaled
+
+
+@pytest.mark.parametrize("codegen", [False, True])
+def test_thin_gradients_share_their_reads(monkeypatch, codegen):
+    for name in ("_LEAST_BYTES", "_BEYOND_L2"):
+        monkeypatch.setattr(thin, name, 2**15)
+    monkeypatch.setattr(scalings, "_LEAST_BYTES", 0)
+    compiled, fusion_pass = cpu.compiled(lora_projections, codegen=codegen)
+    arguments = r(2, 300, K), *(weight for _ in "qkv" for weight in (r(520, K), r(16, K), r(520, 16)))
+    assert_right(with_gradients(lora_projections), with_gradients(compiled), arguments)
+    assert sum("thin_products" in str(node.target) for node in fusion_pass.graphs[1].nodes) == 3
+    assert sum((plan.sizes.m, plan.sizes.n) == (48, K) for plan in fusion_pass.plans) == 1
+
+
+def test_thin_gemms_that_depend_on_one_another_are_left_alone(monkeypatch):
+    class Chained(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, h):
+            ctx.save_for_backward(x, h)
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, dy):
+            x, h = ctx.saved_tensors
+            across = dy @ (dy.T @ h)
+            return across @ (across.T @ x) + h @ ((x @ (h.T @ x).T).T @ x), across
+
+    for name in ("_LEAST_BYTES", "_BEYOND_L2"):
+        monkeypatch.setattr(thin, name, 0)
+    compiled, fusion_pass = cpu.compiled(lambda x, h: Chained.apply(x, h), codegen=False)
+    assert_right(with_gradients(Chained.apply), with_gradients(compiled), (r(M, K), r(M, 16)))
+    assert not [node for node in fusion_pass.graphs[1].nodes if savings.is_noted(node)]

@@ -1,5 +1,8 @@
 """Epilogues that read across columns: what is matched, what is left alone, and that both stay right."""
 
+import functools
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -209,3 +212,24 @@ def test_a_product_that_is_no_whole_number_of_heads_is_refused():
     a, _, *inputs = workload.layouts
     with pytest.raises(UnsupportedError, match="whole number of heads"):
         geometry_of(Workload(workload.fusion, (a, Layout((WIDTH, 192), (1, WIDTH)), *inputs)))
+
+
+@pytest.mark.parametrize(("rotate", "norm"), heads.BACKWARD.values(), ids=heads.BACKWARD)
+def test_the_backward_pass_is_in_the_epilogue_of_the_gemm_that_makes_the_gradient(rotate, norm):
+    function, arguments = heads.before_a_gemm(rotate, norm)
+    compiled, fusion_pass = cpu.compiled(function, codegen=False)
+    assert_right(heads.with_gradient(function), heads.with_gradient(compiled), arguments)
+    targets = [str(node.target) for node in fusion_pass.graphs[1].nodes if node.op == "call_function"]
+    assert [target for target in targets if re.search("slice_scatter|neg|sum|add|cat", target)] == []
+
+
+def _assigned(q, other):
+    return (q if other is None else other).slice_scatter(q[..., :32] * 2, -1, 16, 48)
+
+
+def test_a_slice_may_be_inserted_into_the_product_but_into_no_other_tensor():
+    for other, is_taken in ((None, True), (r(2, 3, 48, 64), False)):
+        function = functools.partial(lambda other, x, w: _assigned(heads.project(x, w, 64), other), other)
+        compiled, fusion_pass = cpu.compiled(function, codegen=False)
+        assert_right(function, compiled, (r(2, 48, 96), r(192, 96)))
+        assert ("slice_scatter" not in fusion_pass.leftovers) == is_taken

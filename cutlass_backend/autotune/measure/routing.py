@@ -1,4 +1,4 @@
-"""Made-up offsets and indices, to tune grouped and gathered GEMMs on. They are drawn on the CPU, from a fixed seed."""
+"""Made-up offsets, indices and sums of squares to tune on. They are drawn on the CPU, from a fixed seed."""
 
 from dataclasses import dataclass
 
@@ -38,3 +38,11 @@ class Indices:
     def make(self, count: int, skewed: bool) -> Tensor:
         """All are chosen about equally often. If `count` is `length`, that makes a permutation."""
         return _shuffled(max(count, self.length))[:count] % self.length
+
+
+@dataclass(frozen=True)
+class Squares:
+    """The partial sums of a deferred norm. They differ widely, so that no two rows have the same factor."""
+
+    def make(self, count: int, skewed: bool) -> Tensor:
+        return 2.0 ** (_shuffled(count) % 10)

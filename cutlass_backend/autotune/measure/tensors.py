@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutlass_backend.autotune.measure.routing import Indices, Offsets
+from cutlass_backend.autotune.measure.routing import Indices, Offsets, Squares
 from cutlass_backend.ir import int4
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.fusion import Fusion, Layout, Workload, multiplied_shapes
@@ -20,7 +20,7 @@ _RANGES = {DType.BOOL: (0, 2), DType.I8: (-8, 9), DType.I4: (-(2**31), 2**31), D
 
 # What a tensor holds: routing, or random values for a sum of some number of terms. B asks for K terms, and is scaled
 # so that the product's elements are near 1. Every other tensor asks for 1.
-Content = int | Offsets | Indices
+Content = int | Offsets | Indices | Squares
 Request = tuple[DType, Layout, Content]
 
 
@@ -28,8 +28,10 @@ def _contents(part: Part[Layout]) -> Part[Content]:
     shapes = part.map(lambda layout: layout.shape)
     (*_, m, k), _ = multiplied_shapes(shapes)
     (*_, a_rows, a_terms), (*_, b_terms, b_rows) = shapes.a.data, shapes.b.data
-    a = Operand[Content](1, 1, Indices(a_rows), Indices(a_terms), Offsets(m if len(shapes.b.data) == 3 else k), 1)
-    return Part(a, Operand[Content](k, k if int4.is_packed(shapes.b.data) else 1, Indices(b_rows), Indices(b_terms)))
+    offsets, norm = Offsets(m if len(shapes.b.data) == 3 else k), len(shapes.a.norm or ()) == 2
+    a = Operand[Content](1, 1, Indices(a_rows), Indices(a_terms), offsets, Squares() if norm else 1, adapter=1)
+    scales, rank = k if int4.is_packed(shapes.b.data) else 1, (shapes.a.adapter or [1])[-1]
+    return Part(a, Operand[Content](k, scales, Indices(b_rows), Indices(b_terms), adapter=rank))
 
 
 def _input_contents(fusion: Fusion, layouts: Arguments[Layout]) -> list[Content]:
@@ -95,6 +97,7 @@ class Tensors:
             parts.append({slot: (dtypes[slot], layout, contents[slot]) for slot, layout in part.by_slot().items()})
         # All parts have the same groups, and may have the same `a`.
         shared = [s for s in product.slots if s.role is Role.OFFSETS or (s.side == "a" and product.form.shares_a)]
+        shared = [s for s in shared if not (s.role is Role.ADAPTER and product.form.separate_outputs)]
         own = [(i, slot) for i in range(product.parts) for slot in product.slots if not i or slot not in shared]
         inputs = zip(
             (read.dtype for read in fusion.inputs), layouts.inputs, _input_contents(fusion, layouts), strict=True

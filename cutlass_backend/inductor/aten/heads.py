@@ -1,5 +1,7 @@
 """The ops that combine the elements of a last dimension, which may be a head."""
 
+from typing import NamedTuple
+
 import torch
 from torch.fx import Node
 
@@ -35,3 +37,21 @@ def pieces_of(node: Node) -> list[Node]:
         return []
     pieces: list[Node] = list(named_arguments(node)["tensors"])
     return pieces if all(value_of(piece).dtype is value_of(node).dtype for piece in pieces) else []
+
+
+class Insertion(NamedTuple):
+    """`into[..., places] = piece`. It is the gradient of a slice, if `into` is zeros."""
+
+    into: Node
+    piece: Node
+    places: range
+
+
+def insertion_of(node: Node) -> Insertion | None:
+    if node.target is not aten.slice_scatter.default or len(node.all_input_nodes) != 2:
+        return None
+    given, (into, piece), length = named_arguments(node), node.all_input_nodes, value_of(node).shape[-1]
+    is_alike = value_of(piece).dtype is value_of(node).dtype and isinstance(length, int)
+    if not is_alike or given["dim"] not in (-1, value_of(node).dim() - 1):
+        return None
+    return Insertion(into, piece, range(length)[given["start"] : given["end"] : given["step"]])

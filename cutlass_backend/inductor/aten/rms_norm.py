@@ -20,6 +20,11 @@ class RmsNorm:
     weights: Node
     norm: Norm
     nodes: frozenset[Node]  # all that it computes, the result included
+    factor: Node  # for each row
+
+    @property
+    def mean(self) -> Node:
+        return self.factor.all_input_nodes[0].all_input_nodes[0]
 
 
 def _factors(node: Node) -> Iterator[tuple[Node, ...]]:
@@ -79,5 +84,5 @@ def ending_in(node: Node) -> RmsNorm | None:
             if (epsilon := _epsilon(factor, x)) is None or {value_of(x).dtype, value_of(weights).dtype} != {dtype}:
                 continue
             if (shape_of(value_of(weights)), strides_of(value_of(weights))) == (shape_of(value_of(x))[-1:], (1,)):
-                return RmsNorm(x, weights, Norm(epsilon, adds_one), _between(node, (x, weights)))
+                return RmsNorm(x, weights, Norm(epsilon, adds_one), _between(node, (x, weights)), factor)
     return None

@@ -18,7 +18,7 @@ from cutlass_backend.inductor.aten import halves, rows
 from cutlass_backend.inductor.aten.pending_view import Argument, PendingView, then
 from cutlass_backend.inductor.aten.symbolic import Size, same, same_shape, shape_of, strides_of, value_of
 from cutlass_backend.inductor.aten.views import RESHAPES, is_view
-from cutlass_backend.inductor.graph.window import Window, joined
+from cutlass_backend.inductor.graph.window import Window, around, joined
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.fusion import ByHead, Half, Levels, Output
 from cutlass_backend.ir.heads import UNIT
@@ -107,7 +107,7 @@ class IndexMap:
 
     def after_reduction(self, node: Node) -> "IndexMap":
         """The map of a reduction over each head."""
-        if self.window or not self.head or self.head.width == self.extents[2]:
+        if self.window or not self.head or (self.head.width == self.extents[2] and not self.had_window):
             raise UnsupportedError("it does not reduce each of several heads")
         shape = shape_of(value_of(node))[len(self.shape) - 1 :]
         return self._with(Window(self.head.width, range(1), shape, is_uniform=True))
@@ -117,6 +117,16 @@ class IndexMap:
         if len(windows) < len(pieces):
             raise UnsupportedError(_OTHER_ELEMENTS)
         return self._with(joined(windows)[0])
+
+    def after_insertion(self, node: Node, places: range, into: "IndexMap | None") -> "IndexMap":
+        """The map of a `slice_scatter` of this tensor. `into` is that of its other input, unless that is a constant."""
+        shape = shape_of(value_of(node))
+        result = self._with(around(self.window, shape[-1], places)[0]) if self.window else None
+        if result and not result.window:
+            result = result.reshaped(shape)
+        if not result or (into and not result._matches(into)):
+            raise UnsupportedError(_OTHER_ELEMENTS)
+        return result
 
     def reshaped(self, shape: tuple[Size, ...], views: tuple[Node, ...] = ()) -> "IndexMap | None":
         """None if the reshape would mix up the product's elements. The dimensions that it changes must be innermost."""

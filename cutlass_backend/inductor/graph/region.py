@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from torch.fx import Node
 
-from cutlass_backend.inductor.aten.pending_view import Argument
+from cutlass_backend.inductor.aten.pending_view import Argument, PendingView
 from cutlass_backend.inductor.aten.views import is_view
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.index_map import IndexMap
@@ -43,6 +43,15 @@ class Destination:
     update: Node | None = None  # the `index_put` into one of the graph's inputs; without one, the memory is new
 
 
+@dataclass(frozen=True)
+class Deferral:
+    """What a kernel stores for the GEMMs after a norm: see match/deferrals.py."""
+
+    weighted: PendingView
+    squares: PendingView
+    mean: Node  # of the squares, which a backward pass may need too
+
+
 @dataclass(frozen=True, eq=False)
 class Region:
     group: GemmGroup
@@ -56,6 +65,7 @@ class Region:
     copy: Node | None = None  # the `copy_` of its only result, if the kernel stores that in place
     destinations: tuple[Destination, ...] = ()  # one for each result, if any goes to a cache
     pieces: frozenset[Node] = frozenset()  # the results that can be stored in a slice of a `cat`
+    deferral: Deferral | None = None  # if its last two outputs are for a norm of one of its results
 
     @property
     def gemm(self) -> Node:

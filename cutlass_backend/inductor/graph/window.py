@@ -56,6 +56,8 @@ class Window:
         if not isinstance(value_of(view), torch.Tensor) or shape_of(value_of(view))[: len(leading)] != leading:
             return None
         tail = shape_of(value_of(view))[len(leading) :]
+        if view.target is aten.expand.default and self.is_uniform and tail == (self.width,):
+            return Window.whole(self.width)
         if view.target in RESHAPES:
             fits = math.prod(tail) == len(self.columns)
             return Window(self.width, self.columns, tail, self.is_uniform) if fits else None
@@ -123,3 +125,21 @@ def joined(pieces: Sequence[Window]) -> tuple[Window, list[Window]]:
         raise UnsupportedError("it interleaves more than pairs of columns")
     parts = [Window(first.width, place, piece.shape) for place, piece in zip(places, pieces, strict=True)]
     return Window(first.width, columns, (*first.shape[:-1], sum(lengths))), parts
+
+
+def around(piece: Window, length: int, places: range) -> tuple[Window, Window]:
+    """The window of a tensor that has the piece at these places of its last dimension, and the part that it becomes."""
+    start = min(piece.width - length, piece.columns.start // length * length)
+    alternates = places.step == PAIR and PAIR * len(places) == length
+    if alternates and piece.alternates and (piece.width, piece.shape) == (PAIR, ()):  # each pair is a head
+        return Window.whole(PAIR), Window(PAIR, range(places.start, places.start + 1), ())
+    if (
+        piece.is_uniform
+        or piece.shape != (len(places),)
+        or start < 0
+        or not (places.step == 1 or (alternates and start % PAIR == 0))
+    ):
+        raise UnsupportedError("it is not a run of a head's columns, or every other one")
+    columns = range(start, start + length)
+    part = Window(piece.width, columns[places.start : places.stop : places.step], piece.shape)
+    return Window(piece.width, columns, (length,)), part

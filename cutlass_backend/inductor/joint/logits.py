@@ -45,7 +45,7 @@ def is_row_reduction(node: Node) -> bool:
     return is_plain and _is_along_last(node) and value_of(node).dtype is torch.float32
 
 
-def _is_column_sum(node: Node) -> bool:
+def is_column_sum(node: Node) -> bool:
     if node.target is not aten.sum.dim_IntList or node.kwargs.get("dtype"):
         return False
     return list(named_arguments(node)["dim"] or ()) == [*range(value_of(node.args[0]).dim() - 1)]
@@ -100,7 +100,7 @@ def _check(node: Node, wide: set[Node], is_end: bool) -> None:
         fits = len(read) == 1 and not (node.args[1] in wide and is_transpose(read[0]))
         fits = fits and isinstance(shape_of(value_of(node))[0 if node.args[1] in wide else 1], int)
     else:
-        is_known = is_gather(node) or is_row_reduction(node) or _is_column_sum(node)
+        is_known = is_gather(node) or is_row_reduction(node) or is_column_sum(node)
         fits = is_known and read == [node.args[0]] and not is_transpose(read[0])
         fits = fits and sum(not isinstance(size, int) for size in shape_of(value_of(node))) <= 1
     if not fits:

@@ -18,7 +18,7 @@ from cutlass_backend.inductor.graph import ordering
 from cutlass_backend.inductor.graph.edits import add_call, add_copy
 from cutlass_backend.inductor.graph.graph_info import segments
 from cutlass_backend.inductor.graph.index_map import is_contiguous
-from cutlass_backend.inductor.graph.region import Region
+from cutlass_backend.inductor.graph.region import Deferral, Region
 from cutlass_backend.inductor.lower import reductions
 from cutlass_backend.inductor.lower.op import op_for
 from cutlass_backend.inductor.plan.layouts import LayoutChoice
@@ -36,6 +36,7 @@ class Rewriter:
         self._retired: list[Node] = []
         self._segment = segments(list(graph.nodes))
         self._made: dict[tuple[Any, ...], Node] = {}  # the steps of pending views, which calls in one segment share
+        self._stored: dict[Argument, Node] = {}  # pending views that are outputs of our calls
 
     def replace(self, choice: LayoutChoice, program: Program) -> None:
         region = choice.region
@@ -61,7 +62,21 @@ class Rewriter:
                     result.replace_all_uses_with(new)
                 self._replaced.update(finished)
                 self._retired += [reduced.node, *finished]
+            if region.deferral:
+                self._store(region.deferral, *outputs)
         self._retired += [*region.members, *region.absorbed, *region.shared, *region.group.prologue]
+
+    def _store(self, deferral: Deferral, weighted: Node, squares: Node) -> None:
+        self._stored |= {deferral.weighted: weighted, deferral.squares: squares}
+        call, (*rows, k) = (
+            functools.partial(add_call, self._graph, deferral.mean),
+            shape_of(value_of(deferral.weighted.source)),
+        )
+        total = call(aten.sum.dim_IntList, squares, [1])
+        mean = call(aten.div.Tensor, total, k)
+        shaped = call(aten.reshape.default, mean, [*rows, 1])
+        deferral.mean.replace_all_uses_with(shaped)
+        self._retired += [total, mean, shaped]
 
     def _viewed_as(self, region: Region, result: Node, output: Node) -> Node:
         if region.fusion.has_heads:
@@ -125,6 +140,8 @@ class Rewriter:
     def _node(self, argument: Argument, like: Node) -> Node:
         if isinstance(argument, Node):
             return self._replaced.get(argument, argument)
+        if argument in self._stored:
+            return self._stored[argument]
         node = self._node(argument.source, like)
         for target, args in argument.steps:
             key = (node, target, torch.fx.map_arg(args, functools.partial(self._node, like=like)), self._segment[like])

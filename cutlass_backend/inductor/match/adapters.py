@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,10 +10,11 @@ from torch.fx import Node
 
 from cutlass_backend.inductor.aten import pointwise
 from cutlass_backend.inductor.aten.gemms import operands
-from cutlass_backend.inductor.aten.pending_view import Argument, PendingView
-from cutlass_backend.inductor.aten.symbolic import shape_of, strides_of, value_of
+from cutlass_backend.inductor.aten.pending_view import Argument, PendingView, Step, take_step, then
+from cutlass_backend.inductor.aten.symbolic import is_static, shape_of, strides_of, value_of
 from cutlass_backend.inductor.aten.views import RESHAPES
-from cutlass_backend.ir.operands import Part
+from cutlass_backend.inductor.graph.gemm_group import GemmGroup
+from cutlass_backend.ir.operands import Operand, Part
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -72,7 +73,8 @@ class Adapter:
             nodes, scale = [*nodes, user], scale * factor
         is_thin = isinstance(rank, int) and rank <= _MAX_RANK and pointwise.is_moderate(scale)
         is_wide = value_of(gemm).dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
-        return Adapter(tuple(nodes), scale) if is_thin and (scale != 1 or is_wide) else None
+        is_scaled = any(node.target is aten.mul.Tensor for node in nodes)  # peft's default scale is 1
+        return Adapter(tuple(nodes), scale) if is_thin and (is_scaled or is_wide) else None
 
     @staticmethod
     def ending_in(node: Node) -> "Adapter | None":
@@ -106,3 +108,49 @@ class Adapter:
                 steps.append((_laid_like, (is_row_major,)))
             arguments.append(PendingView(operand, tuple(steps)) if steps else operand)
         return Part.of(*arguments)
+
+
+def as_one_part(group: GemmGroup) -> GemmGroup | None:
+    """A sum of a large GEMM and a thin one as a single part with an adapter, which can join a gate or siblings."""
+    if not group.product.form.sums_products or len(group.gemms) != 2 or not group.product.has_only_data:
+        return None
+    if group.prologue or not all(is_static(value_of(x)) for x in group.tensors):  # such a part has no fast fallback
+        return None
+    pairs = sorted(zip(group.gemms, group.parts, strict=True), key=lambda pair: value_of(pair[1].a.data).shape[-1])
+    (gemm, thin), (other, large) = pairs
+    is_thin = gemm.target is aten.mm.default and value_of(gemm.args[0]).shape[-1] <= _MAX_RANK
+    if not is_thin or other in group.adapters or not group.product.a.is_half:
+        return None
+    part = Part(Operand(large.a.data, adapter=thin.a.data), Operand(large.b.data, adapter=thin.b.data))
+    product = replace(group.product.single, rank=value_of(thin.a.data).shape[-1])
+    return replace(group, product=product, parts=(part,), adapters=group.adapters | {gemm})
+
+
+def _beside(call: Callable[..., Any], left: Any, right: Any, steps: tuple[Step, ...]) -> Any:
+    for target, args in steps:
+        right = take_step(call, right, target, args)
+    return call(aten.cat.default, [left, right], 1)
+
+
+def with_one_a(first: GemmGroup, second: GemmGroup) -> tuple[GemmGroup, GemmGroup]:
+    """A gate's products share A. So that gets the terms of both adapters, and each B has zeros for the other's."""
+    (left, right), ranks = (
+        (each.parts[0].a.adapter for each in (first, second)),
+        (first.product.rank, second.product.rank),
+    )
+    assert left
+    assert right
+
+    def laid_like(data: Argument) -> Step:
+        return _laid_like, (strides_of(value_of(data))[-1] == 1,)
+
+    def widened(group: GemmGroup, padding: tuple[int, int]) -> GemmGroup:
+        (part,) = group.parts
+        assert part.b.adapter
+        b = then(part.b.adapter, (aten.constant_pad_nd.default, ((0, 0, *padding),)), laid_like(part.b.data))
+        part = Part(replace(part.a, adapter=both), replace(part.b, adapter=b))
+        return replace(group, product=replace(group.product, rank=sum(ranks)), parts=(part,))
+
+    right = then(right)
+    both = then(left, (_beside, (right.source, right.steps)), laid_like(first.parts[0].a.data))
+    return widened(first, (0, ranks[1])), widened(second, (ranks[0], 0))

@@ -27,7 +27,7 @@ class _Write(NamedTuple):
     positions: Node
 
 
-def _update_of(result: Node, info: GraphInfo) -> Node | None:
+def update_of(result: Node, info: GraphInfo) -> Node | None:
     """The `index_put` that alone reads the result, if it only makes the new value of one of the graph's inputs."""
     update, *others = [*readers(result)] or [result]
     if others or update.target is not aten.index_put.default or named_arguments(update)["accumulate"]:
@@ -56,7 +56,7 @@ def _first_position(index: Node, tokens: int) -> Node | None:
 
 
 def _write(result: Node, region: Region, info: GraphInfo) -> _Write | None:
-    if not (update := _update_of(result, info)):
+    if not (update := update_of(result, info)):
         return None
     given, index_map = named_arguments(update), region.members[result]
     (dim, index), *others = [(dim, index) for dim, index in enumerate(given["indices"]) if index is not None]

@@ -18,8 +18,9 @@ from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.graph_info import GraphInfo, is_generated
 from cutlass_backend.inductor.graph.index_map import piece_of
 from cutlass_backend.inductor.graph.region import Rules
+from cutlass_backend.inductor.match.adapters import as_one_part, with_one_a
 from cutlass_backend.inductor.match.casts import with_cast
-from cutlass_backend.inductor.match.sums import can_join, is_multiplied, kind_of, summed
+from cutlass_backend.inductor.match.sums import can_join, is_multiplied, kind_of, summed, terms_with
 from cutlass_backend.ir.fusion import Half
 from cutlass_backend.ir.operands import Operand, Part
 from cutlass_backend.ir.product import MAX_PARTS, Form
@@ -69,9 +70,11 @@ def _gate(first: GemmGroup, second: GemmGroup) -> GemmGroup:
         replace(first.product, form=Form.GATED, parts=2),
         tuple(dict.fromkeys(first.gemms + second.gemms)),
         tuple(Part(first.parts[0].a, each.parts[0].b) for each in (first, second)),
+        sums=first.sums | second.sums,
         prologue=tuple(dict.fromkeys(first.prologue + second.prologue)),
         without_prologue=apart,
         factors=first.factors + second.factors,
+        adapters=first.adapters | second.adapters,
     )
 
 
@@ -112,6 +115,7 @@ class Forms:
         `widening` is the GEMM with its operand's cast or unpacking, if a kernel could do that.
         """
         if Form.SUMMED in rules.forms and not widening and not rules.round_every_op:  # a sum cannot round each term
+            yield from self._adapted_gates(gemm) if Form.GATED in rules.forms else ()
             yield from summed(gemm, self._info)
         if Form.GATED in rules.forms and is_multiplied(gemm):
             last = widening or GemmGroup.of(gemm)
@@ -129,6 +133,29 @@ class Forms:
             shares_a = self.identity(first.parts[0].a) == self.identity(last.parts[0].a)
             if is_alike and shares_a and can_join(other, gemm, self._info) and _may_meet(other, gemm):
                 yield _gate(first, last)
+
+    def _adapted(self, gemm: Node) -> GemmGroup | None:
+        """The GEMM with one adapter, if that is all of the sum that it is in."""
+        terms = sorted(terms_with(gemm), key=self._info.position.__getitem__)
+        group = next(summed(terms[-1], self._info), None) if len(terms) == 2 else None
+        return group and as_one_part(group)
+
+    def _adapted_gates(self, gemm: Node) -> Iterator[GemmGroup]:
+        """`f(a @ b + g @ p, a @ c + h @ q)`, where the second terms are thin."""
+        position = self._info.position
+        if not (last := self._adapted(gemm)) or gemm is not last.gemms[-1]:
+            return
+        (large,) = set(last.gemms) - last.adapters
+        for other in (x for x in self._neighbours[large] if can_join(x, large, self._info)):
+            first = self._adapted(other)
+            if not first or other in first.adapters or position[first.gemms[-1]] > position[last.gemms[0]]:
+                continue
+            if (
+                kind_of(other) == kind_of(large)
+                and self._info.claimed.isdisjoint(first.gemms)
+                and _may_meet(other, large)
+            ):
+                yield _gate(*with_one_a(first, last))
 
     def _chunked(self, whole: GemmGroup) -> Iterator[GemmGroup]:
         """`f(*(a @ b).chunk(2, -1))`, which is a gate whose two weights are the halves of `b`."""

@@ -23,7 +23,7 @@ from cutlass_backend.inductor.graph.index_map import IndexMap
 from cutlass_backend.inductor.graph.reduction import COMBINES, FusedReduction
 from cutlass_backend.inductor.graph.region import BaselineRegion, Members, Region, Rules, results_of
 from cutlass_backend.inductor.graph.slices import slice_for
-from cutlass_backend.inductor.match import destinations, placement
+from cutlass_backend.inductor.match import caches, destinations, placement
 from cutlass_backend.inductor.match.producers import Producers, tensors_read
 from cutlass_backend.inductor.translate.assemble import assemble
 from cutlass_backend.inductor.translate.translator import Translator
@@ -173,6 +173,10 @@ class Matcher:
             return maps[0].after_reduction(node)
         if (pieces := heads.pieces_of(node)) and maps[0].window and members.keys() >= set(pieces):
             return maps[0].after_cat([members[piece] for piece in pieces])
+        if (insertion := heads.insertion_of(node)) and insertion.piece in members:
+            if insertion.into not in members and pointwise.constant_of(insertion.into) is None:
+                raise UnsupportedError("it inserts the product into another tensor")
+            return members[insertion.piece].after_insertion(node, insertion.places, members.get(insertion.into))
         joined = halves.joined_by(node).values()
         if node in self._group.gemms:
             maps.insert(0, IndexMap.of(value_of(node), self._group.is_chunked))
@@ -208,6 +212,8 @@ class Matcher:
     def _is_wasteful(self, node: Node, members: Members, stored: Container[Node]) -> bool:
         """Whether storing the node moves no fewer bytes than letting its readers compute it."""
         if self._info.is_stored(node) or self._has_destination(node, members):
+            return False
+        if self._rules.in_place and caches.update_of(node, self._info):
             return False
         instead = 0
         for source in tensors_read(node):

@@ -91,16 +91,21 @@ def _group(gemms: tuple[Node, ...], sums: frozenset[Node]) -> GemmGroup | None:
     return GemmGroup(product, gemms, tuple(filter(None, parts)), sums, adapters=folded)
 
 
+def terms_with(gemm: Node) -> list[Node]:
+    """The GEMMs that are added up with this one, which is among them."""
+    path = _sums_above(gemm)
+    tree = list(path)
+    for node in itertools.islice(tree, 2 * _REACH):  # it grows as it is walked
+        tree += [x for x in _addends(node) if len(x.users) == 1 and x not in tree]
+    return [x for x in tree if _is_term(x) and set(_sums_above(x)) & set(path)]
+
+
 def summed(gemm: Node, info: GraphInfo) -> Iterator[GemmGroup]:
     """The sums whose last term this is, with the most terms first."""
     if not _is_term(gemm):
         return
     path = _sums_above(gemm)
-    tree = list(path)
-    for node in itertools.islice(tree, 2 * _REACH):  # it grows as it is walked
-        tree += [x for x in _addends(node) if len(x.users) == 1 and x not in tree]
-    others = [x for x in tree if _is_term(x) and can_join(x, gemm, info) and set(_sums_above(x)) & set(path)]
-    others = [x for x in others if _are_alike(x, gemm)]
+    others = [x for x in terms_with(gemm) if can_join(x, gemm, info) and _are_alike(x, gemm)]
     others.sort(key=info.position.__getitem__)
     for count in range(min(len(others), MAX_PARTS - 1), 0, -1):
         gemms = (*others[-count:], gemm)

@@ -25,7 +25,7 @@ from cutlass_backend.inductor.compat import (
 from cutlass_backend.inductor.graph import ordering
 from cutlass_backend.inductor.graph.region import BaselineRegion, results_of
 from cutlass_backend.inductor.hook import HOOK, JOINT_HOOK
-from cutlass_backend.inductor.prepare import transposed
+from cutlass_backend.inductor.prepare import pieces, transposed
 from cutlass_backend.ir.dtypes import DType
 
 # The outer compilation's settings apply, but for these.
@@ -70,7 +70,11 @@ class _Extraction:
 
         self._copies |= {node: self._placeholder(node, content) for node, content in _routing(region, values).items()}
         self._operands: dict[Node, list[Node]] = {}
-        for gemm in region.group.gemms:
+        if cut := pieces.cut_of(region.group.gemms[0]):
+            self._copy_whole(cut)
+        for gemm in (
+            gemm for gemm in region.group.gemms if gemm not in self._copies and gemm not in region.group.adapters
+        ):
             a, b = operands(gemm)
             shared = list(self._operands.values())[:1] if region.group.product.form.shares_a else []
             terms = layout_at(value_of(a), values).shape[-1]
@@ -81,6 +85,18 @@ class _Extraction:
             self._copy(node)
         self._graph.output(tuple(map(self._copy, results_of(region.members))))
         self.module = GraphModule(torch.nn.Module(), self._graph)
+
+    def _copy_whole(self, cut: pieces.Cut) -> None:
+        """Inductor would run the one GEMM that the graph had."""
+        first, arguments = cut.gemms[0], cut.whole_arguments
+        a, b = (arguments[position] for position in describe_op(first).operands)
+        self._copies[b] = self._placeholder(b, layout_at(value_of(a)).shape[-1])
+        assert callable(first.target)
+        whole = self._graph.call_function(first.target, torch.fx.map_arg(arguments, self._copy), first.kwargs)
+        for gemm, columns in zip(cut.gemms, cut.columns, strict=True):
+            self._copies[gemm] = self._graph.call_function(
+                torch.ops.aten.slice.Tensor, (whole, 1, columns.start, columns.stop)
+            )
 
     def _operand(self, node: Node, terms: int = 1) -> Node:
         prologue = self._region.group.prologue

@@ -26,6 +26,7 @@ class GemmPlan:
     tuned_at: Sequence[Values] = ()
     instead_of: Sequence["GemmPlan"] = ()  # the plans that this one is an alternative to
     has_small_call: bool = False  # whether the last of `tuned_at` is there only because it has no fast fallback
+    defers: Sequence[Node] = ()  # the results of the norms that it shares with another plan
 
     @property
     def main_calls(self) -> Sequence[Values]:

@@ -18,18 +18,18 @@ from cutlass_backend.inductor.compat import inductor_config, may_reorder_effects
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.graph_info import GraphInfo, wants_eager
 from cutlass_backend.inductor.graph.region import Rules
-from cutlass_backend.inductor.match import norms, placement
-from cutlass_backend.inductor.match.caches import with_caches
+from cutlass_backend.inductor.match import placement
 from cutlass_backend.inductor.match.casts import with_cast
 from cutlass_backend.inductor.match.cats import with_cat
 from cutlass_backend.inductor.match.forms import Forms
 from cutlass_backend.inductor.match.gathers import with_gather
 from cutlass_backend.inductor.match.matcher import Match, Matcher
 from cutlass_backend.inductor.match.sums import is_multiplied
-from cutlass_backend.inductor.plan import neighbours, siblings, sizes
+from cutlass_backend.inductor.plan import siblings, sizes
 from cutlass_backend.inductor.plan.contenders import Contenders
 from cutlass_backend.inductor.plan.gemm_plan import GemmPlan
 from cutlass_backend.inductor.plan.layouts import LayoutChoice
+from cutlass_backend.inductor.plan.neighbours import Neighbours
 from cutlass_backend.inductor.plan.variants import Variants
 from cutlass_backend.inductor.settings import TorchSettings
 from cutlass_backend.ir.problem import geometry_of, part_sizes
@@ -66,9 +66,9 @@ class _Planner:
         self.info = GraphInfo(graph)
         self.forms, self._settings = Forms(gemms, self.info), TorchSettings.current()
         self._effects = sum(getattr(node.target, "__name__", "") == "with_effects" for node in self.info.nodes)
-        self._takes_neighbours = rules.epilogues and not (rules.round_every_op or self._settings.deterministic)
-        self._norms = norms.foldable(gemms, self.info) if rules.norms and self._takes_neighbours else {}
-        self.info.reserved.update(*(norm.nodes for norm in self._norms.values()))
+        if not rules.epilogues or rules.round_every_op or self._settings.deterministic:
+            rules = replace(rules, norms=False, in_place=False)
+        self.neighbours = Neighbours(gemms, self.info, rules, self.contenders, bool(options.tune_sizes))
 
     def contenders(self, gemm: Node) -> Contenders:
         options = self._options
@@ -115,12 +115,6 @@ class _Planner:
             except UnsupportedError as error:
                 log.debug("%s are not %s: %s", joint.gemms, joint.product.form.name.lower(), error)
         return self._take(plan, widening or GemmGroup.of(gemm), rules)
-
-    def take_neighbours(self, plan: GemmPlan) -> None:
-        contenders = self.contenders(plan.gemm)
-        if self._takes_neighbours and self._rules.in_place:
-            neighbours.take_cache_writes(plan, functools.partial(with_caches, info=self.info), contenders)
-        neighbours.take_norm(plan, functools.partial(norms.with_norm, norms=self._norms), contenders)
 
     def _reads_what_must_be_stored_in_time(self, gemm: Node) -> bool:
         return not self.info.outlive_their_sources.isdisjoint(map(base, gemm.all_input_nodes))
@@ -224,6 +218,5 @@ def plan_graph(graph: Graph, options: Options, rules: Rules, any_device: bool = 
         plans = siblings.join(plans, planner.info, planner.forms.identity, planner.contenders, options)
     for plan in (plan for plan in plans if plan.reason):  # one that is too small on its own is not tuned on its own
         plan.task = None
-    for plan in (plan for plan in plans if plan.task):
-        planner.take_neighbours(plan)
+    planner.neighbours.take([plan for plan in plans if plan.task])
     return plans

@@ -10,17 +10,8 @@ from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor.aten.pending_view import Argument, PendingView, base_of, flag
 from cutlass_backend.inductor.graph.region import Region
 from cutlass_backend.ir.dtypes import DType
-from cutlass_backend.ir.epilogue import MAX_INPUTS, Builder, Epilogue
+from cutlass_backend.ir.epilogue import MAX_INPUTS, Builder
 from cutlass_backend.ir.fusion import Fusion, Input
-
-
-def _copied(epilogue: Epilogue, builder: Builder, inputs: Sequence[int]) -> list[int]:
-    """Its results in the builder, where its inputs have these positions."""
-    values: list[int] = []
-    for node in epilogue.nodes:
-        literal = str(inputs[int(node.number)]) if node.op == "input" else node.literal
-        values.append(builder.add(replace(node, args=tuple(values[arg] for arg in node.args), literal=literal)))
-    return [values[result] for result in epilogue.results]
 
 
 def _positions(plain: Fusion, full: Fusion) -> list[int]:
@@ -46,7 +37,7 @@ def with_one_fusion(regions: Sequence[Region]) -> list[Region]:
     ((full, lender),), (plain,) = with_heads.items(), without
     builder, positions, count = Builder(), _positions(plain, full), len(full.inputs)
     choice = builder.input(count, DType.BOOL)
-    both = _copied(full.epilogue, builder, range(count)), _copied(plain.epilogue, builder, positions)
+    both = builder.include(full.epilogue, range(count)), builder.include(plain.epilogue, positions)
     results = [
         builder.apply("where", choice, first, second, dtype=output.dtype)
         for first, second, output in zip(*both, full.outputs, strict=True)

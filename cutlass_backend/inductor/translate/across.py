@@ -38,6 +38,13 @@ class Across:
             result = self._builder.apply("where", heads.within(self._builder, *part.bounds), value, result, dtype=dtype)
         return result
 
+    def inserted(self, piece: tuple[int, IndexMap], into: int, places: range, length: int, dtype: DType) -> int:
+        value, source = piece[0], piece[1].window
+        assert source
+        _, part = window.around(source, length, places)
+        is_inside = heads.within(self._builder, *part.bounds)
+        return self._builder.apply("where", is_inside, self.moved(value, source, part), into, dtype=dtype)
+
     def reduced(self, value: int, source: IndexMap, combine: Combine, is_mean: bool) -> int:
         builder, width = self._builder, source.shape[-1]
         total = heads.reduce(builder, combine, value, width)

@@ -53,9 +53,8 @@ def _has_its_scales(product: Product) -> bool:
 
 
 def _column_unit(problem: Problem) -> int:
-    """What the width of the output's tile must be a multiple of."""
-    units = [16 if problem.b.k_major else 32]  # a chunk, or a panel of B
-    units += [GROUP_COLUMNS for output in problem.outputs if output.reduction and not output.reduction.over_rows]
+    """What the width of the epilogue's tile must be a multiple of."""
+    units = [GROUP_COLUMNS for output in problem.outputs if output.reduction and not output.reduction.over_rows]
     units += [heads.numbers(node)[0] for node in heads.nodes_in(problem.epilogue).values()]
     return math.lcm(*units, *(output.every for output in problem.outputs))
 
@@ -65,7 +64,7 @@ def _suits(product: Product, tiling: Tiling) -> bool:
 
     For any other product, ping-pong is at least as fast as a cooperative block with one consumer.
     """
-    if product.norm and (tiling.cluster_m * tiling.cluster_n > 1 or hopper.consumers(tiling) == 3):
+    if product.normalises and (tiling.cluster_m * tiling.cluster_n > 1 or hopper.consumers(tiling) == 3):
         return False  # each block scales a copy of its own, and its producer needs registers for that
     if tiling.schedule is Schedule.CO_RESIDENT:  # narrow weights with few rows, which only one block reads
         return product.is_mixed and tiling.cluster_m * tiling.cluster_n == 1
@@ -77,7 +76,7 @@ def _suits(product: Product, tiling: Tiling) -> bool:
 class Lean(Family):
     name = "lean"
     forms = frozenset({Form.SINGLE, Form.GATED, Form.SUMMED, Form.SIBLINGS})
-    roles = frozenset({Role.DATA, Role.SCALES, Role.ROW_INDEX, Role.K_INDEX, Role.OFFSETS, Role.NORM})
+    roles = frozenset(Role)
     reduces = True
     indexes_rows = True
     knows_heads = True
@@ -106,24 +105,32 @@ class Lean(Family):
                 raise UnsupportedError(f"an operand of {dtype.native} must be contiguous along K")
         if problem.head_widths and (product.accumulators > 1 or not any(self.tilings(problem, arch))):
             raise UnsupportedError("it has no tile that holds whole heads of this product")
-        if not product.norm:
-            return routed.accept(problem)
+        if product.rank and (
+            product.roles != {Role.DATA, Role.ADAPTER} or product.is_mixed or product.form.sums_products
+        ):
+            raise UnsupportedError("it adapts only plain operands of one type")
         side = "a" if product.a_norm else "b"
         layout = getattr(problem, side)
-        is_simple = product.is_dense and not product.form.sums_products and getattr(product, side).is_half
-        if not (is_simple and layout.k_major and layout.whole == ALIGNMENT):
-            raise UnsupportedError(f"it normalises only 16-bit rows that are multiples of {ALIGNMENT} bytes")
+        if product.norm and not (
+            product.is_dense and not product.form.sums_products and getattr(product, side).is_half
+        ):
+            raise UnsupportedError("it normalises only a 16-bit operand, with no groups, index or sum")
+        if not product.normalises:
+            return routed.accept(problem)
+        if not (layout.k_major and layout.whole == ALIGNMENT):
+            raise UnsupportedError(f"it normalises only rows that are multiples of {ALIGNMENT} bytes")
         return replace(routed.accept(problem), **{side: layout})
 
     def tilings(self, problem: Problem, arch: int) -> Iterator[Tiling]:
         product = problem.product
         stacked, beside = hopper.product_tiles(product)
-        unit = _column_unit(problem) * beside
+        unit, b_unit = _column_unit(problem), beside * (16 if problem.b.k_major else 32)  # a chunk, or a panel of B
         for (schedule, tile_m), widths in (_STACKED_WIDTHS if stacked > 1 else _WIDTHS).items():
             for tile_n, cluster, splits_k in itertools.product(widths, _CLUSTERS, (False, True)):
                 tiling = Tiling(schedule, tile_m, tile_n, *cluster, splits_k)
-                fits = tile_n % unit == 0 and config.has_registers(product, tiling) and routed.allows(problem, tiling)
-                if fits and config.has_stages(problem, tiling) and _suits(product, tiling):
+                divides = tile_n % b_unit == 0 and hopper.epilogue_width(problem, tiling) % unit == 0
+                fits = divides and config.has_registers(problem, tiling) and config.has_stages(problem, tiling)
+                if fits and routed.allows(problem, tiling) and _suits(product, tiling):
                     yield tiling
 
 

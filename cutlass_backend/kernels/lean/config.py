@@ -50,17 +50,29 @@ def _registers(product: Product, tiling: Tiling) -> int:
     return (slabs + hopper.promotes(product)) * tiling.tile_n // 2 + slabs * widened
 
 
-def has_registers(product: Product, tiling: Tiling) -> bool:
+def _epilogue_warps(problem: Problem, tiling: Tiling) -> int:
+    return tiling.tile_n // 16 if problem.transposes_back else 4 * hopper.consumers(tiling)
+
+
+def has_registers(problem: Problem, tiling: Tiling) -> bool:
     """Only the simplest producer makes do with so few that a consumer can have 208 for its data."""
+    product = problem.product
+    if _epilogue_warps(problem, tiling) > 4 * hopper.consumers(tiling):
+        return False
     if hopper.resident_blocks(tiling) > 1:
         return _registers(product, tiling) <= 96
     is_simple = product.has_only_data and not tiling.splits_k
     return _registers(product, tiling) <= (128 if hopper.consumers(tiling) == 3 else 208 if is_simple else 192)
 
 
+def _transposer_bytes(problem: Problem, tiling: Tiling) -> int:
+    return (4 * tiling.tile_n * 68 + 16) * problem.transposes_back
+
+
 def has_stages(problem: Problem, tiling: Tiling) -> bool:
     """Whether enough stages fit beside the smallest of the epilogue's buffers."""
-    return _MIN_STAGES * hopper.stage_bytes(problem, tiling) <= hopper.shared_bytes(tiling) * 0.96
+    room = hopper.shared_bytes(tiling) * 0.96 - _transposer_bytes(problem, tiling)
+    return _MIN_STAGES * hopper.stage_bytes(problem, tiling) <= room
 
 
 def _mma(product: Product, tiling: Tiling) -> str:
@@ -84,9 +96,15 @@ def _scale_bytes(problem: Problem, tiling: Tiling) -> int:
     return 16 * math.ceil(words / 4)
 
 
-def _table_bytes(product: Product) -> int:
-    """Of the groups' table, or of a norm's factors with their barrier."""
-    return 8 * (product.groups.count + 2) if product.groups else 4 * MAX_NORM_ROWS + 8 if product.norm else 0
+def _table_bytes(product: Product, tiling: Tiling) -> int:
+    """Of the groups' table, or of a norm's factors with their barriers."""
+    if product.norm:
+        return (
+            4 * MAX_NORM_ROWS + 8
+            if product.normalises
+            else 8 * (tiling.tile_m if product.a_norm else tiling.tile_n) + 32
+        )
+    return 8 * (product.groups.count + 2) if product.groups else 0
 
 
 def _widest_chunk(problem: Problem, tiling: Tiling) -> int:
@@ -95,7 +113,7 @@ def _widest_chunk(problem: Problem, tiling: Tiling) -> int:
     edges = [number for numbers in nodes if numbers[0] != heads.PAIR for number in numbers]
     edges += [read.period for read in problem.inputs if read.period]
     edges += [output.by_head.width * output.every for output in problem.outputs if output.by_head]
-    return math.gcd(tiling.tile_n // hopper.product_tiles(problem.product)[1], *edges)
+    return math.gcd(hopper.epilogue_width(problem, tiling), *edges)
 
 
 def _stores_chunks(product: Product, output: Access) -> bool:
@@ -116,16 +134,19 @@ def _fit(problem: Problem, tiling: Tiling, inputs: tuple[bool, ...], outputs: tu
     read, written = bits(problem.inputs, inputs), bits(problem.outputs, outputs)
     product, warps, stage = problem.product, 4 * hopper.consumers(tiling), hopper.stage_bytes(problem, tiling)
     crowded = _slabs(tiling) * tiling.tile_n // 2 >= (96 if hopper.consumers(tiling) == 3 else 192)
+    crowded = crowded and len(problem.outputs) > 1
+    crowded |= problem.transposes_back and (tiling.tile_m > 128 or hopper.resident_blocks(tiling) > 1)
     fits = []
     for chunk_n, input_depth, output_depth in _RINGS:
         widest_line = chunk_n * max(read + written, default=0) // 8
         if _widest_chunk(problem, tiling) % chunk_n or widest_line > hopper.LINE_BYTES:
             continue
-        if chunk_n == 64 and len(problem.outputs) > 1 and crowded:  # the results would spill
+        if chunk_n == 64 and crowded:  # the results would spill
             continue
         rings = 16 * chunk_n * (input_depth * sum(read) + output_depth * sum(written)) // 8  # bytes, of one warp
-        buffers = warps * (rings + 8 * input_depth) + _table_bytes(product)
-        barriers = 8 * (3 if product.norm else 2)  # bytes, of one stage
+        buffers = _epilogue_warps(problem, tiling) * rings + warps * 8 * input_depth
+        buffers += _table_bytes(product, tiling) + _transposer_bytes(problem, tiling)
+        barriers = 8 * (3 if product.normalises else 2)  # bytes, of one stage
         room = hopper.shared_bytes(tiling) - buffers - 8
         stages = min(room // (stage + _scale_bytes(problem, tiling) + barriers), _MAX_STAGES)
         if stages >= _MIN_STAGES:

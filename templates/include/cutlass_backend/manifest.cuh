@@ -38,6 +38,7 @@ struct Manifest {
   int waits = kCanWaitForPrevious;  // whether wait_for_previous_kernel() works, on the card it was built for
   int ragged_rows = false;          // if so, only the kernel can count the tiles
   int joins_rows = false;           // whether a gate's or siblings' parts are joined along M, and not along N
+  int adapter_steps = 0;            // that each tile takes beyond those of K
   Box boxes[kMaxTensors] = {};
 };
 

@@ -1,6 +1,6 @@
 // How a product's rows or terms are routed: cut into groups by offsets, or gathered through an index. And
-// how they are scaled or normalised. ir/product.py gives the meaning. Scales, indices, offsets and a norm's weights are
-// in the slots that follow a part's operands.
+// how they are scaled, normalised or adapted. ir/product.py gives the meaning. The tensors for all of these are in the
+// slots that follow a part's operands.
 #pragma once
 
 #include <cutlass_backend/abi.h>
@@ -36,21 +36,27 @@ struct Scales {
 };
 using NoScales = Scales<1, 1, 0>;
 
-template <int Operand, int WeightsSlot, unsigned EpsilonBits, bool AddsOne>
+// The slot has the norm's weights, or if it is deferred, the partial sums of squares.
+template <int Operand, int NormSlot, unsigned EpsilonBits, bool AddsOne, bool IsDeferred = false>
 struct Norm {
-  static constexpr bool kNormalises = Operand >= 0, kAddsOne = AddsOne;
-  static constexpr int kNormalised = Operand, kNormSlot = WeightsSlot;
+  static constexpr int kNormalised = IsDeferred ? -1 : Operand, kDeferred = IsDeferred ? Operand : -1;
+  static constexpr bool kNormalises = kNormalised >= 0, kDefers = kDeferred >= 0, kAddsOne = AddsOne;
+  static constexpr int kNormSlot = NormSlot;
   static constexpr unsigned kEpsilonBits = EpsilonBits;
 };
 using NoNorm = Norm<-1, 0, 0, false>;
 
-template <class Groups, class Gather, class OfA = NoScales, class OfB = NoScales, class Norm = NoNorm>
+template <class Groups, class Gather, class OfA = NoScales, class OfB = NoScales, class Norm = NoNorm, int Rank = 0>
 struct Routing : Groups, Gather, Norm {
   using AScales = OfA;
   using BScales = OfB;
   static constexpr bool kScaled = OfA::kScaled || OfB::kScaled;
-  static constexpr int kSlots =
-      kOperands + OfA::kScaled + OfB::kScaled + Groups::kGrouped + Gather::kGathers + Norm::kNormalises;  // of a part
+  // An adapter's own A and B have a part's last two slots.
+  static constexpr bool kAdapts = Rank > 0;
+  static constexpr int kRank = Rank;
+  static constexpr int kAdapterSlot =
+      kOperands + OfA::kScaled + OfB::kScaled + Groups::kGrouped + Gather::kGathers + Norm::kNormalises + Norm::kDefers;
+  static constexpr int kSlots = kAdapterSlot + kAdapts * kOperands;  // of a part
 };
 using Dense = Routing<NoGroups, NoGather>;
 

@@ -8,14 +8,15 @@
 namespace cutlass_backend::standalone {
 
 // As in ir/product.py.
-template <class OperandA, class OperandB, class Sum, Form How, int Parts, bool JoinsRows, class Route>
+template <class OperandA, class OperandB, class Sum, Form How, int Parts, bool JoinsRows, bool TransposesBack,
+          class Route>
 struct Product : Route {
   using A = OperandA;
   using B = OperandB;
   using Accumulator = Sum;
   static constexpr Form kForm = How;
   static constexpr int kParts = Parts, kCopies = How == Form::kSiblings ? Parts : 1;
-  static constexpr bool kJoinsRows = JoinsRows;
+  static constexpr bool kJoinsRows = JoinsRows, kTransposesBack = TransposesBack;
   static constexpr bool kJoinsColumns = (How == Form::kGated || How == Form::kSiblings) && !JoinsRows;
   static constexpr int kAccumulators = How == Form::kGated ? 2 : 1;
 };
@@ -60,6 +61,15 @@ void make_part(const Work& work, int m, int n, int k, Bound* part) {
     part[Product::kNormSlot] =
         make_tensor<InMemory<T, Step::kNone, Step::kUnit, Step::kNone, Align::kStart>>(1, k, 1, {8, 4, .125f});
   }
+  if constexpr (Product::kDefers) {
+    if (work.batch > 1) require("this kernel's norm takes no batch");
+    part[Product::kNormSlot] =
+        make_tensor<Squares>(1, Product::kDeferred == kA ? m : n, ceil_div(k, kGroupColumns), {64, 1, 2});
+  }
+  if constexpr (Product::kAdapts) {
+    part[Product::kAdapterSlot + kA] = Product::A::make(a_batch, m, Product::kRank, 1);
+    part[Product::kAdapterSlot + kB] = Product::B::make(b_batch, n, Product::kRank, Product::kRank);
+  }
   if constexpr (Product::kGathers) {
     const int length = !kGathersRows<Product> ? k : Product::kGathered == kA ? m : n;
     part[Product::kIndexSlot] = make_permutation<typename Product::Index>(length);
@@ -72,18 +82,21 @@ void make_tensors(const Work& work, int copy, Application<Functor>* all, Indices
   using Inputs = typename Functor::Inputs;
   using Outputs = typename Functor::Outputs;
   constexpr bool kSummed = Product::kForm == Form::kSummed;
-  const int batch = Product::kRaggedRows ? 1 : work.batch, m = Product::kJoinsRows ? work.extents[copy] : work.m;
-  const int n = Product::kJoinsColumns ? work.extents[copy] : work.n;
+  const int batch = Product::kRaggedRows ? 1 : work.batch, a_rows = Product::kJoinsRows ? work.extents[copy] : work.m;
+  const int b_rows = Product::kJoinsColumns ? work.extents[copy] : work.n;
+  const int m = Product::kTransposesBack ? b_rows : a_rows, n = Product::kTransposesBack ? a_rows : b_rows;
   Application<Functor>& it = all[copy] = {batch, m, n, Product::kParts / Product::kCopies};
   for (int part = 0; part < it.parts; ++part) {
     Bound* const slots = it.operands + part * Product::kSlots;
-    make_part<Product>(work, m, n, kSummed ? work.extents[part] : work.k, slots);
+    make_part<Product>(work, a_rows, b_rows, kSummed ? work.extents[part] : work.k, slots);
     if constexpr (Product::kJoinsRows) {
       slots[kB] = all[0].operands[kB];
     } else if constexpr (!kSummed) {
       for (const int slot : {kA, Product::AScales::kSlot}) slots[slot] = all[0].operands[slot];
     }
-    if constexpr (Product::kNormalises) slots[Product::kNormSlot] = all[0].operands[Product::kNormSlot];
+    if (Product::kNormalises || Product::kDefers) slots[Product::kNormSlot] = all[0].operands[Product::kNormSlot];
+    if (Product::kAdapts && Product::kAccumulators > 1)
+      slots[Product::kAdapterSlot] = it.operands[Product::kAdapterSlot];
   }
   // With ragged rows, only an input that is the same for all rows of a group can differ from group to group.
   const auto batch_of = [&](Step row) { return row == Step::kNone ? work.batch : batch; };
@@ -139,10 +152,11 @@ int run(int argc, char** argv, Work defaults, int head, Open open) {
   constexpr typename Functor::Outputs::Positions outputs;
   Call call{parse<Product>(argc, argv, defaults)};
   const Work& work = call.work;
-  if ((Product::kJoinsColumns ? work.extents[0] : work.n) % head) require("N must be a whole number of heads");
   require(cudaDeviceGetAttribute(&call.sm_count, cudaDevAttrMultiProcessorCount, 0));
   Application<Functor> all[Product::kCopies];
   for (int copy = 0; copy < Product::kCopies; ++copy) make_tensors<Product>(work, copy, all, inputs, outputs);
+  if (all[0].n % head)
+    require(Product::kTransposesBack ? "M must be a whole number of heads" : "N must be a whole number of heads");
   Data data{};
   bind<Product>(all, call, data);
   const auto kernel = open();

@@ -15,6 +15,7 @@ class Divider {
     d.columns =
         siblings && !manifest.joins_rows ? of_parts(work, manifest.cluster_n) : pieces(work.n, manifest.cluster_n);
     d.steps = manifest.form == Form::kSummed ? of_parts(work, manifest.tile_k) : pieces(work.k, manifest.tile_k);
+    d.steps += manifest.adapter_steps;
     const unsigned tiles = (manifest.ragged_rows ? most_row_tiles(work, d.rows) : d.rows * work.batch) * d.columns;
     const unsigned resident = call.sm_count * manifest.blocks_per_sm / manifest.cluster_size;
 

@@ -25,14 +25,15 @@ class Epilogue<G, Functor, Indices<I...>, Indices<O...>, Indices<X...>> {
   static constexpr int kInputs = sizeof...(I), kOutputs = sizeof...(O);
   static constexpr int kCopies = G::kForm == Form::kSiblings ? G::kParts : 1;  // of each tensor
   static constexpr int kRequestBytes = (0 + ... + Input<I>::kBufferBytes);
+  static_assert(G::kOutputN % G::kChunkN == 0);
 
   // Shared memory holds, for each port in turn, a ring of buffers for each warp.
   template <int Before>
   static constexpr int kInputsAt =
-      G::kConsumerWarps * G::kInputDepth * (0 + ... + (I < Before ? Input<I>::kBufferBytes : 0));
+      G::kEpilogueWarps * G::kInputDepth * (0 + ... + (I < Before ? Input<I>::kBufferBytes : 0));
   template <int Before>
   static constexpr int kOutputsAt =
-      kInputsAt<kInputs> + G::kConsumerWarps * G::kOutputDepth * (0 + ... + (O < Before ? Output<O>::kBufferBytes : 0));
+      kInputsAt<kInputs> + G::kEpilogueWarps * G::kOutputDepth * (0 + ... + (O < Before ? Output<O>::kBufferBytes : 0));
 
  public:
   static constexpr int kTensors = kCopies * (kInputs + kOutputs);

@@ -24,12 +24,14 @@ struct Geometry : Config, Config::Route {
   static constexpr int kThreads = 128 * (1 + Config::kConsumers);
   static constexpr int kConsumerWarps = 4 * Config::kConsumers;
   static constexpr int kTileWarps = Config::kPingPong ? 4 : kConsumerWarps;  // that work on one tile
+  static constexpr int kEpilogueWarps = kConsumerWarps;
   static constexpr int kClusterSize = Config::kClusterM * Config::kClusterN;
 
   // A step is as deep as the widest swizzle. For narrow weights that is a line of bytes, or a tile of int4.
   static constexpr bool kInt4Tiles = kSame<typename Config::A, i4>, kInt4 = kInt4Tiles || kSame<typename Config::A, u4>;
   static constexpr bool kWidensA = kInt4 || sizeof(typename Config::A) < sizeof(typename Config::B);
   static constexpr int kTileK = kWidensA ? 128 : 128 / sizeof(typename Config::B);
+  static constexpr int kAdapterSteps = ceil_div(Config::Route::kRank, kTileK);
 
   // With ragged K, TMA can start at any term of an operand that is not K-major. The steps of one that is keep to
   // multiples of kTileK, as its block scales do, and the consumers clear the terms that belong to other groups.
@@ -51,8 +53,16 @@ struct Geometry : Config, Config::Route {
   using Slab = Register[Config::kTileN / 2];
   using Accumulators = Slab[kAllSlabs];
 
-  static_assert(kClusterSize <= 2 && kGroupM % kSlabM == 0 && kOutputN % Config::kChunkN == 0);
+  static_assert(kClusterSize <= 2 && kGroupM % kSlabM == 0);
   static_assert((kWidensA || !Config::kJoinsRows) && (Config::kPromotes || !kClearsTerms));
+};
+
+// The producer's warps that have no loads to make: warp 0 drives TMA, and warp 2 loads any block scales.
+template <class G>
+struct IdleWarps {
+  static constexpr int kCount = 3 - G::kScaled;
+  CB_DEVICE static bool has(int warp) { return warp > 0 && !(G::kScaled && warp == 2); }
+  CB_DEVICE static int rank(int warp) { return warp % 3; }
 };
 
 // The first element of a piece of the output. Of siblings, `part` says whose output.

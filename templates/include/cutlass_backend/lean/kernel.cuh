@@ -5,13 +5,15 @@
 #include <cutlass_backend/lean/mainloop.cuh>
 #include <cutlass_backend/lean/partials.cuh>
 #include <cutlass_backend/lean/producer.cuh>
+#include <cutlass_backend/lean/transposer.cuh>
 
 namespace cutlass_backend::lean {
 
 template <class Config, class Functor>
 class Kernel {
   using G = Geometry<Config>;
-  using Tail = Epilogue<G, Functor>;
+  using E = Select<G::kTransposesBack, G, TransposedBack<G>>;  // the tile as the epilogue sees it
+  using Tail = Epilogue<E, Functor>;
 
   struct Barriers {
     Pipeline<G> pipeline;
@@ -19,13 +21,14 @@ class Kernel {
     EmptyBarrier counters_open;
   };
 
-  // Shared memory: the operands' stages, the epilogue's buffers, the stages' scales, the barriers, and last the
-  // table of groups or the normaliser.
+  // Shared memory: the operands' stages, the epilogue's buffers, the stages' scales, any transposer, the barriers, and
+  // last the table of groups or what a norm needs.
   static constexpr int kRingBytes = G::kStages * Stage<G>::kBytes, kScalesAt = kRingBytes + Tail::kBytes;
-  static constexpr int kBarriersAt = kScalesAt + G::kStages * StageScales<G>::kWords * sizeof(uint32_t);
-  static constexpr int kGroupsAt = kBarriersAt + sizeof(Barriers);
-  static constexpr int kSharedBytes =
-      kGroupsAt + G::kGrouped * sizeof(GroupTable<G>) + G::kNormalises * sizeof(Normaliser<G>);
+  static constexpr int kTransposerAt = kScalesAt + G::kStages * StageScales<G>::kWords * sizeof(uint32_t);
+  static constexpr int kBarriersAt = kTransposerAt + G::kTransposesBack * sizeof(Transposer<G>);
+  static constexpr int kTableAt = kBarriersAt + sizeof(Barriers);
+  static constexpr int kSharedBytes = kTableAt + G::kGrouped * sizeof(GroupTable<G>) +
+                                      G::kNormalises * sizeof(Normaliser<G>) + G::kDefers * sizeof(RowScales<G>);
   static_assert(G::kResidentBlocks * (kSharedBytes + 1024) <= 228 * 1024);
 
   // The warpgroups share about 512 registers a lane. At 24 the producer spills a little, once for each tile.
@@ -38,7 +41,11 @@ class Kernel {
 
   static constexpr int kPartSlots = G::kSlots * G::kParts;
   CB_ANYWHERE static constexpr bool is_map(int slot) {
-    return slot % G::kSlots < kOperands && slot % G::kSlots != G::kGathered;
+    const int own = slot % G::kSlots;
+    return own < kOperands ? own != G::kGathered : G::kAdapts && own >= G::kAdapterSlot;
+  }
+  CB_ANYWHERE static constexpr bool is_b(int slot) {
+    return slot % G::kSlots == kB || slot % G::kSlots == G::kAdapterSlot + kB;
   }
 
  public:
@@ -56,9 +63,10 @@ class Kernel {
                     G::kForm,
                     true,
                     G::kRaggedRows,
-                    G::kJoinsRows};
+                    G::kJoinsRows,
+                    G::kAdapterSteps};
     for (int i = 0; i < kPartSlots; ++i) {
-      if (is_map(i)) result.boxes[i] = i % G::kSlots == kB ? Stage<G>::B::box() : Stage<G>::A::box();
+      if (is_map(i)) result.boxes[i] = is_b(i) ? Stage<G>::B::box() : Stage<G>::A::box();
     }
     Tail::describe(result.boxes + kPartSlots);
     return result;
@@ -68,15 +76,16 @@ class Kernel {
     extern __shared__ __align__(1024) char shared[];
     Barriers& barriers = *reinterpret_cast<Barriers*>(shared + kBarriersAt);
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // the shuffle tells the compiler that it is uniform
-    GroupTable<G>& groups = *reinterpret_cast<GroupTable<G>*>(shared + kGroupsAt);
+    GroupTable<G>& groups = *reinterpret_cast<GroupTable<G>*>(shared + kTableAt);
     const Scheduler<G> scheduler = make_scheduler(arguments, groups);
-    Normaliser<G>& norm = *reinterpret_cast<Normaliser<G>*>(shared + kGroupsAt);
+    Normaliser<G>& norm = *reinterpret_cast<Normaliser<G>*>(shared + kTableAt);
     const Producer<G> producer{scheduler, arguments.slots, norm};
 
     if (cute::elect_one_sync()) {
       if (warp == 0) barriers.pipeline.init(), barriers.counters_open.init(1);
       if (warp == 1) prefetch_maps(arguments.slots);
       if (G::kNormalises && warp == 2) norm.init();
+      if (G::kDefers && warp == 2) row_scales_in(shared).init();
       if (warp >= 4) barriers.epilogue.init(warp - 4);
       cutlass::arch::fence_barrier_init();
     }
@@ -107,7 +116,9 @@ class Kernel {
       }
       if (G::kSplitsK && warp == 1) open_counters(arguments.workspace, scheduler, barriers.counters_open);
       if constexpr (G::kNormalises) {
-        if (norm.has_warp(warp)) producer.run_norm(barriers.pipeline, shared, warp);
+        if (IdleWarps<G>::has(warp)) producer.run_norm(barriers.pipeline, shared, warp);
+      } else if constexpr (G::kDefers) {
+        if (IdleWarps<G>::has(warp)) producer.run_row_scales(row_scales_in(shared), warp);
       }
     } else {
       if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
@@ -121,6 +132,16 @@ class Kernel {
 
  private:
   CB_DEVICE static uint32_t* scales_in(char* shared) { return reinterpret_cast<uint32_t*>(shared + kScalesAt); }
+  CB_DEVICE static RowScales<G>& row_scales_in(char* shared) {
+    return *reinterpret_cast<RowScales<G>*>(shared + kTableAt);
+  }
+  CB_DEVICE static decltype(auto) team_in(char* shared) {
+    if constexpr (G::kTransposesBack) {
+      return *reinterpret_cast<Transposer<G>*>(shared + kTransposerAt);
+    } else {
+      return LoneWarp{};
+    }
+  }
 
   CB_DEVICE static Scheduler<G> make_scheduler(const Arguments& arguments, const GroupTable<G>& groups) {
     const DenseScheduler<G> dense{arguments.work, arguments.division, static_cast<int>(blockIdx.x % G::kClusterSize)};
@@ -144,10 +165,22 @@ class Kernel {
     for (unsigned index = scheduler.division.whole + scheduler.first();; index += scheduler.stride()) {
       const Job job = scheduler.job(index);
       if (!job.steps) break;
-      if (job.pieces > 1 && lane < G::kTileWarps) PartialSums<G>(workspace, scheduler, job, lane, 0).open();
+      if (job.pieces > 1 && lane < PartialSums<G>::kTeams) PartialSums<G>(workspace, scheduler, job, lane, 0).open();
     }
     __syncwarp();
     if (lane == 0) done.arrive();
+  }
+
+  // A warp's share of a tile in the epilogue.
+  CB_DEVICE static Strip<E> strip_of(Origin tile, const Scheduler<G>& scheduler, const Tail& epilogue, int warp,
+                                     int first_row, int lane) {
+    const int end = scheduler.rows(tile).end, width = scheduler.width(tile.part);
+    const Slot* const inputs = epilogue.inputs(tile.part);
+    if (G::kTransposesBack) {
+      return {{tile.part, tile.batch, tile.column + warp * kChunkM, tile.row}, lane, width, end, inputs};
+    }
+    const int batch = G::kRaggedRows ? min(tile.batch, G::kGroups - 1) : tile.batch;
+    return {{tile.part, batch, tile.row + first_row, tile.column}, lane, end, width, inputs};
   }
 
   CB_DEVICE static void consume(const Arguments& arguments, const Scheduler<G>& scheduler, Barriers& barriers,
@@ -157,39 +190,50 @@ class Kernel {
     const unsigned stride = scheduler.stride();
     Mainloop<G> loop(barriers.pipeline, shared, scales_in(shared), first_row, lane);
     Tail epilogue(arguments.slots + kPartSlots, shared + kRingBytes, barriers.epilogue, warp);
+    const bool has_strip = !G::kTransposesBack || warp < E::kEpilogueWarps;
     typename G::Accumulators acc;
+    typename RowScales<G>::Position scales_at;
 
     unsigned index = scheduler.first();
-    if (G::kPingPong && group == 1) loop.skip(scheduler.job(index).steps), index += stride;
+    if (G::kPingPong && group == 1) loop.skip(scheduler.job(index).steps), scales_at.next(), index += stride;
     for (;; index += G::kPingPong ? 2 * stride : stride) {
       const Job job = scheduler.job(index);
       if (!job.steps) break;
       const int next_steps = scheduler.job(index + stride).steps;
       const bool is_piece = G::kSplitsK && job.pieces > 1;
-      Origin origin = scheduler.locate(job.tile);
-      const int end = scheduler.rows(origin).end;
-      const Span terms = scheduler.terms(origin.batch);
-      origin.row += first_row;
-      if constexpr (G::kRaggedRows) origin.batch = min(origin.batch, G::kGroups - 1);
-      const Strip<G> strip{origin, lane, end, scheduler.width(origin.part), epilogue.inputs(origin.part)};
+      const Origin tile = scheduler.locate(job.tile);
+      const Strip<E> strip = strip_of(tile, scheduler, epilogue, warp, first_row, lane);
 
       epilogue.begin(strip);
-      if (!is_piece) epilogue.request(strip);
+      if (has_strip && !is_piece) epilogue.request(strip);
       if (G::kPingPong && index != scheduler.first()) take_turn(group);
       loop.run(
-          job.steps, terms, acc, [&] { epilogue.prefetch(strip); },
+          job.steps, scheduler.terms(tile.batch), acc,
+          [&] {
+            if (has_strip) epilogue.prefetch(strip);
+          },
           [&] {
             if (G::kPingPong && next_steps) pass_turn(group);
           });
       if (G::kPingPong) loop.skip(next_steps);
+      if constexpr (G::kDefers) {
+        row_scales_in(shared).apply(scales_at, acc, first_row, lane);
+        scales_at.skip(G::kPingPong ? 2 : 1);
+      }
       if (is_piece) {
         const PartialSums<G> partials(arguments.workspace, scheduler, job, warp % G::kTileWarps, lane);
         barriers.counters_open.wait(0);
-        if (!partials.hand_in(acc)) continue;
-        epilogue.request(strip);
+        if (!partials.hand_in(acc, team_in(shared))) continue;
+        if (has_strip) epilogue.request(strip);
         partials.add_up(acc);
       }
-      epilogue.run(strip, acc);
+      if constexpr (G::kTransposesBack) {
+        typename E::Accumulators transposed;
+        team_in(shared).transpose(acc, transposed, warp, lane);
+        if (has_strip) epilogue.run(strip, transposed);
+      } else {
+        epilogue.run(strip, acc);
+      }
     }
     epilogue.finish();
   }

@@ -24,10 +24,9 @@ class Normaliser {
   float factors_[kMaxNormRows];
 
  public:
-  // Warp 0 drives TMA, and warp 2 loads any scales.
-  static constexpr int kWarps = 3 - G::kScaled;
-  CB_DEVICE static bool has_warp(int warp) { return warp > 0 && !(G::kScaled && warp == 2); }
-  CB_DEVICE static bool has_stage(int warp, Position at) { return at.stage % kWarps == warp % 3; }
+  CB_DEVICE static bool has_stage(int warp, Position at) {
+    return at.stage % IdleWarps<G>::kCount == IdleWarps<G>::rank(warp);
+  }
 
   CB_DEVICE void init() {
     for (FullBarrier& barrier : landed_) barrier.init(1);

@@ -2,6 +2,7 @@
 //
 // Every warp stores its piece's accumulators and counts itself in. The one that arrives last adds all pieces, always
 // in the same order, and runs the epilogue. Nobody waits, so this cannot deadlock when two streams share the SMs.
+// The warps of a tile that is transposed back need one another's sums, so they count themselves in as one team.
 //
 // The workspace is not cleared, which would cost a launch. Instead a counter is valid only while it carries a 56-bit
 // tag. The first block to find none puts it there, and the last warp to arrive takes it away, so no launch leaves one
@@ -11,6 +12,12 @@
 #include <cutlass_backend/lean/scheduler.cuh>
 
 namespace cutlass_backend::lean {
+
+// A team of one warp. The other kind of team is a Transposer.
+struct LoneWarp {
+  CB_DEVICE static void meet() { __syncwarp(); }
+  CB_DEVICE static bool follow(bool, bool answer) { return __syncwarp(), __any_sync(~0u, answer); }
+};
 
 template <class G>
 class PartialSums {
@@ -22,10 +29,11 @@ class PartialSums {
 
  public:
   static constexpr int kBytes = G::kTileWarps * 32 * sizeof(typename G::Accumulators);  // of one block's piece
+  static constexpr int kTeams = G::kTransposesBack ? 1 : G::kTileWarps;
 
   // `warp` counts within the tile.
   CB_DEVICE PartialSums(void* workspace, const Scheduler<G>& scheduler, const Job& job, int warp, int lane)
-      : job_(job), lane_(lane) {
+      : job_(job), is_leader_(warp < kTeams && lane == 0) {
     const Division& division = scheduler.division;
     char* counters = static_cast<char*>(workspace);
     char* partials = counters + division.tail * G::kClusterSize * kCounterBytes;
@@ -41,23 +49,23 @@ class PartialSums {
     if (seen >> 8 != kTag) atomicCAS(counter_, seen, kTag << 8);
   }
 
-  // Returns whether this warp is the last.
-  CB_DEVICE bool hand_in(typename G::Accumulators& acc) const {
+  // Returns whether this team is the last.
+  template <class Team>
+  CB_DEVICE bool hand_in(typename G::Accumulators& acc, Team&& team) const {
     Quad* to = piece(job_.piece);
 #pragma unroll
     for (int i = 0; i < 4 * kQuads; i += 4) {
       __stcg(to + 8 * i, Quad{value(acc, i), value(acc, i + 1), value(acc, i + 2), value(acc, i + 3)});
     }
-    __syncwarp();
+    team.meet();
     bool last = false;
-    if (lane_ == 0) {
+    if (is_leader_) {
       Counter before;
       asm volatile("atom.acq_rel.gpu.add.u64 %0, [%1], 1;" : "=l"(before) : "l"(counter_) : "memory");
       last = (before & 0xff) + 1 == job_.pieces;
       if (last) *static_cast<volatile Counter*>(counter_) = 0;
     }
-    __syncwarp();
-    return __any_sync(~0u, last);
+    return team.follow(is_leader_, last);
   }
 
   CB_DEVICE void add_up(typename G::Accumulators& acc) const {
@@ -86,7 +94,7 @@ class PartialSums {
   }
 
   const Job job_;
-  const int lane_;
+  const bool is_leader_;
   Counter* counter_;
   Quad* quads_;
 };

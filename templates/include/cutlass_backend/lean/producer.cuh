@@ -1,10 +1,11 @@
 // Fills the ring with operands. One thread does that by TMA, and its whole warpgroup helps with a gathered operand.
-// Another warp loads any block scales, and the idle ones apply any norm.
+// Another warp loads any block scales, and the idle ones work on any norm.
 #pragma once
 
 #include <cutlass_backend/lean/gather.cuh>
 #include <cutlass_backend/lean/norm.cuh>
 #include <cutlass_backend/lean/pipeline.cuh>
+#include <cutlass_backend/lean/row_scales.cuh>
 #include <cutlass_backend/lean/scales.cuh>
 #include <cutlass_backend/lean/scheduler.cuh>
 
@@ -117,7 +118,16 @@ struct Producer {
     cute::cp_async_wait<0>();
   }
 
-  // Each of the normaliser's warps calls it.
+  // Each idle warp calls it.
+  CB_DEVICE void run_row_scales(RowScales<G>& scales, int warp) const {
+    typename RowScales<G>::Position at;
+    for_each_job([&](const Job&, Origin tile) {
+      scales.fill(at, maps[G::kNormSlot].bound, tile, scheduler.work.k, warp, threadIdx.x % 32);
+      at.next();
+    });
+  }
+
+  // Each idle warp calls it.
   CB_DEVICE void run_norm(Pipeline<G>& pipeline, char* stages, int warp) const {
     const int lane = threadIdx.x % 32, rows = norm_rows();
     typename Pipeline<G>::Position at;
@@ -191,6 +201,7 @@ struct Producer {
   }
 
   // Calls `visit(part, k)`, where `part` points to a part's slots. A sum's steps run through its parts in turn.
+  // An adapter's steps come first. Its two slots then stand in place of the operands'.
   template <class Visit>
   CB_DEVICE void for_each_step(const Job& job, Origin tile, Visit visit) const {
     const int start = G::kRaggedK ? first_k(job, tile) : 0;
@@ -200,7 +211,9 @@ struct Producer {
       if constexpr (G::kForm == Form::kSummed) {
         for (int own; step >= (own = ceil_div(scheduler.work.extents[part], G::kTileK)); ++part) step -= own;
       }
-      visit(maps + G::kSlots * part, start + step * G::kTileK);
+      const bool is_adapter = G::kAdapts && step < G::kAdapterSteps;
+      const int own_step = is_adapter ? step : step - G::kAdapterSteps;
+      visit(maps + G::kSlots * part + (is_adapter ? G::kAdapterSlot : 0), start + own_step * G::kTileK);
     }
   }
 };

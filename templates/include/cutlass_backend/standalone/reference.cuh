@@ -55,6 +55,17 @@ CB_DEVICE float norm_factor(const Bound* part, int row) {
   return rsqrtf(sum / k + __uint_as_float(Product::kEpsilonBits));
 }
 
+// What a deferred norm multiplies the product of two rows by.
+template <class Product>
+CB_DEVICE float deferred_factor(const Bound* part, int a_row, int b_row, int k) {
+  const Bound& squares = part[Product::kNormSlot];
+  float sum = 0;
+  for (int group = 0; group < squares.view.columns; ++group) {
+    sum += Squares::load(squares, 0, Product::kDeferred == kA ? a_row : b_row, group);
+  }
+  return rsqrtf(sum / k + __uint_as_float(Product::kEpsilonBits));
+}
+
 template <class Product, int Side>
 CB_DEVICE auto normalised(const Bound* part, int batch, int row, int term, float factor) {
   const auto value = element<Product, Side>(part, batch, row, term);
@@ -93,16 +104,23 @@ __global__ void multiply(const __grid_constant__ Application<Functor> it) {
   for_each_index(i64(it.batch) * it.m * it.n, [&](i64 index) {
     const int column = index % it.n, row = index / it.n % it.m, batch = batch_of<Product>(it, index);
     const bool is_routed = !Product::kRaggedRows || row < end_of<Product>(it, batch);
+    const int a_row = Product::kTransposesBack ? column : row, b_row = Product::kTransposesBack ? row : column;
     Sum sums[Product::kAccumulators] = {};
     for (int part = 0; is_routed && part < it.parts; ++part) {
       const Bound* slots = it.operands + part * Product::kSlots;
       const Span terms = Product::kRaggedK ? Span{end_of<Product>(it, batch - 1), end_of<Product>(it, batch)}
                                            : Span{0, slots[kA].view.columns};
-      const float of_a = norm_factor<Product, kA>(slots, row), of_b = norm_factor<Product, kB>(slots, column);
+      const float of_a = norm_factor<Product, kA>(slots, a_row), of_b = norm_factor<Product, kB>(slots, b_row);
+      Sum& sum = sums[part % Product::kAccumulators];
       for (int term = terms.start; term < terms.end; ++term) {
-        sums[part % Product::kAccumulators] += normalised<Product, kA>(slots, batch, row, term, of_a) *
-                                               normalised<Product, kB>(slots, batch, column, term, of_b);
+        sum += normalised<Product, kA>(slots, batch, a_row, term, of_a) *
+               normalised<Product, kB>(slots, batch, b_row, term, of_b);
       }
+      for (int term = 0; term < Product::kRank; ++term) {
+        const Bound* adapter = slots + Product::kAdapterSlot;
+        sum += element<Product, kA>(adapter, batch, a_row, term) * element<Product, kB>(adapter, batch, b_row, term);
+      }
+      if constexpr (Product::kDefers) sum *= deferred_factor<Product>(slots, a_row, b_row, terms.end);
     }
     for (int i = 0; i < Product::kAccumulators; ++i) static_cast<Sum*>(it.products[i])[index] = sums[i];
   });

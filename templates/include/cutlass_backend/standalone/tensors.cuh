@@ -123,6 +123,8 @@ struct Operand<u4, KMajor, Start, Whole> : InMemory<u8, Step::kNone, Step::kStri
 // Each is an fp32 whose halves are both small bf16 numbers, so it also serves as the scale and the zero of int4.
 using ScaleWords = InMemory<f32, Step::kStrided, Step::kUnit, Step::kStrided, Align::kElement>;
 
+using Squares = ScaleWords;  // of a deferred norm
+
 template <class Scales>
 void make_scales(Bound* part, int batch, int rows, int k) {
   if constexpr (Scales::kScaled) {

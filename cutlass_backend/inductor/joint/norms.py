@@ -1,0 +1,44 @@
+"""Has the backward pass compute a norm's result again, so that the forward pass can defer the norm.
+
+The result is otherwise saved for a weight's gradient. See match/deferrals.py.
+"""
+
+import torch
+from torch.fx import Graph, Node
+
+from cutlass_backend.inductor.aten import pointwise, rms_norm
+from cutlass_backend.inductor.aten.symbolic import is_static, value_of
+from cutlass_backend.inductor.aten.views import base, is_view, readers
+from cutlass_backend.inductor.graph import ordering
+from cutlass_backend.inductor.graph.edits import recompute
+from cutlass_backend.inductor.match.deferrals import can_defer
+from cutlass_backend.ir.product import MAX_PARTS
+
+aten = torch.ops.aten
+
+_GEMMS = (aten.mm.default, aten.addmm.default)
+
+
+def _is_backward(node: Node) -> bool:
+    return bool(node.meta.get("partitioner_tag") == "is_backward")
+
+
+def _follows_a_gemm(x: Node) -> bool:
+    sources = [x, *x.all_input_nodes] if pointwise.is_pointwise(x) else [x]
+    return any(base(source).target in _GEMMS for source in sources)
+
+
+def normalise_again(graph: Graph) -> None:
+    for result in [node for node in graph.nodes if node.op == "call_function" and not _is_backward(node)]:
+        norm = rms_norm.ending_in(result)
+        if not (norm and can_defer(norm) and is_static(value_of(result)) and _follows_a_gemm(norm.x)):
+            continue
+        gemms = set(readers(result))
+        forward = [gemm for gemm in gemms if not _is_backward(gemm)]
+        is_saved = len(forward) <= MAX_PARTS and len(forward) < len(gemms) and "recompute" not in result.meta
+        if is_saved and all(gemm.target in _GEMMS for gemm in gemms):
+            views = [result]
+            for each in views:  # it grows as it is walked
+                views += filter(is_view, each.users)
+            scaling = norm.nodes.difference(ordering.inputs_first([norm.factor], follow=norm.nodes.__contains__))
+            recompute([*scaling, *views])

@@ -1,0 +1,1 @@
+"""Small ops that a rewrite needs and that Inductor cannot generate."""

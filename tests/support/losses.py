@@ -1,0 +1,84 @@
+"""Heads whose logits only give one log-probability for each token."""
+
+import torch
+import torch.nn.functional as F
+from torch.utils._pytree import tree_leaves
+
+from tests.support import cases
+from tests.support.cases import r
+from tests.support.forms import to
+
+TOKENS, WIDTH, VOCABULARY = 200, 64, 512
+
+
+def take_any_size(monkeypatch, exponentials):
+    monkeypatch.setattr(exponentials, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(exponentials, "_NARROW_PASSES", 0)
+
+
+def with_gradients(function):
+    def step(*arguments):
+        leaves = [x.requires_grad_() for x in arguments if x.is_floating_point()]
+        results = tree_leaves(function(*arguments))
+        gradients = torch.autograd.grad(sum(result.sum() for result in results), leaves)
+        return [x.detach() for x in (*results, *gradients)]
+
+    return step
+
+
+def head(tokens=TOKENS, vocabulary=VOCABULARY, spread=1):
+    """Many tokens share a target, and some are ignored."""
+    targets = torch.randint(vocabulary, (tokens,), device=cases.DEVICE)
+    targets[::3], targets[1::10] = vocabulary - 1, -100
+    return r(tokens, WIDTH), r(vocabulary, WIDTH) * spread / 8, targets
+
+
+def _logits(x, w, bias=None):
+    return to(F.linear(x, w, bias), torch.float32)
+
+
+def mean(x, w, targets, bias=None, **options):
+    return F.cross_entropy(_logits(x, w, bias), targets, **options)
+
+
+def _each(*arguments):
+    return mean(*arguments, reduction="none")
+
+
+def _confident():
+    x, w, targets = head()
+    return _each, (x + 12 * w[targets], w, targets)
+
+
+def _shifted(offset):
+    x, w, targets = head(spread=30)
+    w[7] = 0
+    return _each, (x, w, targets, r(VOCABULARY) * 0 + offset)
+
+
+def _preferred(x, w, targets):
+    log_probabilities = _logits(x.view(2, -1, WIDTH), w).log_softmax(-1)
+    sums = log_probabilities.gather(-1, targets.abs().view(2, -1, 1)).sum((1, 2))
+    return F.logsigmoid((sums[0] - sums[1]) / 100)
+
+
+def _tied(_, w, targets):
+    return mean(F.embedding(targets.abs().roll(1), w) * 4, w, targets) + _.sum()
+
+
+# name: what makes a function and its arguments
+CASES = {
+    "mean": lambda: (mean, head(256)),
+    "sum": lambda: (lambda *xs: mean(*xs, reduction="sum"), head()),
+    "each": lambda: (_each, head()),
+    "confident": _confident,
+    "in bf16": lambda: (lambda x, w, t: F.cross_entropy(F.linear(x, w), t), head()),
+    "scaled": lambda: (lambda x, w, t: F.cross_entropy(to(F.linear(x, w) / 4, torch.float32) * 1.5, t), head()),
+    "weights by column": lambda: (lambda x, w, t: F.cross_entropy(to(x @ w.view(WIDTH, -1), torch.float32), t), head()),
+    "odd vocabulary": lambda: (mean, head(vocabulary=531)),
+    "odd vocabulary with a bias": lambda: (mean, (*head(vocabulary=531), r(531))),
+    "overflowing": lambda: _shifted(0),
+    "overflowing and negative": lambda: _shifted(-300),
+    "preferred": lambda: (_preferred, head()),
+    "tied": lambda: (_tied, head()),
+}
