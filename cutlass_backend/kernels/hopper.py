@@ -34,9 +34,16 @@ def promotes(product: Product) -> bool:
 
 def consumers(tiling: Tiling) -> int:
     """How many warpgroups of a block multiply."""
+    if tiling.slices > 1:
+        return tiling.slices
     if tiling.schedule is Schedule.COOPERATIVE:
         return {64: 1, 192: 3}.get(tiling.tile_m, 2)
     return 2 if tiling.ping_pong else 1
+
+
+def tile_consumers(tiling: Tiling) -> int:
+    """How many of them share a tile's rows."""
+    return 1 if tiling.ping_pong or tiling.slices > 1 else consumers(tiling)
 
 
 def resident_blocks(tiling: Tiling) -> int:

@@ -66,7 +66,8 @@ def _step(problem: Problem, sizes: Sizes, tiling: Tiling) -> float:
         blocks * (a_bytes + b_bytes) * _PER_L2_BYTE,
         blocks * (a_bytes * (columns == 1) + b_bytes * (rows == 1)) * _PER_STREAMED_BYTE,
         _LOAD_LATENCY / stages,
-        _SHORTEST_STEP + (_CAST_LATENCY + blocks * m * _PER_CAST_ROW + multiplying / 2) * product.is_mixed,
+        (_SHORTEST_STEP + _CAST_LATENCY * product.is_mixed) / tiling.slices
+        + (blocks * m * _PER_CAST_ROW + multiplying / 2) * product.is_mixed,
     )
     promotion = hopper.promotes(product) * m / 64 * n * _PER_PROMOTED_COLUMN / hopper.consumers(tiling)
     gathered = sum(m if slot.side == "a" else n for slot in product.index_slots) * hopper.LINE_BYTES
@@ -84,7 +85,7 @@ def _epilogue(problem: Problem, tiling: Tiling) -> float:
     if problem.transposes_back:
         return strip + tiling.tile_m / 64 * _PER_TRANSPOSED_SLAB
     alone = tiling.tile_m / 64 * strip
-    return alone if tiling.ping_pong or hopper.consumers(tiling) == 1 else alone * _COOPERATIVE_SHARE
+    return alone if hopper.tile_consumers(tiling) == 1 else alone * _COOPERATIVE_SHARE
 
 
 def _tiles(problem: Problem, sizes: Sizes, tiling: Tiling) -> int:

@@ -20,7 +20,7 @@ class Device:
 class Schedule(enum.Enum):
     PING_PONG = "pingpong"  # two consumer warpgroups, each with a tile of its own
     COOPERATIVE = "cooperative"  # the consumer warpgroups share a tile's rows
-    CO_RESIDENT = "coresident"  # one consumer warpgroup, and two such blocks on an SM
+    CO_RESIDENT = "coresident"  # two small blocks on an SM
     MULTISTAGE = "multistage"  # no warp specialisation
 
 
@@ -34,10 +34,13 @@ class Tiling:
     cluster_m: int = 1
     cluster_n: int = 1
     splits_k: bool = False  # whether the kernel can take a TileOrder that divides K
+    slices: int = 1  # under sliced-K: the consumers that share a tile's steps
 
     def __str__(self) -> str:
         shape = f"{self.tile_m}x{self.tile_n}_{self.cluster_m}x{self.cluster_n}"
-        return f"{shape}_{self.schedule.value}" + "_splitk" * self.splits_k
+        return (
+            f"{shape}_{self.schedule.value}" + f"_sliced{self.slices}" * (self.slices > 1) + "_splitk" * self.splits_k
+        )
 
     @property
     def ping_pong(self) -> bool:

@@ -27,6 +27,13 @@ def _int8(m, n, k, device):
     )
 
 
+def _fp8(m, n, k, device):
+    """As torchao's weight-only FP8 has it."""
+    x, w = torch.randn(m, k, device=device).bfloat16(), torch.randn(n, k, device=device).to(torch.float8_e4m3fn)
+    scale = (1 + torch.rand(n, 1, device=device)) / k**0.5
+    return lambda x, w, scale: x @ (w.float() * scale).to(x.dtype).T, (x, w, scale), (x.float(), w.float() * scale)
+
+
 def _int4(m, n, k, device):
     x, q = torch.randn(m, k, device=device).bfloat16(), torch.randint(16, (n, k), device=device)
     scales = (torch.randn(k // _GROUP, n, 2, device=device) / 4 / k**0.5).bfloat16()
@@ -48,7 +55,13 @@ def _block_fp8(m, n, k, device):
     return function, (x, x_scales, w, w_scales), (exact_x, exact_w)
 
 
-KINDS = {"int8": _int8, "int4": _int4, "block_fp8": _block_fp8}
+KINDS = {
+    "int8": (_int8, workloads.NARROW_WEIGHTS),
+    "fp8": (_fp8, workloads.NARROW_WEIGHTS),
+    "int4": (_int4, workloads.NARROW_WEIGHTS),
+    "int4_prefill": (_int4, [(m, 14336, 4096) for m in (128, 512, 4096)]),
+    "block_fp8": (_block_fp8, workloads.BLOCK_FP8),
+}
 
 
 def _graphed(function, arguments):
@@ -64,7 +77,7 @@ def measure(kind, sizes, contenders):
     """The first contender sets the standard of accuracy."""
     torch.manual_seed(0)
     torch._dynamo.reset()
-    function, arguments, (x, w) = KINDS[kind](*sizes, "cuda")
+    function, arguments, (x, w) = KINDS[kind][0](*sizes, "cuda")
     exact, row = x.double() @ w.double().T, {"error": {}, "kernels": {}}
     runs = {"cublas": _graphed(F.linear, (x.bfloat16(), w.bfloat16().contiguous()))}
     for name in contenders:
@@ -87,7 +100,7 @@ def measure(kind, sizes, contenders):
 def run(names, contenders):
     for kind in names or KINDS:
         speedups = []
-        for sizes in workloads.BLOCK_FP8 if kind == "block_fp8" else workloads.NARROW_WEIGHTS:
+        for sizes in KINDS[kind][1]:
             row = measure(kind, sizes, contenders)
             speedups.append(row["over_cublas"])
             yield f"{kind}_{'x'.join(map(str, sizes))}", row

@@ -48,7 +48,7 @@ def elements(run):
     return sum(math.prod(layout.shape) for layout in (*run[0].layouts, *run[0].output_layouts))
 
 
-@pytest.mark.parametrize("seed", [3, 12, 17, 18, sweep.JOINING_ROWS, sweep.CO_RESIDENT])
+@pytest.mark.parametrize("seed", [3, 12, 17, 18, sweep.JOINING_ROWS, sweep.CO_RESIDENT, sweep.SLICED, sweep.SLICED + 1])
 def test_kernel_agrees_with_float64(seed):
     trial = sweep.trial("lean", seed, 5)
     for index, (workload, order) in enumerate(sorted(trial.runs, key=elements)[:2]):

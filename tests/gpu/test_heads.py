@@ -31,6 +31,14 @@ def test_the_number_of_tokens_may_be_dynamic(name):
             assert_ran(["_heads"], compiled, arguments)
 
 
+@pytest.mark.parametrize("name", heads.BACKWARD)
+def test_the_backward_pass_runs_on_our_kernel(name):
+    function, arguments = heads.before_a_gemm(*heads.BACKWARD[name])
+    compiled = heads.with_gradient(forced(function))
+    assert_right(heads.with_gradient(function), compiled, arguments)
+    assert_ran(["_heads"], compiled, arguments)
+
+
 def test_a_standalone_program_checks_itself_and_is_clean_under_the_sanitizer():
     trial = launches.trial("centred norm")
     assert_right_and_clean(program(Sample(trial.spec, *trial.runs[0])))

@@ -73,6 +73,7 @@ _NARROW = [Product(BF16, I8, Form.GATED, 2), Product(F16, E4M3, Form.SIBLINGS, 3
 
 # Those from CO_RESIDENT on have that schedule, and so narrow weights.
 CO_RESIDENT = 2000
+SLICED = CO_RESIDENT + 100  # and from here on, sliced-K
 _MIXED = [*_NARROW, Product(BF16, I8), Product(BF16, E4M3)]
 
 
@@ -157,7 +158,11 @@ def trial(family, seed, launches):
         if covers(problem, problem_of(other := workload(rng.choice([40, 300, 700, 2000])))):
             workloads.append(other)
     tilings = FAMILIES[family].tilings(problem, 90)
-    tiling = rng.choice([each for each in tilings if seed < CO_RESIDENT or each.schedule is Schedule.CO_RESIDENT])
+    if seed >= CO_RESIDENT:
+        tilings = [
+            each for each in tilings if (each.slices > 1 if seed >= SLICED else each.schedule is Schedule.CO_RESIDENT)
+        ]
+    tiling = rng.choice([*tilings])
     splits = [STREAM_K, 2, 3, 7, STREAM_K, 1] if tiling.splits_k else [1]
     orders = [TileOrder(rng.choice([1, 2, 4, 8]), rng.random() < 0.5, splits[i % len(splits)]) for i in range(launches)]
     return Trial(KernelSpec(family, problem, tiling, fast_math=True), tuple(zip(workloads, orders, strict=True)))
@@ -165,7 +170,7 @@ def trial(family, seed, launches):
 
 LEAN = [
     ("lean", seed, 5)
-    for seed in (*range(184), *(first + i for first in (JOINING_ROWS, CO_RESIDENT) for i in range(12)))
+    for seed in (*range(184), *(first + i for first in (JOINING_ROWS, CO_RESIDENT, SLICED) for i in range(12)))
 ]
 COLLECTIVE = [("collective", seed, 6) for seed in range(14)]
 SM80 = [("sm80", seed, 5) for seed in range(42)]

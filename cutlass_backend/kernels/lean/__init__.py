@@ -32,6 +32,14 @@ _WIDTHS = {
 }
 # A gate that joins rows needs two slabs for each consumer, however few rows the activations have.
 _STACKED_WIDTHS = {(Schedule.COOPERATIVE, 256): (16, 32, 48, 64, 96, 128), (Schedule.CO_RESIDENT, 128): (16, 32)}
+# For narrow weights with few rows, under sliced-K. (schedule, tile M, slices): tile widths.
+_SLICED_WIDTHS = {
+    (Schedule.CO_RESIDENT, 64, 2): (16, 32),
+    (Schedule.COOPERATIVE, 64, 2): (16, 32, 64),
+    (Schedule.COOPERATIVE, 64, 3): (16, 32, 64),
+    (Schedule.COOPERATIVE, 128, 2): (16, 32, 64),
+    (Schedule.COOPERATIVE, 128, 3): (16, 32),
+}
 _CLUSTERS = ((2, 1), (1, 2), (1, 1))
 
 
@@ -66,7 +74,7 @@ def _suits(product: Product, tiling: Tiling) -> bool:
     """
     if product.normalises and (tiling.cluster_m * tiling.cluster_n > 1 or hopper.consumers(tiling) == 3):
         return False  # each block scales a copy of its own, and its producer needs registers for that
-    if tiling.schedule is Schedule.CO_RESIDENT:  # narrow weights with few rows, which only one block reads
+    if tiling.schedule is Schedule.CO_RESIDENT or tiling.slices > 1:  # narrow weights, which only one block reads
         return product.is_mixed and tiling.cluster_m * tiling.cluster_n == 1
     if product.is_mixed or hopper.promotes(product):
         return not tiling.ping_pong
@@ -125,9 +133,11 @@ class Lean(Family):
         product = problem.product
         stacked, beside = hopper.product_tiles(product)
         unit, b_unit = _column_unit(problem), beside * (16 if problem.b.k_major else 32)  # a chunk, or a panel of B
-        for (schedule, tile_m), widths in (_STACKED_WIDTHS if stacked > 1 else _WIDTHS).items():
+        shapes = {(*key, 1): widths for key, widths in (_STACKED_WIDTHS if stacked > 1 else _WIDTHS).items()}
+        shapes |= {key: widths for key, widths in _SLICED_WIDTHS.items() if key[1] >= 64 * stacked}
+        for (schedule, tile_m, slices), widths in shapes.items():
             for tile_n, cluster, splits_k in itertools.product(widths, _CLUSTERS, (False, True)):
-                tiling = Tiling(schedule, tile_m, tile_n, *cluster, splits_k)
+                tiling = Tiling(schedule, tile_m, tile_n, *cluster, splits_k, slices)
                 divides = tile_n % b_unit == 0 and hopper.epilogue_width(problem, tiling) % unit == 0
                 fits = divides and config.has_registers(problem, tiling) and config.has_stages(problem, tiling)
                 if fits and routed.allows(problem, tiling) and _suits(product, tiling):

@@ -41,7 +41,7 @@ class LeanConfig(Buffers):
 
 
 def _slabs(tiling: Tiling) -> int:
-    return tiling.tile_m // 64 // (1 if tiling.ping_pong else hopper.consumers(tiling))
+    return tiling.tile_m // 64 // hopper.tile_consumers(tiling)
 
 
 def _registers(product: Product, tiling: Tiling) -> int:
@@ -51,28 +51,31 @@ def _registers(product: Product, tiling: Tiling) -> int:
 
 
 def _epilogue_warps(problem: Problem, tiling: Tiling) -> int:
-    return tiling.tile_n // 16 if problem.transposes_back else 4 * hopper.consumers(tiling)
+    return tiling.tile_n // 16 if problem.transposes_back else 4 * hopper.consumers(tiling) // tiling.slices
 
 
 def has_registers(problem: Problem, tiling: Tiling) -> bool:
     """Only the simplest producer makes do with so few that a consumer can have 208 for its data."""
     product = problem.product
-    if _epilogue_warps(problem, tiling) > 4 * hopper.consumers(tiling):
+    if _epilogue_warps(problem, tiling) > 4 * hopper.consumers(tiling) // tiling.slices:
         return False
     if hopper.resident_blocks(tiling) > 1:
-        return _registers(product, tiling) <= 96
+        return _registers(product, tiling) <= (96 if tiling.slices == 1 else 48)
     is_simple = product.has_only_data and not tiling.splits_k
     return _registers(product, tiling) <= (128 if hopper.consumers(tiling) == 3 else 208 if is_simple else 192)
 
 
-def _transposer_bytes(problem: Problem, tiling: Tiling) -> int:
-    return (4 * tiling.tile_n * 68 + 16) * problem.transposes_back
+def _exchange_bytes(problem: Problem, tiling: Tiling) -> int:
+    """Of the transposer, and of the slices' sums."""
+    return (4 * tiling.tile_n * 68 + 16) * problem.transposes_back + 4 * tiling.tile_m * tiling.tile_n * (
+        tiling.slices - 1
+    )
 
 
 def has_stages(problem: Problem, tiling: Tiling) -> bool:
     """Whether enough stages fit beside the smallest of the epilogue's buffers."""
-    room = hopper.shared_bytes(tiling) * 0.96 - _transposer_bytes(problem, tiling)
-    return _MIN_STAGES * hopper.stage_bytes(problem, tiling) <= room
+    room = hopper.shared_bytes(tiling) * 0.96 - _exchange_bytes(problem, tiling)
+    return max(_MIN_STAGES, 2 * tiling.slices) * hopper.stage_bytes(problem, tiling) <= room
 
 
 def _mma(product: Product, tiling: Tiling) -> str:
@@ -145,10 +148,11 @@ def _fit(problem: Problem, tiling: Tiling, inputs: tuple[bool, ...], outputs: tu
             continue
         rings = 16 * chunk_n * (input_depth * sum(read) + output_depth * sum(written)) // 8  # bytes, of one warp
         buffers = _epilogue_warps(problem, tiling) * rings + warps * 8 * input_depth
-        buffers += _table_bytes(product, tiling) + _transposer_bytes(problem, tiling)
+        buffers += _table_bytes(product, tiling) + _exchange_bytes(problem, tiling)
         barriers = 8 * (3 if product.normalises else 2)  # bytes, of one stage
         room = hopper.shared_bytes(tiling) - buffers - 8
         stages = min(room // (stage + _scale_bytes(problem, tiling) + barriers), _MAX_STAGES)
+        stages -= stages % tiling.slices
         if stages >= _MIN_STAGES:
             fits.append(Buffers(stages, chunk_n, input_depth, output_depth, inputs, outputs))
     # Measured on an H200 at K = 1024: chunks of 16 cost up to 25%, and a single output buffer up to 7%, while a stage

@@ -27,6 +27,27 @@ def normed_projections(d):
 
 
 @step(3)
+def norm_between_projections(d):
+    x, k = _rows(d), d.one_of(64, 128, 72)
+    y = d.let(f"F.linear({x}, {d.input([k, x.shape[-1]])})")
+    y = _normed(d, d.let(f"{y} + {d.input(y.shape)}") if d.chance(0.7) else y)
+    first, *others = (d.let(f"F.linear({y}, {d.input([48, k])})") for _ in range(d.one_of(1, 1, 2, 3)))
+    return d.let(f"{activated(d, first)} * {others[0]}") if others and d.chance(0.5) else first
+
+
+@step(2)
+def fused_projections(d):
+    """Q, K and V from one weight. Q has a rotary embedding, and so may K."""
+    x, widths = _rows(d, 3), d.one_of([64, 32, 32], [64, 64, 64], [64, 32, 40])
+    bias = f", {d.input([sum(widths)])}" if d.chance(0.3) else ""
+    whole = d.alias(f"F.linear({x}, {d.input([sum(widths), x.shape[-1]], plain=True)}{bias})")
+    for index in range(3):
+        y = f"{whole}[..., {sum(widths[:index])}:{sum(widths[: index + 1])}].unflatten(-1, (-1, {32 if widths[index] % 32 == 0 else 8}))"
+        last = d.let(f"{y} + torch.cat((-{y}[..., 16:], {y}[..., :16]), -1)" if index < 2 else f"{y}.flip(-1)")
+    return last
+
+
+@step(3)
 def cached_projections(d):
     """The positions are a tensor, or follow a counter. Either may change afterwards."""
     x = _rows(d, 3)

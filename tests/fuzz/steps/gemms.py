@@ -135,14 +135,26 @@ def large_mean(d):
     return d.let(f"torch.stack(torch.var_mean({y}{d.one_of('', '.float()')}, {dim}))")
 
 
-@step(2)
-def adapted(d):
+def _adapted(d, x, n, rank):
     """LoRA, with the adapter in the model's type or in fp32."""
-    x, n, rank = activations(d), d.size(), d.one_of(8, 8, 16, 3)
     dtype, (y,) = d.one_of(d.dtype, d.dtype, torch.float32), _alike(d, x, [n])
     down = d.let(f"F.linear({x}.to({dtype}), {d.input([rank, x.shape[-1]], dtype)})")
     term = d.let(f"F.linear({down}, {d.input([n, rank], dtype)}) * {d.one_of(2, 0.5, -1, 1, 3)}")
     return d.let(f"({d.one_of(f'{y} + {term}', f'{term} + {y}')}).to({d.dtype})")
+
+
+@step(2)
+def adapted(d):
+    return _adapted(d, activations(d), d.size(), d.one_of(8, 8, 16, 3))
+
+
+@step(2)
+def adapted_together(d):
+    """A gate's adapters meet each other's zeros, so special values would spread further."""
+    require(not d.special)
+    x, n = activations(d), d.size()
+    first, second = (_adapted(d, x, n, d.one_of(8, 8, 8, 16)) for _ in "gu")
+    return d.let(f"{activated(d, first)} * {second}") if d.chance(0.6) else second
 
 
 @step(1)

@@ -46,6 +46,14 @@ def _normed(d, q):
 def _changed(d, q):
     width = q.shape[-1]
     q = _normed(d, q) if d.chance(0.3) else q
+    if d.chance(0.15):
+        start, step = d.one_of((0, 1), (16, 1), (8, 1), (0, 2), (1, 2))
+        piece = d.let(
+            f"{q}[..., {d.one_of(0, 1) if step == 2 else d.one_of(0, width // 2)}::{step}][..., :{width // 2}] * 2"
+        )
+        into = d.one_of(q, f"torch.zeros_like({q})", d.input(q.shape))
+        require(start + step * (width // 2 - 1) < width)
+        return d.let(f"{into}.slice_scatter({piece}, -1, {start}, {start + step * (width // 2)}, {step})")
     if d.chance(0.25) and width > 32:
         start = d.one_of(0, 0, 16, width - 32)
         part = _rotated(d, d.let(f"{q}[..., {start}:{start + 32}]"))

@@ -1,9 +1,10 @@
 // Sizes that follow from a kernel's configuration.
 //
 // A block has one producer warpgroup and up to three consumer warpgroups. Under ping-pong there are two, and each has a
-// tile to itself; under the cooperative schedule they share one tile's rows. A co-resident block has one consumer, and
-// shares its SM with another block, which may be the next kernel's. A consumer's rows are one or two *slabs* of 64, the
-// height of a WGMMA, of which each warp owns 16. The epilogue works in *chunks*: one warp's 16 rows by kChunkN columns.
+// tile to itself; under the cooperative schedule they share one tile's rows. Under sliced-K they share its steps
+// instead: see slices.cuh. A co-resident block shares its SM with another block, which may be the next kernel's. A
+// consumer's rows are one or two *slabs* of 64, the height of a WGMMA, of which each warp owns 16. The epilogue works
+// in *chunks*: one warp's 16 rows by kChunkN columns.
 //
 // A gated tile is one WGMMA wide, with the first product in its left half and the second in its right. So a thread
 // holds both values that it needs, and the output's tile is half as wide.
@@ -23,8 +24,8 @@ template <class Config>
 struct Geometry : Config, Config::Route {
   static constexpr int kThreads = 128 * (1 + Config::kConsumers);
   static constexpr int kConsumerWarps = 4 * Config::kConsumers;
-  static constexpr int kTileWarps = Config::kPingPong ? 4 : kConsumerWarps;  // that work on one tile
-  static constexpr int kEpilogueWarps = kConsumerWarps;
+  static constexpr int kTileWarps = Config::kPingPong || Config::kSlices > 1 ? 4 : kConsumerWarps;  // that cover a tile
+  static constexpr int kEpilogueWarps = Config::kSlices > 1 ? kTileWarps : kConsumerWarps;
   static constexpr int kClusterSize = Config::kClusterM * Config::kClusterN;
 
   // A step is as deep as the widest swizzle. For narrow weights that is a line of bytes, or a tile of int4.
@@ -54,6 +55,7 @@ struct Geometry : Config, Config::Route {
   using Accumulators = Slab[kAllSlabs];
 
   static_assert(kClusterSize <= 2 && kGroupM % kSlabM == 0);
+  static_assert(Config::kStages % Config::kSlices == 0 && (kWidensA || Config::kSlices == 1));
   static_assert((kWidensA || !Config::kJoinsRows) && (Config::kPromotes || !kClearsTerms));
 };
 

@@ -5,6 +5,7 @@
 #include <cutlass_backend/lean/mainloop.cuh>
 #include <cutlass_backend/lean/partials.cuh>
 #include <cutlass_backend/lean/producer.cuh>
+#include <cutlass_backend/lean/slices.cuh>
 #include <cutlass_backend/lean/transposer.cuh>
 
 namespace cutlass_backend::lean {
@@ -21,11 +22,12 @@ class Kernel {
     EmptyBarrier counters_open;
   };
 
-  // Shared memory: the operands' stages, the epilogue's buffers, the stages' scales, any transposer, the barriers, and
-  // last the table of groups or what a norm needs.
+  // Shared memory: the operands' stages, the epilogue's buffers, the stages' scales, any transposer and sums of slices,
+  // the barriers, and last the table of groups or what a norm needs.
   static constexpr int kRingBytes = G::kStages * Stage<G>::kBytes, kScalesAt = kRingBytes + Tail::kBytes;
   static constexpr int kTransposerAt = kScalesAt + G::kStages * StageScales<G>::kWords * sizeof(uint32_t);
-  static constexpr int kBarriersAt = kTransposerAt + G::kTransposesBack * sizeof(Transposer<G>);
+  static constexpr int kSliceSumsAt = kTransposerAt + G::kTransposesBack * sizeof(Transposer<G>);
+  static constexpr int kBarriersAt = kSliceSumsAt + (G::kSlices > 1) * sizeof(SliceSums<G>);
   static constexpr int kTableAt = kBarriersAt + sizeof(Barriers);
   static constexpr int kSharedBytes = kTableAt + G::kGrouped * sizeof(GroupTable<G>) +
                                       G::kNormalises * sizeof(Normaliser<G>) + G::kDefers * sizeof(RowScales<G>);
@@ -37,7 +39,8 @@ class Kernel {
                                             : G::kGathers || G::kNormalises              ? 56
                                             : sizeof(typename G::Accumulators) > 192 * 4 ? 24
                                                                                          : 40;
-  static constexpr int kConsumerRegisters = G::kConsumers == 3 ? 160 : (504 - kProducerRegisters) / 2;
+  static constexpr int kConsumerRegisters =
+      G::kConsumers == 3 ? 160 : ((G::kResidentBlocks > 1 ? 240 : 504) - kProducerRegisters) / 16 * 8;
 
   static constexpr int kPartSlots = G::kSlots * G::kParts;
   CB_ANYWHERE static constexpr bool is_map(int slot) {
@@ -186,11 +189,11 @@ class Kernel {
   CB_DEVICE static void consume(const Arguments& arguments, const Scheduler<G>& scheduler, Barriers& barriers,
                                 char* shared, int warp) {
     const int group = warp / 4, lane = threadIdx.x % 32;
-    const int first_row = (G::kPingPong ? 0 : group * G::kGroupM) + warp % 4 * kChunkM;
+    const int first_row = warp % G::kTileWarps / 4 * G::kGroupM + warp % 4 * kChunkM;
     const unsigned stride = scheduler.stride();
     Mainloop<G> loop(barriers.pipeline, shared, scales_in(shared), first_row, lane);
     Tail epilogue(arguments.slots + kPartSlots, shared + kRingBytes, barriers.epilogue, warp);
-    const bool has_strip = !G::kTransposesBack || warp < E::kEpilogueWarps;
+    const bool has_strip = E::kEpilogueWarps == G::kConsumerWarps || warp < E::kEpilogueWarps;
     typename G::Accumulators acc;
     typename RowScales<G>::Position scales_at;
 
@@ -216,6 +219,10 @@ class Kernel {
             if (G::kPingPong && next_steps) pass_turn(group);
           });
       if (G::kPingPong) loop.skip(next_steps);
+      if constexpr (G::kSlices > 1) {
+        reinterpret_cast<SliceSums<G>*>(shared + kSliceSumsAt)->add_up(acc, group);
+        if (group > 0) continue;
+      }
       if constexpr (G::kDefers) {
         row_scales_in(shared).apply(scales_at, acc, first_row, lane);
         scales_at.skip(G::kPingPong ? 2 : 1);

@@ -37,7 +37,9 @@ class Mainloop {
     const auto signal = [&](int step) {
       if (step == signal_step) near_end();
     };
-    if constexpr (G::kWidensA) {
+    if constexpr (G::kSlices > 1) {
+      run_slice(steps, acc);
+    } else if constexpr (G::kWidensA) {
       run_widening(steps, acc, signal);
     } else if constexpr (G::kPromotes) {
       run_promoting(steps, terms, acc, signal);
@@ -133,7 +135,7 @@ class Mainloop {
     HalfStep<G> words[2];
     int previous = 0;
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, at_.next()) {
+    for (int step = 0; step < steps; ++step, at_.template next<G::kSlices>()) {
       pipeline_.wait(at_);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -158,6 +160,17 @@ class Mainloop {
     }
     cute::warpgroup_wait<0>();
     pipeline_.release(previous, lane_);
+  }
+
+  // Takes those of the job's steps that are in this consumer's stages.
+  CB_DEVICE void run_slice(int steps, Accumulators& acc) {
+    const int slice = __shfl_sync(~0u, threadIdx.x / 128 - 1, 0), first = (slice + G::kStages - at_.stage) % G::kSlices;
+    auto end = at_;
+    end.skip(steps), at_.skip(first);
+#pragma unroll
+    for (Slab& slab : acc) clear(slab);
+    if (first < steps) run_widening(ceil_div(steps - first, G::kSlices), acc, [](int) {});
+    at_ = end;
   }
 
   // Descriptors in the current stage.

@@ -14,6 +14,7 @@
 // 2. Under ping-pong the consumers take the ring's tiles alternately, each skipping the other's stages. They pass a
 //    turn through two named barriers. That keeps one on the tensor cores while the other runs its epilogue, and it
 //    stops a consumer from waiting on a stage a whole lap early, which parity could not tell from being on time.
+//    Under sliced-K each stage always has the same consumer, which thus cannot be a lap early either.
 //
 // 3. A block must outlive the remote arrivals on its barriers, so its producer waits for the ring to drain.
 //
@@ -37,8 +38,9 @@ template <int Stages>
 struct Cursor {
   int stage = 0, parity = 0;
 
+  template <int Steps = 1>
   CB_DEVICE void next() {
-    if (++stage == Stages) stage = 0, parity ^= 1;
+    if ((stage += Steps) >= Stages) stage = Steps == 1 ? 0 : stage - Stages, parity ^= 1;
   }
   CB_DEVICE void skip(int steps) {
     const unsigned to = stage + steps;

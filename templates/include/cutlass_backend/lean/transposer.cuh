@@ -19,7 +19,7 @@ struct TransposedBack : G {
   using Accumulators = float[1][G::kTileM / 2];
 };
 
-// It lies in shared memory. All consumers call its functions together.
+// It lies in shared memory. All of the tile's warps call its functions together.
 template <class G>
 class Transposer {
   using Transposed = typename TransposedBack<G>::Accumulators;
@@ -28,7 +28,7 @@ class Transposer {
   int vote_;
 
  public:
-  CB_DEVICE static void meet() { cutlass::arch::NamedBarrier::sync(32 * G::kConsumerWarps, 0u); }
+  CB_DEVICE static void meet() { cutlass::arch::NamedBarrier::sync(32 * G::kTileWarps, 0u); }
 
   // Gives every thread the leader's answer. They must meet between two calls.
   CB_DEVICE bool follow(bool is_leader, bool answer) {
@@ -38,7 +38,7 @@ class Transposer {
   }
 
   CB_DEVICE void transpose(const typename G::Accumulators& from, Transposed& to, int warp, int lane) {
-    static_assert(TransposedBack<G>::kEpilogueWarps <= G::kConsumerWarps && !G::kPingPong);
+    static_assert(TransposedBack<G>::kEpilogueWarps <= G::kTileWarps && !G::kPingPong);
     constexpr int kSlabsOfProduct = G::kOutputM / kSlabM;
 #pragma unroll
     for (int slab = 0; slab < G::kTileM / kSlabM; ++slab) {

@@ -1,0 +1,62 @@
+"""A head that stores exponentials, and LoRA's shared launches: end to end."""
+
+import pytest
+import torch
+
+from cutlass_backend.inductor.joint import exponentials, scalings, thin
+from cutlass_backend.inductor.ops.settle import settle
+from cutlass_backend.inductor.ops.thin_products import thin_products
+from tests.gpu.test_forms import assert_ran
+from tests.support import forms, losses
+from tests.support.cases import r
+from tests.support.gpu import forced
+from tests.support.numerics import assert_right, kernels_run_by
+
+
+@pytest.fixture(autouse=True)
+def any_size(monkeypatch):
+    losses.take_any_size(monkeypatch, exponentials)
+    for module, name, least in (
+        (thin, "_LEAST_BYTES", 2**15),
+        (thin, "_BEYOND_L2", 2**15),
+        (scalings, "_LEAST_BYTES", 0),
+    ):
+        monkeypatch.setattr(module, name, least)
+
+
+@pytest.mark.parametrize("name", losses.CASES)
+def test_a_head_stores_exponentials(name):
+    function, arguments = losses.CASES[name]()
+    compiled = losses.with_gradients(forced(function))
+    assert_right(losses.with_gradients(function), compiled, arguments)
+    assert_ran(["_exp"], compiled, arguments)
+    assert "settle_rows" in kernels_run_by(compiled, *arguments)
+
+
+@pytest.mark.parametrize("width", [64, 5056])
+def test_settling_agrees_with_its_reference(width):
+    codes, offsets, targets = r(70, width).abs(), r(70, 1).float(), torch.randint(width, (70,), device="cuda")
+    codes[::2, 3], codes[::4, -1], offsets[4] = -70 * 2.0**60, -3 * 2.0**-60, -90
+    totals = torch.where(codes < 0, torch.inf, codes.float()).sum(1, keepdim=True)
+    expected = [tensor.cpu() for tensor in (codes, totals, offsets, targets)]
+    settle(*expected), settle(codes, totals, offsets, targets)
+    torch.testing.assert_close([x.cpu() for x in (codes, totals, offsets, targets)], expected, rtol=0.01, atol=1e-30)
+
+
+@pytest.mark.parametrize(("m", "n", "rank"), [(1024, 512, 16), (600, 1030, 8), (33, 70, 40)])
+def test_thin_products_agree_with_their_reference(m, n, rank):
+    arguments = r(m, n), r(rank, n).T, r(m, rank)
+    got, expected = thin_products(*arguments), thin_products(*(x.cpu() for x in arguments))
+    torch.testing.assert_close([x.cpu() for x in got], [*expected], rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [forms.BF16, forms.F32])
+@pytest.mark.parametrize(
+    ("function", "count", "word"),
+    [(forms.lora_swiglu, 2, "gated_adapter"), (forms.lora_projections, 3, "siblings_adapter")],
+)
+def test_adapted_projections_share_a_launch(function, count, word, dtype):
+    compiled, arguments = forms.with_gradients(forced(function)), forms.several_adapted(forms.M, count, dtype)
+    assert_right(forms.with_gradients(function), compiled, arguments)
+    assert_ran([word], compiled, arguments)
+    assert ("multiply_blocks" in kernels_run_by(compiled, *arguments)) == (dtype is forms.BF16)
