@@ -53,11 +53,12 @@ def _slowest(*times: float) -> float:
     return float(sum(time**6 for time in times) ** (1 / 6))
 
 
-def _step(problem: Problem, sizes: Sizes, tiling: Tiling) -> float:
+def _step(problem: Problem, sizes: Sizes, tiling: Tiling, blocks: int) -> float:
+    """With this many blocks at work on the SM."""
     m, n, product, stage = tiling.tile_m, tiling.tile_n, problem.product, hopper.stage_bytes(problem, tiling)
     a_bytes = min(m, sizes.m) / tiling.cluster_n * product.a.bytes_for(hopper.tile_k(problem))
     b_bytes = min(n, sizes.n) / tiling.cluster_m * product.b.bytes_for(hopper.tile_k(problem))
-    (rows, columns), blocks = tiling.grid(sizes), hopper.resident_blocks(tiling)
+    rows, columns = tiling.grid(sizes)
     stages = hopper.shared_bytes(tiling) * 0.93 // stage
     lines = product.multiplied.bytes_for(hopper.tile_k(problem)) // hopper.LINE_BYTES
     multiplying = blocks * m * n / 32 * lines
@@ -102,7 +103,7 @@ def _times(problem: Problem, sizes: Sizes, tiling: Tiling, device: Device) -> di
     blocks = hopper.resident_blocks(tiling)
     clusters, tiles = max(device.sm_count * blocks // cluster, 1), _tiles(problem, sizes, tiling)
     steps, epilogue = math.ceil(sizes.k / hopper.tile_k(problem)), _epilogue(problem, tiling)
-    main_loop = steps * _step(problem, sizes, tiling)
+    main_loop = steps * _step(problem, sizes, tiling, blocks)
     # Under ping-pong an epilogue hides behind the other warpgroup's main loop, but for the last.
     each = _slowest(main_loop, (main_loop + epilogue) / 2) if tiling.ping_pong else main_loop + epilogue
     waves, tail = divmod(tiles, clusters)
@@ -111,6 +112,8 @@ def _times(problem: Problem, sizes: Sizes, tiling: Tiling, device: Device) -> di
         return (1 - _IDLE_REFUND) * math.ceil(jobs / clusters) + _IDLE_REFUND * jobs / clusters
 
     times = {1: rounds(tiles) * each + tiling.ping_pong * epilogue}
+    if blocks > 1 and tiles <= device.sm_count:  # each has an SM to itself
+        times[1] = steps * _step(problem, sizes, tiling, 1) + epilogue
     for splits in _SPLITS if tiling.splits_k and tail else ():
         pieces = splits or min(clusters / tail, 8)
         if steps / pieces >= _FEWEST_STEPS:

@@ -36,7 +36,7 @@ def test_two_kernels_share_a_norm(name):
 
 
 def test_a_deferred_norm_trains():
-    function, arguments = decoding.DEFERRED["deferred, gated"]()
+    function, arguments = decoding.between(normed, torch.tanh, (2, 100), outlier=10)
     compiled = with_gradients(forced(function))
     assert_right(with_gradients(function), compiled, arguments)
     assert_ran(["_deferred"], compiled, arguments)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from cutlass_backend.inductor.joint import exponentials, scalings, thin
+from cutlass_backend.inductor.ops.add_rows import add_rows
 from cutlass_backend.inductor.ops.settle import settle
 from cutlass_backend.inductor.ops.thin_products import thin_products
 from tests.gpu.test_forms import assert_ran
@@ -13,19 +14,9 @@ from tests.support.gpu import forced
 from tests.support.numerics import assert_right, kernels_run_by
 
 
-@pytest.fixture(autouse=True)
-def any_size(monkeypatch):
-    losses.take_any_size(monkeypatch, exponentials)
-    for module, name, least in (
-        (thin, "_LEAST_BYTES", 2**15),
-        (thin, "_BEYOND_L2", 2**15),
-        (scalings, "_LEAST_BYTES", 0),
-    ):
-        monkeypatch.setattr(module, name, least)
-
-
 @pytest.mark.parametrize("name", losses.CASES)
-def test_a_head_stores_exponentials(name):
+def test_a_head_stores_exponentials(monkeypatch, name):
+    losses.take_any_size(monkeypatch, exponentials)
     function, arguments = losses.CASES[name]()
     compiled = losses.with_gradients(forced(function))
     assert_right(losses.with_gradients(function), compiled, arguments)
@@ -43,6 +34,16 @@ def test_settling_agrees_with_its_reference(width):
     torch.testing.assert_close([x.cpu() for x in (codes, totals, offsets, targets)], expected, rtol=0.01, atol=1e-30)
 
 
+@pytest.mark.parametrize(("count", "width", "is_transposed"), [(1, 1, False), (300, 1030, False), (77, 64, True)])
+def test_adding_rows_agrees_with_its_reference(count, width, is_transposed):
+    matrix, index = r(width, 40).T if is_transposed else r(40, width), torch.randint(40, (count,), device="cuda")
+    index[::2] = 39
+    arguments = matrix, index, r(count, width), r(count, 1).float().relu()
+    expected = [tensor.cpu() for tensor in arguments]
+    add_rows(*expected), add_rows(*arguments)
+    torch.testing.assert_close(matrix.cpu(), expected[0], rtol=2**-7, atol=1e-5)
+
+
 @pytest.mark.parametrize(("m", "n", "rank"), [(1024, 512, 16), (600, 1030, 8), (33, 70, 40)])
 def test_thin_products_agree_with_their_reference(m, n, rank):
     arguments = r(m, n), r(rank, n).T, r(m, rank)
@@ -55,7 +56,9 @@ def test_thin_products_agree_with_their_reference(m, n, rank):
     ("function", "count", "word"),
     [(forms.lora_swiglu, 2, "gated_adapter"), (forms.lora_projections, 3, "siblings_adapter")],
 )
-def test_adapted_projections_share_a_launch(function, count, word, dtype):
+def test_adapted_projections_share_a_launch(monkeypatch, function, count, word, dtype):
+    for module, name in ((thin, "_LEAST_BYTES"), (thin, "_BEYOND_L2"), (scalings, "_LEAST_BYTES")):
+        monkeypatch.setattr(module, name, 0 if module is scalings else 2**15)
     compiled, arguments = forms.with_gradients(forced(function)), forms.several_adapted(forms.M, count, dtype)
     assert_right(forms.with_gradients(function), compiled, arguments)
     assert_ran([word], compiled, arguments)

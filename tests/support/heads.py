@@ -76,7 +76,7 @@ def with_gradient(function):
 
     def step(q, *others):
         result = function(q.requires_grad_(), *others)
-        return result.detach(), *torch.autograd.grad(result, q, result.detach().sign())
+        return result.detach(), *torch.autograd.grad(result, q, torch.ones_like(result).cumsum(-1).remainder(5) - 2)
 
     return step
 

@@ -63,9 +63,18 @@ def _may_overwrite(node: Node) -> bool:
     return isinstance(node.target, HigherOrderOperator) and node.target.name().startswith(_WRITING_CALLS)
 
 
+def _overwritten_by(node: Node) -> list[Node]:
+    """All of its arguments, unless the op is one of ours, whose schema can be trusted."""
+    op = node.args[0] if node.target is torch.ops.higher_order.auto_functionalized else None
+    if not isinstance(op, OpOverload) or op.namespace != "cutlass_backend":
+        return node.all_input_nodes
+    names = [each.name for each in op._schema.arguments if each.is_write]
+    return [x for name in names if isinstance(x := node.kwargs[name], Node)]
+
+
 def _outlive_their_sources(nodes: Sequence[Node]) -> set[Node]:
     """The generated nodes that are computed from a tensor which a later op may overwrite."""
-    overwritten = {base(x): at for at, node in enumerate(nodes) if _may_overwrite(node) for x in node.all_input_nodes}
+    overwritten = {base(x): at for at, node in enumerate(nodes) if _may_overwrite(node) for x in _overwritten_by(node)}
     deadlines: dict[Node, int] = {}
     for at, node in enumerate(nodes if overwritten else ()):
         if is_generated(node) and not is_view(node):

@@ -23,12 +23,14 @@ from cutlass_backend.inductor.graph.edits import add_call, recompute
 from cutlass_backend.inductor.joint.columns import Call, Target, as_column
 from cutlass_backend.inductor.joint.logits import HEADS, Logits
 from cutlass_backend.inductor.joint.softmax import PickedSoftmax, Reader
-from cutlass_backend.inductor.ops import settle
+from cutlass_backend.inductor.ops import add_rows, settle
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
+_IN_PLACE = torch.ops.higher_order.auto_functionalized  # Inductor turns it into a call that overwrites its arguments
+
 _LEAST_BYTES = 2**28  # of the logits. A pass over them then takes several times as long as the new launches.
-_NARROW_PASSES = 14  # over a tensor of the size of the head's input, which the new kernels make together
+_NARROW_PASSES = 10  # over a tensor of the size of the head's input, which the new kernels make together
 _UNIT = 64  # columns, so that every row starts on a cache line
 
 
@@ -80,7 +82,7 @@ def _forward(call: Call, found: PickedSoftmax) -> _Stored:
     totals = call(aten.sum.dim_IntList, _cast(call, plain), [1], True)
     codes = settle.encoded(call, logits, plain)
     settled = call(
-        torch.ops.higher_order.auto_functionalized,
+        _IN_PLACE,
         settle.OP,
         codes=codes,
         totals=totals,
@@ -136,24 +138,14 @@ class _Backward:
         return call(aten.mm.default, _transposed(call, left), right)
 
     def with_targets(self, reader: Reader, product: Node) -> Node:
-        """The tokens that have one target are first added up in fp32, in the row of any one of them."""
-        call, targets, device = self._call, self._stored.targets, value_of(product).device
-        terms = self._times(self._by_token(reader), self._hits, reader.factor)
-        options = {"dtype": torch.int64, "device": device}
-        tokens = call(
-            prims.iota.default, shape_of(value_of(targets))[0], start=0, step=1, requires_grad=False, **options
-        )
-        owners = call(
-            aten.index_put.default, call(aten.full.default, [self._vocabulary], 0, **options), [targets], tokens
-        )
-        rows = [call(aten.index.Tensor, owners, [targets])]
-        zeros = call(aten.full.default, [*shape_of(value_of(terms))], 0, dtype=torch.float32, device=device)
-        sums = call(aten.index.Tensor, call(aten.index_put.default, zeros, rows, terms, True), rows)
-        places, sums = ([targets], sums) if reader.is_a else ([None, targets], _transposed(call, sums))
-        total = call(aten.add.Tensor, call(aten.index.Tensor, product, places), sums)
-        whole = call(aten.index_put.default, product, places, _cast(call, total, torch.bfloat16))
+        call, dim = self._call, int(not reader.is_a)
+        arguments = {"index": self._stored.targets, "rows": self._by_token(reader)}
+        arguments["scales"] = call(aten.mul.Tensor, self._hits, reader.factor)
+        matrix = _transposed(call, product) if dim else product
+        whole = call(operator.getitem, call(_IN_PLACE, add_rows.OP, matrix=matrix, **arguments), 1)
+        whole = _transposed(call, whole) if dim else whole
         if self._vocabulary % _UNIT:
-            whole = call(aten.slice.Tensor, whole, len(places) - 1, 0, self._vocabulary)
+            whole = call(aten.slice.Tensor, whole, dim, 0, self._vocabulary)
             whole = call(aten.clone.default, whole, memory_format=torch.contiguous_format)
         return call(aten.reshape.default, whole, [*shape_of(value_of(reader.node))])
 
@@ -167,7 +159,7 @@ def _rewrite(found: PickedSoftmax, saved: Overhead) -> None:
         gather.replace_all_uses_with(call(aten.reshape.default, picked, [*shape_of(value_of(gather))]))
     savings.note(stored.totals, "A head stores exponentials, which its backward GEMMs read as they are", saved)
 
-    # In this order, no wide temporary is needed while the exponentials are in memory.
+    # In this order, the scaled input is freed before the input's gradient is made.
     last = next(node for node in reversed(graph.nodes) if any(node is reader.node for reader in found.readers))
     with graph.inserting_before(last):
         backward = _Backward(functools.partial(add_call, graph, last), found, stored)

@@ -48,6 +48,7 @@ class Neighbours:
         self._norms = norms.read_only_by(gemms, info) if rules.norms else {}
         self._small = {result: norm for result, norm in self._norms.items() if norms.fits_in_a_block(norm)}
         info.reserved.update(*(norm.nodes for norm in self._small.values()))
+        info.reserved.update(norm.mean for result, norm in self._norms.items() if self._may_defer(result, norm))
 
     def take(self, plans: Sequence[GemmPlan]) -> None:
         """All of these plans have a task."""
@@ -95,9 +96,12 @@ class Neighbours:
         if extended:
             _replace_variants(plan, [*extended, *others], [_LAUNCH] * len(plan.tuned_at))
 
+    def _may_defer(self, result: Node, norm: RmsNorm) -> bool:
+        return self._rules.reductions and deferrals.can_defer(norm) and tentative.may_defer(result)
+
     def _defer(self, result: Node, norm: RmsNorm, maker: GemmPlan, reader: GemmPlan) -> bool:
         """Leaves both plans only the variants that share the norm, if both have any."""
-        if not (self._rules.reductions and deferrals.can_defer(norm) and tentative.may_defer(result)):
+        if not self._may_defer(result, norm):
             return False
         x, has_narrow_weights = value_of(norm.x), reader.layouts[0].fusion.product.is_mixed
         if result in self._small and math.prod(x.shape[:-1]) <= _CHEAP_TO_REPEAT and not has_narrow_weights:

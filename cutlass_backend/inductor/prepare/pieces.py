@@ -30,6 +30,7 @@ _OTHER_READERS = (
     aten._scaled_dot_product_cudnn_attention.default,
     aten._scaled_dot_product_efficient_attention.default,
     aten._scaled_dot_product_flash_attention.default,
+    aten._scaled_dot_product_flash_attention_for_cpu.default,
 )
 
 # For each op, the positions of the arguments that have the result's columns, and the dimension along which they do.
@@ -120,6 +121,7 @@ def _cut(gemm: Node, slices: dict[Node, range]) -> None:
                 )
             assert callable(gemm.target)
             cut.gemms.append(call(gemm.target, *args, **gemm.kwargs))
+        with gemm.graph.inserting_before(view):  # the later it is read, the longer the call may wait for its inputs
             cut.views.append(call(aten.reshape.default, cut.gemms[-1], shape_of(value_of(view))))
         cut.gemms[-1].meta[_KEY] = cut
         view.replace_all_uses_with(cut.views[-1])

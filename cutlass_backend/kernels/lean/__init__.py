@@ -35,7 +35,6 @@ _STACKED_WIDTHS = {(Schedule.COOPERATIVE, 256): (16, 32, 48, 64, 96, 128), (Sche
 # For narrow weights with few rows, under sliced-K. (schedule, tile M, slices): tile widths.
 _SLICED_WIDTHS = {
     (Schedule.CO_RESIDENT, 64, 2): (16, 32),
-    (Schedule.COOPERATIVE, 64, 2): (16, 32, 64),
     (Schedule.COOPERATIVE, 64, 3): (16, 32, 64),
     (Schedule.COOPERATIVE, 128, 2): (16, 32, 64),
     (Schedule.COOPERATIVE, 128, 3): (16, 32),

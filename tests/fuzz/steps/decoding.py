@@ -37,14 +37,13 @@ def norm_between_projections(d):
 
 @step(2)
 def fused_projections(d):
-    """Q, K and V from one weight. Q has a rotary embedding, and so may K."""
-    x, widths = _rows(d, 3), d.one_of([64, 32, 32], [64, 64, 64], [64, 32, 40])
-    bias = f", {d.input([sum(widths)])}" if d.chance(0.3) else ""
-    whole = d.alias(f"F.linear({x}, {d.input([sum(widths), x.shape[-1]], plain=True)}{bias})")
-    for index in range(3):
-        y = f"{whole}[..., {sum(widths[:index])}:{sum(widths[: index + 1])}].unflatten(-1, (-1, {32 if widths[index] % 32 == 0 else 8}))"
-        last = d.let(f"{y} + torch.cat((-{y}[..., 16:], {y}[..., :16]), -1)" if index < 2 else f"{y}.flip(-1)")
-    return last
+    """Q, K and V from one weight. The slices may overlap, or leave a gap."""
+    x, (q, k) = _rows(d, 3), d.one_of((64, 128), (64, 128), (128, 192))
+    start, bias = k + d.one_of(0, 0, 0, -32, 32), f", {d.input([k + 64])}" if d.chance(0.3) else ""
+    *rotated, v = (f"y[..., {cut}].unflatten(-1, (-1, 32))" for cut in (f":{q}", f"{q}:{k}", f"{start}:"))
+    rotated = [f"(lambda z: z + torch.cat((-z[..., 16:], z[..., :16]), -1))({y}).cumsum(-1)" for y in rotated]
+    joined = f"torch.cat([{', '.join(rotated)}, {v}.flip(-2)], -2)"
+    return d.let(f"(lambda y: {joined})(F.linear({x}, {d.input([k + 64, x.shape[-1]], plain=True)}{bias}))")
 
 
 @step(3)
