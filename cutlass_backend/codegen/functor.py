@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from cutlass_backend.ir import heads
+from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.epilogue import MAX_INPUTS, Epilogue, Node
 from cutlass_backend.ir.ops import OPS
 from cutlass_backend.ir.problem import Access, Problem, Step
@@ -74,8 +75,9 @@ def functor(problem: Problem, approximate: bool) -> dict[str, Any]:
         if not node.args:
             names.append(node.name)
             continue
-        if node.op == "cast":
-            code: str | None = "cast<{T}>({0})"
+        if node.op == "cast":  # a conversion from an integer would take a turn on the unit that computes exponentials
+            is_mask = node.dtype.is_float and nodes[node.args[0]].dtype is DType.BOOL
+            code: str | None = "__uint_as_float({0} * 0x3f800000u)" if is_mask else "cast<{T}>({0})"
         elif nodes[node.args[-1]].dtype.is_float:
             code = (approximate and OPS[node.op].fast) or OPS[node.op].real
         else:

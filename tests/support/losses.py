@@ -17,8 +17,9 @@ def take_any_size(monkeypatch, exponentials):
 
 
 def with_gradients(function):
-    def step(*arguments):
-        leaves = [x.requires_grad_() for x in arguments if x.is_floating_point()]
+    def step(*given):
+        arguments = [x.detach().requires_grad_(x.is_floating_point()) for x in given]
+        leaves = [x for x in arguments if x.is_floating_point()]
         results = tree_leaves(function(*arguments))
         gradients = torch.autograd.grad(sum(result.sum() for result in results), leaves)
         return [x.detach() for x in (*results, *gradients)]

@@ -83,10 +83,10 @@ def test_the_loss_suite_measures_a_tiny_head(suite):
     assert row["time_over_cublas"]["eager"] > 0
 
 
-@pytest.mark.parametrize("kind", ["int8", "int4", "block_fp8"])
+@pytest.mark.parametrize("kind", ["int8", "fp8", "int4", "block_fp8"])
 def test_the_quantised_suites_reference_is_what_its_op_computes(suite, kind, monkeypatch):
     monkeypatch.setattr(torch, "_convert_weight_to_int4pack", _packed)
-    function, arguments, (x, w) = suite("quantised").KINDS[kind](32, 256, 512, "cpu")
+    function, arguments, (x, w) = suite("quantised").KINDS[kind][0](32, 256, 512, "cpu")
     module, fusion_pass = cpu.rewritten(function, arguments)
     assert (module(*arguments) - x @ w.T).norm() < 0.01 * (x @ w.T).norm()
     assert (len(fusion_pass.fusions), fusion_pass.leftovers) == (1, [])

@@ -21,8 +21,8 @@ def checked(function, arguments, **options):
     return fusion_pass
 
 
-def is_rewritten(fusion_pass):
-    return any("settle" in str((node.target, node.args)) for node in fusion_pass.graphs[0].nodes)
+def is_rewritten(fusion_pass, graph=0):
+    return any("settle" in str((node.target, node.args)) for node in fusion_pass.graphs[graph].nodes)
 
 
 def wide_ops(fusion_pass, tokens):
@@ -46,12 +46,10 @@ def test_nothing_passes_over_the_logits(name):
 
 def test_the_number_of_tokens_may_be_dynamic():
     compiled, fusion_pass = cpu.compiled(losses.mean, codegen=False)
-    for tokens in (120, 72):
+    for tokens in (120, 72, 56):
         x, w, targets = losses.head(tokens)
-        for tensor in (x, targets):
-            torch._dynamo.mark_dynamic(tensor, 0)
         assert_right(losses.with_gradients(losses.mean), losses.with_gradients(compiled), (x, w, targets))
-    assert (is_rewritten(fusion_pass), len(fusion_pass.graphs)) == (True, 2)
+    assert (is_rewritten(fusion_pass, graph=2), len(fusion_pass.graphs)) == (True, 4)
 
 
 @pytest.mark.parametrize("special", [torch.nan, torch.inf, -torch.inf])

@@ -69,6 +69,17 @@ def test_the_logits_never_exist_whole(name):
     assert saved(fusion_pass) <= TOKENS * VOCABULARY / 2
 
 
+@pytest.mark.parametrize("is_fused", [True, False])
+def test_each_chunk_is_added_to_the_inputs_gradient_at_once(is_fused):
+    compiled, fusion_pass = cpu.compiled(LOSSES["mean"], codegen=False, loss_memory="low", epilogue_fusion=is_fused)
+    with_gradients(compiled)(*arguments())
+    by_aten = sum("should_fallback" in node.meta for node in fusion_pass.graphs[1].nodes)
+    in_epilogues = sum(
+        plan.sizes.n == WIDTH and "add" in plan.layouts[0].fusion.epilogue.ops for plan in fusion_pass.plans
+    )
+    assert (in_epilogues, by_aten) == ((3, 0) if is_fused else (0, 3))
+
+
 def test_by_default_they_do():
     compiled, fusion_pass = cpu.compiled(LOSSES["mean"], codegen=False)
     with_gradients(compiled)(*arguments())

@@ -11,6 +11,7 @@ from cutlass_backend.inductor.aten.amax_scaling import scaled_both_ways, scaling
 from cutlass_backend.inductor.aten.gemms import GEMM_OPS
 from cutlass_backend.inductor.aten.views import base, is_view, readers
 from cutlass_backend.inductor.compat import HigherOrderOperator, OpOverload, lowering, schema_of
+from cutlass_backend.inductor.graph import at_once
 from cutlass_backend.inductor.graph.memory import MemoryProfile
 from cutlass_backend.inductor.graph.strides import StrideFreedom
 
@@ -114,6 +115,7 @@ class GraphInfo:
         # Torch 2.11 to 2.14 compute such a node after the write, and so wrongly, unless a GEMM has had it stored.
         self.outlive_their_sources = _outlive_their_sources(nodes)
         self.computed_once = set(scaled_both_ways(scalings_in(nodes)))  # lower/quantising.py has them stored
+        self.computed_once.update(filter(at_once.is_required, nodes))
         owners = (node for node in nodes if not is_view(node) and node.target is not operator.getitem)
         self.memory = MemoryProfile(nodes, stored={node for node in owners if self.is_stored(node)})
 

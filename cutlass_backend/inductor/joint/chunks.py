@@ -18,7 +18,7 @@ from torch.fx import Graph, Node
 from cutlass_backend.errors import UnsupportedError, warn_once
 from cutlass_backend.inductor.aten.symbolic import same_shape, shape_of, value_of
 from cutlass_backend.inductor.aten.views import is_transpose
-from cutlass_backend.inductor.graph import ordering
+from cutlass_backend.inductor.graph import at_once, ordering
 from cutlass_backend.inductor.graph.edits import add_call
 from cutlass_backend.inductor.joint.columns import Call, Chunk, Elsewhere, Target, as_column
 from cutlass_backend.inductor.joint.logits import HEADS, Logits, is_gather, is_one_hot, is_row_reduction
@@ -80,11 +80,11 @@ class _End:
             self._parts = [self._with_block(block, chunk)]
 
     def _accumulated(self, term: Node) -> Node:
-        """In fp32, and by ATen's own kernel: Inductor would keep all the terms, to add them in one pass."""
+        """In fp32, and at once: Inductor would keep all the terms, to add them in one pass."""
         if not self._parts:
             return self._call(prims.convert_element_type.default, term, torch.float32)
         total = self._call(aten.add.Tensor, self._parts[0], term)
-        total.meta["should_fallback"] = True
+        at_once.require(total)
         return total
 
     def _with_block(self, block: Node, chunk: Chunk) -> Node:
