@@ -21,17 +21,17 @@ def test_a_head_stores_exponentials(monkeypatch, name):
     compiled = losses.with_gradients(forced(function))
     assert_right(losses.with_gradients(function), compiled, arguments)
     assert_ran(["_exp"], compiled, arguments)
-    assert "settle_rows" in kernels_run_by(compiled, *arguments)
+    assert "add_rows" in kernels_run_by(compiled, *arguments)
 
 
 @pytest.mark.parametrize("width", [64, 5056])
 def test_settling_agrees_with_its_reference(width):
-    codes, offsets, targets = r(70, width).abs(), r(70, 1).float(), torch.randint(width, (70,), device="cuda")
+    codes, offsets = r(70, width).abs(), r(70, 1).float()
     codes[::2, 3], codes[::4, -1], offsets[4] = -70 * 2.0**60, -3 * 2.0**-60, -90
     totals = torch.where(codes < 0, torch.inf, codes.float()).sum(1, keepdim=True)
-    expected = [tensor.cpu() for tensor in (codes, totals, offsets, targets)]
-    settle(*expected), settle(codes, totals, offsets, targets)
-    torch.testing.assert_close([x.cpu() for x in (codes, totals, offsets, targets)], expected, rtol=0.01, atol=1e-30)
+    expected = [tensor.cpu() for tensor in (codes, totals, offsets)]
+    settle(*expected), settle(codes, totals, offsets)
+    torch.testing.assert_close([x.cpu() for x in (codes, totals, offsets)], expected, rtol=0.01, atol=1e-30)
 
 
 @pytest.mark.parametrize(("count", "width", "is_transposed"), [(1, 1, False), (300, 1030, False), (77, 64, True)])
@@ -44,7 +44,7 @@ def test_adding_rows_agrees_with_its_reference(count, width, is_transposed):
     torch.testing.assert_close(matrix.cpu(), expected[0], rtol=2**-7, atol=1e-5)
 
 
-@pytest.mark.parametrize(("m", "n", "rank"), [(1024, 512, 16), (600, 1030, 8), (33, 70, 40)])
+@pytest.mark.parametrize(("m", "n", "rank"), [(1024, 512, 16), (600, 1030, 8), (33, 70, 3)])
 def test_thin_products_agree_with_their_reference(m, n, rank):
     arguments = r(m, n), r(rank, n).T, r(m, rank)
     got, expected = thin_products(*arguments), thin_products(*(x.cpu() for x in arguments))
@@ -62,4 +62,4 @@ def test_adapted_projections_share_a_launch(monkeypatch, function, count, word, 
     compiled, arguments = forms.with_gradients(forced(function)), forms.several_adapted(forms.M, count, dtype)
     assert_right(forms.with_gradients(function), compiled, arguments)
     assert_ran([word], compiled, arguments)
-    assert ("multiply_blocks" in kernels_run_by(compiled, *arguments)) == (dtype is forms.BF16)
+    assert ("thin_products" in kernels_run_by(compiled, *arguments)) == (dtype is forms.BF16)

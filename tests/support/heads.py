@@ -75,7 +75,7 @@ def with_gradient(function):
     """Of its first argument."""
 
     def step(q, *others):
-        result = function(q.requires_grad_(), *others)
+        result = function(q := q.detach().requires_grad_(), *others)
         return result.detach(), *torch.autograd.grad(result, q, torch.ones_like(result).cumsum(-1).remainder(5) - 2)
 
     return step

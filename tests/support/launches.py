@@ -74,6 +74,10 @@ FUNCTIONS = {
     "sibling lora": lambda: (forms.lora_projections, forms.several_adapted(forms.M, 3)),
     **{name: _quantised(name, rows) for name, rows in zip(_QUANTISED, itertools.cycle([208, 16]))},
     **{name: decoding.DEFERRED[name.removeprefix("start of ")] for name in STARTS},
+    "blocks with many steps": lambda: (
+        quantised.block_linear,
+        (*quantised.in_blocks(70, 4608, 1), *quantised.in_blocks(144, 4608, 128)),
+    ),
     "int4 with sums of columns": _narrow_with_sums,
 }
 

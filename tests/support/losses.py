@@ -21,7 +21,7 @@ def with_gradients(function):
         arguments = [x.detach().requires_grad_(x.is_floating_point()) for x in given]
         leaves = [x for x in arguments if x.is_floating_point()]
         results = tree_leaves(function(*arguments))
-        gradients = torch.autograd.grad(sum(result.sum() for result in results), leaves)
+        gradients = torch.autograd.grad(sum(result.sum() for result in results if result.requires_grad), leaves)
         return [x.detach() for x in (*results, *gradients)]
 
     return step
@@ -46,9 +46,13 @@ def _each(*arguments):
     return mean(*arguments, reduction="none")
 
 
-def _confident():
-    x, w, targets = head()
+def _confident(vocabulary=VOCABULARY):
+    x, w, targets = head(vocabulary=vocabulary)
     return _each, (x + 12 * w[targets], w, targets)
+
+
+def _capped(x, w, targets):
+    return F.cross_entropy(to(torch.tanh(F.linear(x, w) / 30) * 30, torch.float32), targets, reduction="none")
 
 
 def _shifted(offset):
@@ -80,6 +84,10 @@ CASES = {
     "odd vocabulary with a bias": lambda: (mean, (*head(vocabulary=531), r(531))),
     "overflowing": lambda: _shifted(0),
     "overflowing and negative": lambda: _shifted(-300),
+    "smoothed": lambda: (lambda *xs: mean(*xs, label_smoothing=0.2), (*head(vocabulary=531), r(531))),
+    "soft-capped": lambda: (_capped, head(spread=20)),
+    "soft-capped, confident and odd": lambda: (_capped, _confident(531)[1]),
+    "logits returned": lambda: (lambda x, w, t: (F.cross_entropy(y := _logits(x, w), t), y.detach()), head()),
     "preferred": lambda: (_preferred, head()),
     "tied": lambda: (_tied, head()),
 }

@@ -21,8 +21,8 @@ def checked(function, arguments, **options):
     return fusion_pass
 
 
-def is_rewritten(fusion_pass, graph=0):
-    return any("settle" in str((node.target, node.args)) for node in fusion_pass.graphs[graph].nodes)
+def is_rewritten(fusion_pass, graph=1):
+    return any("add_rows" in str((node.target, node.args)) for node in fusion_pass.graphs[graph].nodes)
 
 
 def wide_ops(fusion_pass, tokens):
@@ -40,7 +40,7 @@ def wide_ops(fusion_pass, tokens):
 
 @pytest.mark.parametrize("name", losses.CASES)
 def test_nothing_passes_over_the_logits(name):
-    fusion_pass = checked(*losses.CASES[name](), codegen=name in ("mean", "odd vocabulary with a bias"))
+    fusion_pass = checked(*losses.CASES[name](), codegen=name == "odd vocabulary with a bias")
     assert (is_rewritten(fusion_pass), wide_ops(fusion_pass, losses.TOKENS)) == (True, [])
 
 
@@ -49,7 +49,7 @@ def test_the_number_of_tokens_may_be_dynamic():
     for tokens in (120, 72, 56):
         x, w, targets = losses.head(tokens)
         assert_right(losses.with_gradients(losses.mean), losses.with_gradients(compiled), (x, w, targets))
-    assert (is_rewritten(fusion_pass, graph=2), len(fusion_pass.graphs)) == (True, 4)
+    assert (is_rewritten(fusion_pass, graph=3), len(fusion_pass.graphs)) == (True, 4)
 
 
 @pytest.mark.parametrize("special", [torch.nan, torch.inf, -torch.inf])
@@ -66,10 +66,11 @@ def test_a_logit_that_is_not_finite_gives_what_eager_gives(special):
 
 
 NEAR_MISSES = {
-    "logits returned": lambda y, t: (F.cross_entropy(y, t), y),
+    "logits with a gradient of their own": lambda y, t: (F.cross_entropy(y, t), y),
     "accuracy": lambda y, t: F.cross_entropy(y, t) + (y.argmax(1) == t).float().mean(),
-    "smoothed": lambda y, t: F.cross_entropy(y, t, label_smoothing=0.1),
-    "soft-capped": lambda y, t: F.cross_entropy((y / 3).tanh() * 3, t),
+    "smoothed and soft-capped": lambda y, t: F.cross_entropy((y / 3).tanh() * 3, t, label_smoothing=0.1),
+    "with a high cap": lambda y, t: F.cross_entropy((y / 3).tanh() * 90, t),
+    "weighted and smoothed": lambda y, t: F.cross_entropy(y, t, y.new_ones(VOCABULARY).cumsum(0), label_smoothing=0.1),
     "negated": lambda y, t: F.cross_entropy(y * -2, t),
     "two targets": lambda y, t: (
         (z := y.log_softmax(1)).gather(1, t.abs()[:, None]) + z.gather(1, t.abs()[:, None] // 2)

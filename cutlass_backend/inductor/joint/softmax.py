@@ -22,7 +22,7 @@ _MAX_DEPTH = 6  # of the ops that make the targets
 
 def _require(condition: object) -> None:
     if not condition:
-        raise UnsupportedError("it is not a plain log-softmax with one target for each token")
+        raise UnsupportedError("it is not a log-softmax with one target for each token")
 
 
 def _factor(node: Node) -> float | None:
@@ -99,8 +99,8 @@ class Reader:
     is_a: bool = False
 
 
-def _gradients_readers(gradient: Node) -> Iterator[Reader]:
-    for node, read, factor in _forwards(gradient):
+def _gradients_readers(gradient: Node, scale: float) -> Iterator[Reader]:
+    for node, read, factor in _forwards(gradient, scale):
         _require(value_of(read).dtype is torch.bfloat16)
         if is_column_sum(node):
             yield Reader(node, factor)
@@ -112,49 +112,96 @@ def _gradients_readers(gradient: Node) -> Iterator[Reader]:
             yield Reader(gemm, factor, gemm.all_input_nodes[is_a], is_a == (operand is not read), is_a)
 
 
+def _is_column(node: Node) -> bool:
+    """Whether it reduces each row, and keeps the dimension."""
+    return is_row_reduction(node) and value_of(node).dim() == value_of(node.args[0]).dim()
+
+
+def _log_softmax(largest: Node, shifted: Node) -> Node:
+    """`shifted - log(sum(exp(shifted)))`, where `shifted` is `logits - largest`, and nothing else reads any of them."""
+    is_shift = not shifted.kwargs and shifted.args == (largest.args[0], largest)
+    _require(_is_column(largest) and [*largest.users] == [shifted] and is_shift)
+    exp, result = _readers(shifted, aten.exp.default, aten.sub.Tensor)
+    (total,) = _readers(exp, aten.sum.dim_IntList)
+    (log,) = _readers(total, aten.log.default)
+    _require(_is_column(total) and [*log.users] == [result] and _is_difference(result, shifted, log))
+    return result
+
+
+def _gradient(softmax: Node) -> tuple[Node, Node]:
+    """`incoming - softmax * sum(incoming)`, and `incoming`."""
+    (scaled,) = _readers(softmax, aten.mul.Tensor)
+    (gradient,) = _readers(scaled, aten.sub.Tensor)
+    incoming, total = gradient.all_input_nodes[0], scaled.all_input_nodes[-1]
+    _require(_is_difference(gradient, incoming, scaled) and _is_column(total) and total.args[0] is incoming)
+    return gradient, incoming
+
+
+def _smoothing(incoming: Node) -> tuple[Node, Node]:
+    """Of a sum: the column that is spread over each row, and the other term."""
+    total = _source(incoming)
+    _require(total.target is aten.add.Tensor and len(total.all_input_nodes) == 2 and not total.kwargs)
+    spread, other = sorted(map(_source, total.all_input_nodes), key=lambda x: x.target is not aten.expand.default)
+    _require(spread.target is aten.expand.default)
+    column = spread.all_input_nodes[0]
+    _require(shape_of(value_of(column)) == (*shape_of(value_of(total))[:-1], 1))
+    return column, other
+
+
+def _through_tanh(gradient: Node, square: Node, tanh: Node) -> tuple[Node, float]:
+    """`gradient * factor * (1 - square)`, and the factor."""
+    (slope,), found = _readers(square, aten.sub.Tensor), [*_forwards(gradient)]
+    is_slope = [*map(_source, square.args)] == [tanh, tanh] and slope.args == (1, square) and not slope.kwargs
+    _require(is_slope and [reader for reader, _, _ in found] == _readers(slope, aten.mul.Tensor))
+    return found[0][0], found[0][2]
+
+
 @dataclass(frozen=True)
 class PickedSoftmax:
-    """`gather(log_softmax(factor * head))`. The gradient of the gather's result is the one-hot's, times `weights`."""
+    """`gather(log_softmax(logits))`, where the logits are `factor * head`, or `cap * tanh(factor * head)`.
+
+    The gradient of the log-softmax is the one-hot times `weights`, plus any `smoothing`.
+    """
 
     head: Node
     factor: float
+    cap: float | None
     gather: Node
+    row_sum: Node | None  # of the log-softmax, under label smoothing
     one_hot: Node
     weights: tuple[Node, ...]
+    smoothing: Node | None  # a column
     readers: tuple[Reader, ...]
+    is_returned: bool  # the head's result is, with no gradient
 
     @staticmethod
     def of(head: Node) -> "PickedSoftmax":
         """Raises UnsupportedError if anything else reads the logits, their log-softmax, or their gradient."""
-        found = {reader.target: (reader, read, factor) for reader, read, factor in _forwards(head)}
-        _require(len([*_forwards(head)]) == 2 and found.keys() == {aten.amax.default, aten.sub.Tensor})
-        (largest, logits, factor), (shifted, _, _) = found[aten.amax.default], found[aten.sub.Tensor]
-        _require(is_row_reduction(largest) and [*largest.users] == [shifted] and shifted.args == (logits, largest))
-        exp, log_softmax = _readers(shifted, aten.exp.default, aten.sub.Tensor)
-        (total,) = _readers(exp, aten.sum.dim_IntList)
-        (log,) = _readers(total, aten.log.default)
-        _require(
-            is_row_reduction(total) and [*log.users] == [log_softmax] and _is_difference(log_softmax, shifted, log)
-        )
-        gather, softmax = _readers(log_softmax, aten.gather.default, aten.exp.default)
-
-        # The backward pass: incoming - softmax * sum(incoming).
-        (scaled,) = _readers(softmax, aten.mul.Tensor)
-        (gradient,) = _readers(scaled, aten.sub.Tensor)
-        incoming, row_sum = gradient.all_input_nodes[0], scaled.all_input_nodes[-1]
-        _require(
-            _is_difference(gradient, incoming, scaled) and is_row_reduction(row_sum) and row_sum.args[0] is incoming
-        )
-        one_hot, weights = _one_hot_behind(incoming)
-        columns = (
-            shape_of(value_of(x))[-1:] == (1,) and value_of(x).dim() == value_of(x.args[0]).dim()
-            for x in (largest, total, row_sum)
-        )
-        _require(
-            all(columns)
-            and not shifted.kwargs
-            and is_gather(gather)
-            and _formula(gather.args[2]) == _formula(one_hot.args[2])
-        )
         _require(all(value_of(bias).dim() == 1 and shape_of(value_of(bias)) != (1,) for bias in side_inputs(head)))
-        return PickedSoftmax(head, factor, gather, one_hot, tuple(weights), tuple(_gradients_readers(gradient)))
+        every = [*_forwards(head)]
+        found = [each for each in every if each[0].op != "output"]
+        _require(found)
+        is_returned, (tanh, _, factor) = len(found) < len(every), found[0]
+        is_capped = len(found) == 1 and tanh.target is aten.tanh.default
+        found = [*_forwards(tanh)] if is_capped else found
+        by_op = {reader.target: (reader, multiple) for reader, _, multiple in found}
+        ops = {aten.amax.default, aten.sub.Tensor, *[aten.mul.Tensor] * is_capped}
+        _require(len(found) == len(ops) and by_op.keys() == ops)
+        log_softmax = _log_softmax(by_op[aten.amax.default][0], by_op[aten.sub.Tensor][0])
+
+        is_smoothed = len([*_forwards(log_softmax)]) == 3 and not is_capped
+        gather, softmax, *sums = _readers(
+            log_softmax, aten.gather.default, aten.exp.default, *[aten.sum.dim_IntList] * is_smoothed
+        )
+        gradient, incoming = _gradient(softmax)
+        smoothing, incoming = _smoothing(incoming) if sums else (None, incoming)
+        one_hot, weights = _one_hot_behind(incoming)
+        _require(is_gather(gather) and _formula(gather.args[2]) == _formula(one_hot.args[2]))
+        _require(all(map(is_row_reduction, sums)))
+
+        gradient, scale = _through_tanh(gradient, by_op[aten.mul.Tensor][0], tanh) if is_capped else (gradient, 1)
+        cap, readers = by_op[aten.amax.default][1] if is_capped else None, tuple(_gradients_readers(gradient, scale))
+        row_sum = sums[0] if sums else None
+        return PickedSoftmax(
+            head, factor, cap, gather, row_sum, one_hot, tuple(weights), smoothing, readers, is_returned
+        )

@@ -41,8 +41,8 @@ def _is_only_returned(node: Node) -> bool:
     )
 
 
-def _is_thin(matrix: Node, dim: int) -> bool:
-    return is_static(value_of(matrix)) and shape_of(value_of(matrix))[dim] <= _MAX_RANK
+def _is_thin(matrix: Node, dim: int, rank: int = _MAX_RANK) -> bool:
+    return is_static(value_of(matrix)) and shape_of(value_of(matrix))[dim] <= rank
 
 
 def _gemms(graph: Graph) -> list[Node]:
@@ -75,7 +75,12 @@ def share_gradients(graph: Graph) -> None:
     for across in _gemms(graph):
         dy, b = across.all_input_nodes[0], across.all_input_nodes[-1]
         is_large = value_of(dy).dtype is torch.bfloat16 and bytes_of(value_of(dy)) >= _BEYOND_L2
-        if not (is_large and _is_thin(b, 1) and is_static(value_of(dy)) and is_contiguous(value_of(dy))):
+        if not (
+            is_large
+            and _is_thin(b, 1, thin_products.MAX_RANK)
+            and is_static(value_of(dy))
+            and is_contiguous(value_of(dy))
+        ):
             continue
         found = [
             (x, t) for t in dy.users if is_transpose(t) for x in t.users if x.target is aten.mm.default and x.users

@@ -13,6 +13,7 @@ from cutlass_backend.inductor.aten import pointwise
 from cutlass_backend.inductor.aten.gemms import op_of, part_of, product_of, unscaled_part_of
 from cutlass_backend.inductor.aten.symbolic import same_shape, shape_of, strides_of, value_of
 from cutlass_backend.inductor.aten.views import RESHAPES
+from cutlass_backend.inductor.graph import at_once
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.graph_info import GraphInfo
 from cutlass_backend.inductor.match.adapters import Adapter
@@ -49,6 +50,8 @@ def can_join(other: Node, gemm: Node, info: GraphInfo) -> bool:
 
 def _addends(node: Node) -> list[Node]:
     """The inputs that reach the node's value with nothing done to them but addition, or an adapter's scaling."""
+    if at_once.is_required(node):
+        return []
     if adapter := Adapter.ending_in(node):
         return [adapter.gemm]
     if op := op_of(node):

@@ -3,11 +3,12 @@
 Inductor's `index_add` would use atomics, and round after every term unless it had a copy of the matrix in fp32.
 """
 
-import importlib
 import math
 
 import torch
 from torch import Tensor
+
+from cutlass_backend.inductor.ops.launch import launch
 
 _COLUMNS = 512  # of one program
 
@@ -21,12 +22,12 @@ def add_rows(matrix: Tensor, index: Tensor, rows: Tensor, scales: Tensor) -> Non
 
 @add_rows.register_kernel("cuda")
 def _on_a_gpu(matrix: Tensor, index: Tensor, rows: Tensor, scales: Tensor) -> None:
-    kernel = importlib.import_module(f"{__package__}.add_rows_kernel").add_runs  # a CPU's torch has no Triton
     places, order = torch.where(scales[:, 0] == 0, -1, index).int().sort(stable=True)
-    strides = (*matrix.stride(), *rows.stride(), scales.stride(0))
-    with torch.cuda.device(matrix.device):
-        grid = len(rows), math.ceil(rows.shape[1] / _COLUMNS)
-        kernel[grid](matrix, rows, scales, places, order, len(matrix), *rows.shape, *strides, _COLUMNS)
+    grid, strides = (
+        (len(rows), math.ceil(rows.shape[1] / _COLUMNS)),
+        (*matrix.stride(), *rows.stride(), scales.stride(0)),
+    )
+    launch("add_rows", grid, matrix, rows, scales, places, order, len(matrix), *rows.shape, *strides, _COLUMNS)
 
 
 OP = torch.ops.cutlass_backend.add_rows.default

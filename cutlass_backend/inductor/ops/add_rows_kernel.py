@@ -7,7 +7,7 @@ _STEP = tl.constexpr(8)  # rows
 
 
 @triton.jit
-def add_runs(
+def add_rows(
     matrix,
     rows,
     scales,

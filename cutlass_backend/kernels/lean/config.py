@@ -89,14 +89,15 @@ def _mma(product: Product, tiling: Tiling) -> str:
 def _scale_bytes(problem: Problem, tiling: Tiling) -> int:
     """Of one stage, as StageScales in scales.cuh counts them."""
     product, k = problem.product, hopper.tile_k(problem)
-    words = 0
+    total = 0
     sides = zip(
         (product.a_scales, product.b_scales), (tiling.tile_m, tiling.tile_n), hopper.product_tiles(product), strict=True
     )
     for scales, side, count in sides:
         if scales:
-            words += side // math.gcd(side // count, scales.block_rows) * k // math.gcd(k, scales.block_k)
-    return 16 * math.ceil(words / 4)
+            words = side // math.gcd(side // count, scales.block_rows) * k // math.gcd(k, scales.block_k)
+            total += 16 * math.ceil(words / 4)
+    return total
 
 
 def _table_bytes(product: Product, tiling: Tiling) -> int:

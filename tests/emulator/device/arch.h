@@ -18,6 +18,7 @@ struct ClusterBarrier {
 
 struct ClusterTransactionBarrier : ClusterBarrier {
   void arrive_and_expect_tx(uint32_t bytes) const { emulator::mbarrier_arrive(this, emulator::place().rank, bytes); }
+  void expect_transaction(uint32_t bytes) const { emulator::mbarrier_expect(this, bytes); }
 };
 
 // CUTLASS keeps the first eight of the hardware's barriers for itself.
@@ -81,6 +82,11 @@ namespace TMA {
 enum class CacheHintSm90 : uint64_t { EVICT_NORMAL, EVICT_FIRST, EVICT_LAST };
 }
 
+struct SM90_BULK_COPY_G2S {
+  static void copy(const void* from, uint64_t* barrier, void* to, int bytes) {
+    emulator::bulk_load(from, barrier, to, bytes);
+  }
+};
 struct SM90_TMA_LOAD_3D {
   static void copy(const void* map, uint64_t* barrier, uint64_t, void* to, int x, int y, int z) {
     emulator::tma_load(map, barrier, 1 << emulator::place().rank, to, {x, y, z});

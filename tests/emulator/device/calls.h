@@ -36,6 +36,8 @@ struct Corner {
 void tma_load(const void* map, const void* barrier, unsigned ranks, void* to, Corner corner);
 void tma_store(const void* map, const void* from, Corner corner);
 void tma_prefetch(const void* map, Corner corner);
+void mbarrier_expect(const void* barrier, int bytes);
+void bulk_load(const void* from, const void* barrier, void* to, unsigned bytes);
 void cp_async(const void* from, void* to, unsigned bytes, bool reads);
 void arrive_after_cp_async(const void* barrier);
 

@@ -104,6 +104,22 @@ void tma_store(const void* map, const void* from, Corner corner) {
   });
 }
 
+void mbarrier_expect(const void* barrier, int bytes) {
+  mbarrier_update(*self->block, shared_offset("an mbarrier", barrier, 8, 8), 0, bytes);
+}
+
+void bulk_load(const void* from, const void* barrier, void* to, unsigned bytes) {
+  if (!bytes || bytes % 16) fail("a bulk copy moves %u bytes, not a multiple of 16", bytes);
+  check_global("a bulk copy", from, bytes, false, 16);
+  const unsigned offset = shared_offset("a bulk copy", to, bytes, 16),
+                 counter = shared_offset("an mbarrier", barrier, 8, 8);
+  memset(to, kPoison, bytes);
+  later([&block = *self->block, from, offset, bytes, counter] {
+    memcpy(shared_at(block, offset, bytes), from, bytes);
+    mbarrier_update(block, counter, 0, -int(bytes));
+  });
+}
+
 void cp_async(const void* from, void* to, unsigned bytes, bool reads) {
   const Piece piece{shared_offset("a cp.async", to, bytes, bytes), reads ? bytes : 0u, (char*)from, bytes};
   if (reads) check_global("a cp.async", from, bytes, false, bytes);

@@ -8,8 +8,9 @@
 //    The producer starts one lap behind, which makes all stages look empty.
 //    If an operand is gathered, all of the producer's threads wait on `empty` and copy their share of it. Each then
 //    has its copies arrive on `full` once they have landed. As in CUTLASS's cp.async main loop for SM90, WGMMA
-//    then reads them with no proxy fence. One warp copies any block scales in the same way. An operand with a norm
-//    takes a further step before it counts: see norm.cuh.
+//    then reads them with no proxy fence. One warp brings any block scales in the same way, and its first lane
+//    arrives once more, for what it has stored or asked for itself. An operand with a norm takes a further step before
+//    it counts: see norm.cuh.
 //
 // 2. Under ping-pong the consumers take the ring's tiles alternately, each skipping the other's stages. They pass a
 //    turn through two named barriers. That keeps one on the tensor cores while the other runs its epilogue, and it
@@ -59,7 +60,7 @@ struct Pipeline {
   CB_DEVICE void init() {
     constexpr int kReaders = G::kTileWarps * G::kClusterSize;
     for (int stage = 0; stage < G::kStages; ++stage) {
-      full[stage].init(1 + 128 * G::kGathers + 32 * G::kScaled + G::kNormalises);
+      full[stage].init(1 + 128 * G::kGathers + 33 * G::kScaled + G::kNormalises);
       empty[stage].init(kReaders);
     }
   }

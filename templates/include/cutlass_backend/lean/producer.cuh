@@ -6,7 +6,7 @@
 #include <cutlass_backend/lean/norm.cuh>
 #include <cutlass_backend/lean/pipeline.cuh>
 #include <cutlass_backend/lean/row_scales.cuh>
-#include <cutlass_backend/lean/scales.cuh>
+#include <cutlass_backend/lean/scale_loader.cuh>
 #include <cutlass_backend/lean/scheduler.cuh>
 
 namespace cutlass_backend::lean {
@@ -100,18 +100,23 @@ struct Producer {
     auto at = Pipeline<G>::producer_start();
     for_each_job([&](const Job& job, Origin tile) {
       const int group = G::kRaggedRows ? min(tile.batch, G::kGroups - 1) : 0;
+      ScaleLoader<typename Scales::A, G::kTileK> of_a[G::kProductsM];
+      ScaleLoader<typename Scales::B, G::kTileK> of_b[G::kProductsN];
       for_each_step(job, tile, [&](const Slot* part, int k) {
         uint32_t* const words = ring + at.stage * Scales::kWords;
+        FullBarrier& full = pipeline.full[at.stage];
         pipeline.gather(at, [&] {
 #pragma unroll
           for (int product = 0; product < G::kProductsM; ++product) {
-            Scales::A::load(part + G::kSlots * product, words + Scales::a_at(product), lane, 0, tile.row, k);
+            of_a[product].load(part + G::kSlots * product, words + Scales::a_at(product), full, lane, 0, tile.row, k);
           }
 #pragma unroll
           for (int product = 0; product < G::kProductsN; ++product) {
-            Scales::B::load(part + G::kSlots * product, words + Scales::b_at(product), lane, group, tile.column, k);
+            of_b[product].load(part + G::kSlots * product, words + Scales::b_at(product), full, lane, group,
+                               tile.column, k);
           }
         });
+        if (lane == 0) full.arrive();
         at.next();
       });
     });

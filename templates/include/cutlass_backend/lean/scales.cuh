@@ -1,4 +1,4 @@
-// The block scales of one stage. They may have any strides, so one warp copies them a word at a time, by cp.async.
+// The block scales of one stage, as they lie in shared memory. scale_loader.cuh puts them there.
 #pragma once
 
 #include <cutlass_backend/lean/arch.cuh>
@@ -13,35 +13,11 @@ CB_ANYWHERE constexpr int gcd(int a, int b) { return b ? gcd(b, a % b) : a; }
 // has in two blocks, and kTermsEach terms.
 template <class Scales, int Rows, int TileK>
 struct ScaleTile {
+  using Format = Scales;
   static constexpr int kRowsEach = gcd(Rows, Scales::kBlockRows), kTermsEach = gcd(TileK, Scales::kBlockK);
   static constexpr int kHeight = Rows / kRowsEach, kWords = Scales::kScaled ? kHeight * (TileK / kTermsEach) : 0;
 
   CB_DEVICE static constexpr int word(int row, int k) { return k / kTermsEach * kHeight + row / kRowsEach; }
-
-  // By a whole warp. Rows and terms past the operand's edge get the last scale: they are zeros, or are never stored.
-  // The warp has to keep up with the main loop, so an address takes one instruction: see the limit in ir/problem.py.
-  CB_DEVICE static void load(const Slot* part, uint32_t* words, int lane, int group, int row, int k) {
-    if constexpr (Scales::kScaled) {
-      const Bound& scales = part[Scales::kSlot].bound;
-      const View& view = scales.view;
-      const unsigned row_bytes = view.row.stride * 4, column_bytes = view.column.stride * 4;
-      const char* const matrix = static_cast<const char*>(scales.datum.pointer) + group * view.batch.stride * 4;
-#pragma unroll 1  // the producer has too few registers to keep an address for each copy
-      for (unsigned term = 0; term < TileK; term += kTermsEach) {
-        const unsigned x = min((k + term) / Scales::kBlockK, view.columns - 1u);
-        const char* const column = matrix + uint64_t(x) * column_bytes;
-        uint32_t* const mine = words + word(0, term) + lane;
-#pragma unroll
-        for (unsigned first = 0; first < kHeight; first += 32) {
-          const unsigned y = min((row + (first + lane) * kRowsEach) / Scales::kBlockRows, view.rows - 1u);
-          if (first + 32 <= kHeight || first + lane < kHeight) {
-            cute::SM80_CP_ASYNC_CACHEALWAYS<uint32_t>::copy(
-                *reinterpret_cast<const uint32_t*>(column + uint64_t(y) * row_bytes), mine[first]);
-          }
-        }
-      }
-    }
-  }
 };
 
 // They have a ring of their own, which turns with that of the operands.
@@ -49,10 +25,11 @@ template <class G>
 struct StageScales {
   using A = ScaleTile<typename G::AScales, G::kOutputM, G::kTileK>;
   using B = ScaleTile<typename G::BScales, G::kOutputN, G::kTileK>;
-  static constexpr int kWords = (G::kProductsM * A::kWords + G::kProductsN * B::kWords + 3) / 4 * 4;
+  static constexpr int kBAt = ceil_div(G::kProductsM * A::kWords, 4) * 4;  // a bulk copy needs whole 16 bytes
+  static constexpr int kWords = kBAt + ceil_div(G::kProductsN * B::kWords, 4) * 4;
 
   CB_DEVICE static constexpr int a_at(int product) { return product * A::kWords; }
-  CB_DEVICE static constexpr int b_at(int product) { return a_at(G::kProductsM) + product * B::kWords; }
+  CB_DEVICE static constexpr int b_at(int product) { return kBAt + product * B::kWords; }
 };
 
 // The product of both operands' scales for each of a thread's values in a slab. It is made while the slab's WGMMAs
