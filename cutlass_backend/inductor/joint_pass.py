@@ -53,10 +53,10 @@ class JointPass(CustomGraphPass):
         able = [] if TorchSettings.current().deterministic else [each for each in families if each.runs_on(arch)]
         if any({Role.K_INDEX, Role.OFFSETS} <= each.roles for each in able):
             experts.gather_again(graph)
-        if any(Role.NORM in each.roles for each in able):
-            norms.normalise_again(graph)
         if any(each.reduces for each in able) and self.options.loss_memory != "low":
             exponentials.store_exponentials(graph)
+        if any(Role.NORM in each.roles for each in able):
+            norms.normalise_again(graph, has_named_sizes=bool(self.options.tune_sizes))
 
     def arch(self, graph: Graph) -> int | None:
         """Of the card that the graph runs on, if any."""

@@ -158,13 +158,16 @@ def test_a_package_holds_quantised_and_adapted_gemms(tmp_path):
     assert [word for word in words if any(word in kernel for kernel in result.kernels)] == words
 
 
-def test_a_package_holds_a_norm(tmp_path):
-    function, arguments = decoding.CASES["gemma's norm"]()
+@pytest.mark.parametrize(
+    ("name", "words"), [("gemma's norm", ["_norm"]), ("deferred, sibling int8", ["_sum", "_deferred"])]
+)
+def test_a_package_holds_a_norm(tmp_path, name, words):
+    function, arguments = (decoding.CASES | decoding.DEFERRED)[name]()
     arguments = tuple(x.cpu() for x in arguments)
     program = torch.export.export(packages.Function(function), arguments)
     result = packaged_and_run(program, arguments, tmp_path)
     assert_as_accurate(result.outcome, [function(*arguments)], [function(*clone(arguments, torch.float64))])
-    assert ["_norm" in kernel for kernel in result.kernels] == [True]
+    assert all(word in kernel for word, kernel in zip(words, result.kernels, strict=True))
 
 
 @pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")

@@ -12,7 +12,7 @@ import cutlass_backend
 from cutlass_backend.autotune.task import Decision
 from cutlass_backend.inductor.aten import amax_scaling
 from cutlass_backend.inductor.graph_pass import FusionPass
-from cutlass_backend.inductor.joint import exponentials, thin
+from cutlass_backend.inductor.joint import exponentials, norms, thin
 from cutlass_backend.inductor.lower import quantising
 from cutlass_backend.ir import interpreter
 from cutlass_backend.runtime.dispatch import FusedGemm, check_arguments
@@ -104,6 +104,7 @@ def watching():
         mock.patch.object(FusedGemm, "_route", _route),
         mock.patch.object(amax_scaling, "_LEAST_BYTES", 0),  # our programs are too small for these rewrites
         mock.patch.multiple(exponentials, _LEAST_BYTES=0, _NARROW_PASSES=0),
+        mock.patch.object(norms, "_LEAST_BYTES", 0),
         mock.patch.multiple(thin, _LEAST_BYTES=0, _BEYOND_L2=0),
         mock.patch.multiple(quantising, _MANY_COLUMNS=32, _PIECE_ROWS=16),
     ):

@@ -5,6 +5,7 @@ import torch
 
 import cutlass_backend
 from cutlass_backend.autotune.task import Sample
+from cutlass_backend.inductor.joint import norms
 from tests.gpu.test_forms import assert_ran
 from tests.gpu.test_standalone import assert_right_and_clean, program
 from tests.support import decoding, launches
@@ -35,7 +36,8 @@ def test_two_kernels_share_a_norm(name):
     assert_ran(["_sum", "_deferred"], compiled, arguments, alone=True)
 
 
-def test_a_deferred_norm_trains():
+def test_a_deferred_norm_trains(monkeypatch):
+    monkeypatch.setattr(norms, "_LEAST_BYTES", 0)
     function, arguments = decoding.between(normed, torch.tanh, (2, 100), outlier=10)
     compiled = with_gradients(forced(function))
     assert_right(with_gradients(function), compiled, arguments)

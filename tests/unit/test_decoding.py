@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from cutlass_backend.autotune.measure import check
 from cutlass_backend.autotune.measure.tensors import Tensors
 from cutlass_backend.autotune.task import Decision
+from cutlass_backend.inductor.joint import norms
 from cutlass_backend.inductor.plan.baseline import _Extraction
 from cutlass_backend.ir import interpreter
 from tests.support import cpu, decoding, launches
@@ -68,11 +69,21 @@ def test_a_deferred_norm_is_as_accurate_as_eager_even_where_eager_is_lucky(norm,
     assert deferred(fusion_pass) == [False, True]
 
 
-@pytest.mark.parametrize("name", ["deferred", "deferred, gated"])
-def test_training_defers_the_norm_and_saves_only_its_input_and_its_factors(name):
+@pytest.mark.parametrize(
+    ("name", "options"), [("deferred", {"codegen": True}), ("deferred, gated", {}), ("deferred", {"tune_sizes": [200]})]
+)
+def test_training_defers_the_norm_and_saves_only_its_input_and_its_factors(monkeypatch, name, options):
+    monkeypatch.setattr(norms, "_LEAST_BYTES", 0)
     function, arguments = decoding.DEFERRED[name]()
-    compiled, fusion_pass = cpu.compiled(function, codegen=name == "deferred")
-    assert_right(with_gradients(function), with_gradients(compiled), arguments)
+    compiled, fusion_pass = cpu.compiled(function, **{"codegen": False} | options)
+
+    def marked(*tensors):
+        for tensor in tensors[:2] if "tune_sizes" in options else ():
+            torch._dynamo.mark_dynamic(tensor, 1)
+        return compiled(*tensors)
+
+    assert_right(with_gradients(function), with_gradients(marked), arguments)
+    assert fusion_pass.plans[0].task.dynamic == ("tune_sizes" in options)
     assert deferred(fusion_pass)[:2] == [False, True]
     values = [
         node.meta["val"]

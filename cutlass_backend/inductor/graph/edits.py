@@ -47,6 +47,11 @@ def recompute(nodes: Iterable[Node]) -> None:
         node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
 
 
+def is_backward(node: Node) -> bool:
+    """In a joint graph: whether the node was traced in the backward pass."""
+    return bool(node.meta.get("partitioner_tag") == "is_backward")
+
+
 def add_copy(graph: Graph, source: Node, wanted: Tensor) -> Node:
     """A copy of `source` in new memory, with the strides of `wanted`, which is dense.
 

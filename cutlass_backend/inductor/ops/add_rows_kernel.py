@@ -8,21 +8,21 @@ _STEP = tl.constexpr(8)  # rows
 
 @triton.jit
 def add_rows(
-    matrix,
-    rows,
-    scales,
-    places,
-    order,
-    height,
-    count,
-    width,
-    matrix_row,
-    matrix_column,
-    row_stride,
-    column_stride,
-    scale_stride,
+    matrix: tl.tensor,
+    rows: tl.tensor,
+    scales: tl.tensor,
+    places: tl.tensor,
+    order: tl.tensor,
+    height: tl.tensor,
+    count: tl.tensor,
+    width: tl.tensor,
+    matrix_row: tl.tensor,
+    matrix_column: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    scale_stride: tl.tensor,
     COLUMNS: tl.constexpr,
-):
+) -> None:
     start, columns = tl.program_id(0), (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)
     place = tl.load(places + start)
     if (place >= 0) & (place < height) & (place != tl.load(places + start - 1, start > 0, other=-1)):

@@ -7,14 +7,26 @@ _BLOCK = tl.constexpr(2048)
 
 
 @triton.jit
-def _logarithms(codes, columns, width, offset, SHIFT: tl.constexpr):
+def _logarithms(
+    codes: tl.tensor, columns: tl.tensor, width: tl.tensor, offset: tl.tensor, SHIFT: tl.constexpr
+) -> tl.tensor:
     values = tl.load(codes + columns, columns < width, other=0).to(tl.float32)
     logits = tl.where(values < -1, values * (-1 / SHIFT), values * SHIFT)
     return tl.where(values < 0, logits - offset, tl.log(values))
 
 
 @triton.jit
-def settle(codes, totals, offsets, pitch, total_stride, offset_stride, width, LIMIT: tl.constexpr, SHIFT: tl.constexpr):
+def settle(
+    codes: tl.tensor,
+    totals: tl.tensor,
+    offsets: tl.tensor,
+    pitch: tl.tensor,
+    total_stride: tl.tensor,
+    offset_stride: tl.tensor,
+    width: tl.tensor,
+    LIMIT: tl.constexpr,
+    SHIFT: tl.constexpr,
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     codes, totals, offsets = codes + row * pitch, totals + row * total_stride, offsets + row * offset_stride
     if tl.load(totals) > LIMIT:

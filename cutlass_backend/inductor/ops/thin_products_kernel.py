@@ -9,23 +9,23 @@ _RANKS = tl.constexpr(16)  # a smaller rank is padded
 
 @triton.jit
 def thin_products(
-    matrix,
-    right,
-    left,
-    across,
-    down,
-    m,
-    n,
-    matrix_row,
-    matrix_column,
-    right_row,
-    right_column,
-    left_row,
-    left_column,
+    matrix: tl.tensor,
+    right: tl.tensor,
+    left: tl.tensor,
+    across: tl.tensor,
+    down: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    matrix_row: tl.tensor,
+    matrix_column: tl.tensor,
+    right_row: tl.tensor,
+    right_column: tl.tensor,
+    left_row: tl.tensor,
+    left_column: tl.tensor,
     RANK: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-):
+) -> None:
     x, y = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     columns, ranks = x * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, _RANKS)[None, :]
     has_column = (columns[:, None] < n) & (ranks < RANK)

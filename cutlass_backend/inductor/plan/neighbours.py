@@ -70,13 +70,9 @@ class Neighbours:
             return None
         with contextlib.suppress(UnsupportedError):
             region = extend(choice.region)
-            wider = LayoutChoice(
-                f"{choice.label}, {word}", region, replace(region.fusion, swapped=choice.fusion.swapped)
-            )
-            is_new, workloads = (
-                wider.fusion.transposed or not choice.fusion.swapped,
-                tuple(map(wider.workload, plan.tuned_at)),
-            )
+            fusion = replace(region.fusion, swapped=choice.fusion.swapped)
+            wider = LayoutChoice(f"{choice.label}, {word}", region, fusion)
+            is_new, workloads = fusion.transposed or not fusion.swapped, tuple(map(wider.workload, plan.tuned_at))
             if is_new and all(map(self._contenders(plan.gemm).supporting, workloads)):
                 return Variant(wider.label, workloads, variant.overheads), wider
         return None
