@@ -67,9 +67,9 @@ def forced_pass(settings, device):
     return _Forced(options, choices=settings.choices, tunes=device == "cuda")
 
 
-def joint_pass(fusion_pass):
+def joint_pass(fusion_pass, low_memory):
     """Only a vocabulary of several hundred is cut into chunks, and only one step has such a size."""
-    return cpu.CpuJointPass(replace(fusion_pass.options, loss_memory="low"))
+    return cpu.CpuJointPass(replace(fusion_pass.options, loss_memory="low" if low_memory else "default"))
 
 
 def _route(gemm, arguments):

@@ -33,6 +33,7 @@ def _settings(rng):
         emulate_casts=rng.random() < 0.08,
         reorder=rng.random() < 0.7,
         dynamic=dynamic,
+        low_memory=rng.random() < 0.5,
     )
 
 

@@ -25,6 +25,7 @@ class Settings:
     emulate_casts: bool = False
     reorder: bool = False  # whether Inductor may reorder ops for speed, which it does to random ops too
     dynamic: str | None = None  # "marked" sizes or "all" are symbolic, and there is a second call at other sizes
+    low_memory: bool = False  # for a loss
 
 
 @dataclass(frozen=True)

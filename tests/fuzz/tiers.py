@@ -34,7 +34,7 @@ def compiled(module, tier, fusion_pass):
     settings = module.settings
     patches = _INDUCTOR | {
         "post_grad_custom_post_pass": fusion_pass,
-        "joint_custom_pre_pass": fusion_pass and contact.joint_pass(fusion_pass),
+        "joint_custom_pre_pass": fusion_pass and contact.joint_pass(fusion_pass, settings.low_memory),
         "emulate_precision_casts": settings.emulate_casts,
         "reorder_for_locality": settings.reorder,
         "reorder_for_peak_memory": settings.reorder,

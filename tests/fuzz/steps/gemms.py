@@ -184,12 +184,17 @@ def piece_of_a_cat(d):
     return d.let(f"torch.cat([{', '.join(pieces)}], {d.one_of(-1, -1, 0, -2)})")
 
 
-@step(1)
+@step(2)
 def loss(d):
     require(not d.special)
     x, vocabulary = activations(d, 2), d.one_of(300, 520)
-    logits = d.let(f"{_project(d, x, vocabulary, bias=d.chance(0.3))}.float() / 16")
+    bias = f", {d.input([vocabulary])}" if d.chance(0.3) else ""
+    logits = f"(F.linear({x}, {d.input([vocabulary, x.shape[-1]])}{bias}).float() / 16)"
+    logits = f"({logits}.tanh() * 4)" if d.chance(0.2) else logits
+    logits = d.let(logits) if d.chance(0.2) else logits  # a value with a name may have other readers
     target = d.let(f"{d.input(x.shape[:1], torch.int64, peak=vocabulary - 1)}.abs()")
     options = d.one_of("", ", reduction='none'", ", label_smoothing=0.25", ", reduction='sum', ignore_index=3")
     picked = f"{logits}.log_softmax(-1).gather(1, {target}[:, None])"
-    return d.let(d.one_of(f"F.cross_entropy({logits}, {target}{options})", picked))
+    result = d.one_of(f"F.cross_entropy({logits}, {target}{options})", picked)
+    is_rounded = d.training and d.dtype is torch.bfloat16  # as the stored exponentials are, which a row's sum adds up
+    return d.let(result + ".bfloat16()" * is_rounded)
