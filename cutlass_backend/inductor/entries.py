@@ -10,6 +10,7 @@ from torch.fx import Node
 from cutlass_backend.autotune.measure.gpu import Gpu
 from cutlass_backend.autotune.task import INDUCTOR, Decision, Overhead
 from cutlass_backend.inductor.aten.symbolic import value_of
+from cutlass_backend.inductor.graph.edits import is_backward
 from cutlass_backend.inductor.plan.gemm_plan import GemmPlan
 from cutlass_backend.report_data import Entry, Rewrite
 
@@ -30,7 +31,7 @@ def _place(gemms: Sequence[Node]) -> str:
     modules = ", ".join([first, *(other.removeprefix(first.rpartition(".")[0] + ".") for other in others)])
     frames = re.findall(r'File "(.*?)", line (\d+)', node.meta.get("stack_trace") or "")
     lines = [f"({Path(file).name}:{line})" for file, line in frames if not file.startswith(_TORCH)]
-    backward = node.meta.get("partitioner_tag") == "is_backward" or "fwd_nn_module_stack" in node.meta
+    backward = is_backward(node) or "fwd_nn_module_stack" in node.meta
     return " ".join(filter(None, [modules, "backward" * backward, *lines[-1:]]))
 
 

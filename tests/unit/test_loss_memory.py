@@ -8,6 +8,7 @@ from torch import Tensor
 import cutlass_backend
 from tests.support import cpu, language_model
 from tests.support.cases import r
+from tests.support.losses import with_gradients
 from tests.support.numerics import assert_right
 
 TOKENS, VOCABULARY, WIDTH = 96, 801, 32
@@ -40,15 +41,6 @@ LOSSES = {
 
 def arguments():
     return r(2, TOKENS // 2, WIDTH), r(VOCABULARY, WIDTH), r(VOCABULARY)
-
-
-def with_gradients(function):
-    def run(*given):
-        leaves = [x.detach().requires_grad_() for x in given]
-        loss = function(*leaves)
-        return loss.detach(), *torch.autograd.grad(loss.sum(), leaves)
-
-    return run
 
 
 def largest(fusion_pass):

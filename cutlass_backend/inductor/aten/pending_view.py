@@ -29,6 +29,13 @@ def flag(call: Callable[..., Any], like: Any, value: bool) -> Any:
     return call(torch.ops.aten.full.default, [], value, dtype=torch.bool, device=value_of(like).device)
 
 
+def dense_copy(call: Callable[..., Any], matrix: Any, is_row_major: bool) -> Any:
+    """A step that copies a matrix into row-major or column-major order."""
+    aten, order = torch.ops.aten, [0, 1] if is_row_major else [1, 0]
+    dense = call(aten.clone.default, call(aten.permute.default, matrix, order), memory_format=torch.contiguous_format)
+    return call(aten.permute.default, dense, order)
+
+
 def take_step(call: Callable[..., Any], value: Any, target: Any, args: tuple[Any, ...]) -> Any:
     """`call` applies an op, to nodes or to fake tensors."""
     return target(call, value, *args) if inspect.isfunction(target) else call(target, value, *args)

@@ -1,7 +1,7 @@
 """ATen's views: nodes that show another node's memory."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch.fx import Node
@@ -60,6 +60,14 @@ def base(node: Node) -> Node:
     while is_view(node) and isinstance(node.args[0], Node):
         node = node.args[0]
     return node
+
+
+def with_views(nodes: Iterable[Node]) -> list[Node]:
+    """These nodes and every view of them, direct or not."""
+    found = list(nodes)
+    for each in found:  # it grows as it is walked
+        found += filter(is_view, each.users)
+    return found
 
 
 def readers(node: Node) -> Iterator[Node]:

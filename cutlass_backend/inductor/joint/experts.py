@@ -11,9 +11,9 @@ from cutlass_backend.autotune.task import Overhead
 from cutlass_backend.inductor.aten import rows
 from cutlass_backend.inductor.aten.pointwise import constant_of
 from cutlass_backend.inductor.aten.symbolic import Size, bytes_of, named_arguments, same, same_shape, shape_of, value_of
-from cutlass_backend.inductor.aten.views import PLAIN_RESHAPES, is_view, readers
+from cutlass_backend.inductor.aten.views import PLAIN_RESHAPES, readers, with_views
 from cutlass_backend.inductor.graph import savings
-from cutlass_backend.inductor.graph.edits import add_call, recompute
+from cutlass_backend.inductor.graph.edits import add_call, is_backward, recompute
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -137,9 +137,8 @@ def gather_again(graph: Graph) -> None:
             continue
         chain = [node, *(user for user in node.users if rows.mask_of(user) and len(node.users) == 1)]
         gemms = list(readers(chain[-1]))
-        phases = {gemm.meta.get("partitioner_tag") == "is_backward" for gemm in gemms}
+        phases = {is_backward(gemm) for gemm in gemms}
         if len(phases) == 2 and all(gemm.target is aten._grouped_mm.default for gemm in gemms):
-            for each in chain:  # it grows as it is walked
-                chain += filter(is_view, each.users)
+            chain = with_views(chain)
             if not any("recompute" in each.meta for each in chain):
                 recompute(chain)

@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 
 from cutlass_backend.inductor.aten import pointwise, rms_norm
 from cutlass_backend.inductor.aten.symbolic import bytes_of, is_static, value_of
-from cutlass_backend.inductor.aten.views import base, is_view, readers
+from cutlass_backend.inductor.aten.views import base, readers, with_views
 from cutlass_backend.inductor.graph import ordering
 from cutlass_backend.inductor.graph.edits import is_backward, recompute
 from cutlass_backend.inductor.match.deferrals import can_defer
@@ -37,8 +37,5 @@ def normalise_again(graph: Graph, has_named_sizes: bool) -> None:
         forward = [gemm for gemm in gemms if not is_backward(gemm)]
         is_saved = len(forward) <= MAX_PARTS and len(forward) < len(gemms) and "recompute" not in result.meta
         if is_saved and all(gemm.target in _GEMMS for gemm in gemms):
-            views = [result]
-            for each in views:  # it grows as it is walked
-                views += filter(is_view, each.users)
             scaling = norm.nodes.difference(ordering.inputs_first([norm.factor], follow=norm.nodes.__contains__))
-            recompute([*scaling, *views])
+            recompute([*scaling, *with_views([result])])

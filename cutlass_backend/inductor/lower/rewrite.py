@@ -68,10 +68,8 @@ class Rewriter:
 
     def _store(self, deferral: Deferral, weighted: Node, squares: Node) -> None:
         self._stored |= {deferral.weighted: weighted, deferral.squares: squares}
-        call, (*rows, k) = (
-            functools.partial(add_call, self._graph, deferral.mean),
-            shape_of(value_of(deferral.weighted.source)),
-        )
+        call = functools.partial(add_call, self._graph, deferral.mean)
+        *rows, k = shape_of(value_of(deferral.weighted.source))
         total = call(aten.sum.dim_IntList, squares, [1])
         mean = call(aten.div.Tensor, total, k)
         shaped = call(aten.reshape.default, mean, [*rows, 1])

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from cutlass_backend.inductor.aten import pointwise
 from cutlass_backend.inductor.aten.gemms import operands
-from cutlass_backend.inductor.aten.pending_view import Argument, PendingView, Step, take_step, then
+from cutlass_backend.inductor.aten.pending_view import Argument, PendingView, Step, dense_copy, take_step, then
 from cutlass_backend.inductor.aten.symbolic import is_static, shape_of, strides_of, value_of
 from cutlass_backend.inductor.aten.views import RESHAPES
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
@@ -43,12 +43,6 @@ def _in_bf16_pieces(call: Callable[..., Any], matrix: Any, is_a: bool) -> Any:
     first, low = call(aten.where.self, is_finite, high, matrix), call(aten.sub.Tensor, finite, high)
     pieces = call(aten.cat.default, [first, low, high], 1) if is_a else call(aten.cat.default, [first, high, low], 0)
     return call(prims.convert_element_type.default, pieces, torch.bfloat16)
-
-
-def _laid_like(call: Callable[..., Any], matrix: Any, is_row_major: bool) -> Any:
-    order = [0, 1] if is_row_major else [1, 0]
-    dense = call(aten.clone.default, call(aten.permute.default, matrix, order), memory_format=torch.contiguous_format)
-    return call(aten.permute.default, dense, order)
 
 
 @dataclass(frozen=True)
@@ -105,7 +99,7 @@ class Adapter:
                 steps.append((_in_bf16_pieces, (side == "a",)))
             is_row_major = strides_of(like)[-1] == 1
             if steps or is_row_major != (strides_of(value_of(operand))[-1] == 1):
-                steps.append((_laid_like, (is_row_major,)))
+                steps.append((dense_copy, (is_row_major,)))
             arguments.append(PendingView(operand, tuple(steps)) if steps else operand)
         return Part.of(*arguments)
 
@@ -134,15 +128,13 @@ def _beside(call: Callable[..., Any], left: Any, right: Any, steps: tuple[Step, 
 
 def with_one_a(first: GemmGroup, second: GemmGroup) -> tuple[GemmGroup, GemmGroup]:
     """A gate's products share A. So that gets the terms of both adapters, and each B has zeros for the other's."""
-    (left, right), ranks = (
-        (each.parts[0].a.adapter for each in (first, second)),
-        (first.product.rank, second.product.rank),
-    )
+    left, right = (each.parts[0].a.adapter for each in (first, second))
+    ranks = first.product.rank, second.product.rank
     assert left
     assert right
 
     def laid_like(data: Argument) -> Step:
-        return _laid_like, (strides_of(value_of(data))[-1] == 1,)
+        return dense_copy, (strides_of(value_of(data))[-1] == 1,)
 
     def widened(group: GemmGroup, padding: tuple[int, int]) -> GemmGroup:
         (part,) = group.parts

@@ -15,7 +15,7 @@ import torch
 from torch.fx import Node
 
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.inductor.aten.pending_view import PendingView, views_to
+from cutlass_backend.inductor.aten.pending_view import PendingView, dense_copy, views_to
 from cutlass_backend.inductor.aten.rms_norm import RmsNorm
 from cutlass_backend.inductor.aten.symbolic import shape_of, value_of
 from cutlass_backend.inductor.aten.views import PLAIN_RESHAPES, base, is_given
@@ -40,11 +40,9 @@ def _weighted(call: Callable[..., Any], x: Any, weights: Any, adds_one: bool) ->
 
 def _squares(call: Callable[..., Any], x: Any, groups: int) -> Any:
     """Column-major, so that a kernel's threads read neighbouring rows."""
-    wide = call(
-        aten.reshape.default, call(prims.convert_element_type.default, x, torch.float32), [-1, groups, GROUP_COLUMNS]
-    )
-    sums = call(aten.permute.default, call(aten.sum.dim_IntList, call(aten.mul.Tensor, wide, wide), [2]), [1, 0])
-    return call(aten.permute.default, call(aten.clone.default, sums, memory_format=torch.contiguous_format), [1, 0])
+    wide = call(prims.convert_element_type.default, x, torch.float32)
+    squares = call(aten.reshape.default, call(aten.mul.Tensor, wide, wide), [-1, groups, GROUP_COLUMNS])
+    return dense_copy(call, call(aten.sum.dim_IntList, squares, [2]), is_row_major=False)
 
 
 def _deferral(norm: RmsNorm) -> Deferral:

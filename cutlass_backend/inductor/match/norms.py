@@ -29,16 +29,13 @@ def _reads_only_as_a(gemm: Node, result: Node) -> bool:
     return source is result and keeps_rows and shape_of(value_of(a))[1:] == shape_of(value_of(result))[-1:]
 
 
-def _inner_nodes(norm: RmsNorm) -> list[Node]:
-    """Inductor can widen x again for any other reader."""
-    return [node for node in norm.nodes if not (pointwise.is_cast(node) and norm.x in node.args)]
-
-
 def _is_private(result: Node, norm: RmsNorm, info: GraphInfo) -> bool:
     gemms = set(readers(result))
     if not is_contiguous(value_of(norm.x)) or len(gemms) > MAX_PARTS:
         return False
-    is_private = all(norm.nodes.issuperset(x.users) for x in _inner_nodes(norm) if x not in (result, norm.factor))
+    # A cast of x may have other readers, because Inductor can widen x again for them.
+    inner = (x for x in norm.nodes - {result, norm.factor} if not (pointwise.is_cast(x) and norm.x in x.args))
+    is_private = all(norm.nodes.issuperset(node.users) for node in inner)
     in_one_segment = len({info.segment[node] for node in (*norm.nodes, *gemms)}) == 1
     is_safe = in_one_segment and info.outlive_their_sources.isdisjoint({*norm.nodes, base(norm.x)})
     return is_private and is_safe and all(_reads_only_as_a(gemm, result) for gemm in gemms)

@@ -91,10 +91,8 @@ class Translator:
         elif pieces := heads.pieces_of(node):
             return self.across.joined([(self.values[x, None], self._maps[x]) for x in pieces], self.dtype_of(node))
         elif insertion := heads.insertion_of(node):
-            length, inserted = (
-                value_of(node).shape[-1],
-                (self.values[insertion.piece, None], self._maps[insertion.piece]),
-            )
+            inserted = self.values[insertion.piece, None], self._maps[insertion.piece]
+            length = value_of(node).shape[-1]
             return self.across.inserted(inserted, read(insertion.into), insertion.places, length, self.dtype_of(node))
         elif halves.is_glu(node):
             linear, gate = (self.values[node.all_input_nodes[0], half] for half in Half)
