@@ -5,9 +5,10 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-from cutlass_backend.ir import heads
+from cutlass_backend.codegen import across as across_columns
+from cutlass_backend.ir import philox
 from cutlass_backend.ir.dtypes import DType
-from cutlass_backend.ir.epilogue import MAX_INPUTS, Epilogue, Node
+from cutlass_backend.ir.epilogue import Node
 from cutlass_backend.ir.ops import OPS
 from cutlass_backend.ir.problem import Access, Problem, Step
 
@@ -16,7 +17,7 @@ def _access(access: Access, inputs: Sequence[Access]) -> str:
     if access.by_value:
         return f"ByValue<{access.dtype.value}>"
     if access.draws:
-        return "Uniform"
+        return f"Drawn<{philox.dropped_words(access.threshold)}u>"
     if reduction := access.reduction:
         over = "Rows" if reduction.over_rows else "Columns"
         return f"Partials<Combine::k{reduction.combine.name.title().replace('_', '')}, Over::k{over}>"
@@ -24,8 +25,10 @@ def _access(access: Access, inputs: Sequence[Access]) -> str:
     plain = f"InMemory<{access.dtype.value}, {steps}, Align::{access.align.value}>"
     if access.period:
         return f"Repeated<{plain}, {access.period}>"
-    if access.by_head:
-        plain = f"ByHead<{plain}, {access.by_head.tokens}, {access.by_head.width}>"
+    if access.run_rows:
+        return f"InRuns<{plain}, {access.run_rows}>"
+    if by_head := access.by_head:
+        plain = f"{'TokensFirst' if by_head.tokens_first else 'ByHead'}<{plain}, {by_head.tokens}, {by_head.width}>"
     if access.every > 1:
         plain = f"Thinned<{plain}, {access.every}>"
     if access.row_index is None:
@@ -35,19 +38,6 @@ def _access(access: Access, inputs: Sequence[Access]) -> str:
     if cached := access.cached:
         return f"Cached<{indexed}, {cached.tokens}, {cached.width}, {int(index.row is Step.NONE)}>"
     return f"Indexed<{indexed}>"
-
-
-def _across(node: Node, epilogue: Epilogue) -> str:
-    """Its type in heads.cuh."""
-    numbers = ", ".join(map(str, heads.numbers(node)))
-    if node.op == "within":
-        return f"Within<{numbers}>"
-    bits = {index: int(each.number) for index, each in enumerate(epilogue.nodes) if each.op == "input"}
-    bits |= {index: MAX_INPUTS + place for place, index in enumerate(heads.nodes_in(epilogue))}
-    needs = sum(1 << bits[index] for index in heads.sources(epilogue, node.args, through_terms=False) if index in bits)
-    if node.op == "roll":
-        return f"Roll<{numbers}, {needs:#x}>"
-    return f"HeadReduction<{numbers}, Combine::k{heads.REDUCTIONS[node.op].name.title()}, {needs:#x}>"
 
 
 def _literal(node: Node) -> str:
@@ -61,10 +51,11 @@ def _literal(node: Node) -> str:
 
 def functor(problem: Problem, approximate: bool) -> dict[str, Any]:
     """The variables of functor.j2."""
-    nodes, product = problem.epilogue.nodes, problem.product
+    epilogue = across_columns.with_kept_value(problem.epilogue)
+    nodes, product = epilogue.nodes, problem.product
     names: list[str] = []
     statements: list[str] = []
-    across = heads.nodes_in(problem.epilogue)
+    across = across_columns.nodes_in(epilogue)
     for index, node in enumerate(nodes):
         if node.op == "constant":
             names.append(_literal(node))
@@ -86,13 +77,14 @@ def functor(problem: Problem, approximate: bool) -> dict[str, Any]:
         value = code.format(*(names[arg] for arg in node.args), T=node.dtype.value)
         names.append(f"v{len(statements)}")
         statements.append(f"const {node.dtype.wide.value} {names[-1]} = {value}")
-    statements += [f"out{i} = {names[result]}" for i, result in enumerate(problem.epilogue.results)]
+    statements += [f"out{i} = {names[result]}" for i, result in enumerate(epilogue.results)]
     statements += [f"term{i} = {names[term]}" for i, node in enumerate(across.values()) for term in node.args]
     return {
         "summary": str(problem.epilogue),
         "inputs": [_access(access, problem.inputs) for access in problem.inputs],
         "outputs": [_access(access, problem.inputs) for access in problem.outputs],
-        "across": [_across(node, problem.epilogue) for node in across.values()],
+        "across": [across_columns.type_of(node, epilogue) for node in across.values()],
+        "output_needs": across_columns.needs(epilogue, epilogue.results),
         "parameters": [
             *(f"{product.accumulator.value} {name}" for name in ("acc", "acc1")[: product.accumulators]),
             *(f"{access.dtype.wide.value} in{i}" for i, access in enumerate(problem.inputs)),

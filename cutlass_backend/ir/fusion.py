@@ -31,7 +31,9 @@ class Input:
     by_value: bool = False  # a number or a 0-d CPU tensor
     row_index: int | None = None  # for a gathered matrix: the input that says which of its rows each row reads
     period: int | None = None  # if it has only this many columns, which repeat
-    draws: bool = False  # it is a seed. The epilogue reads philox.py's numbers for it, in the product's order
+    draws: bool = False  # it is a seed. The epilogue reads dropout's mask for it, in the product's order...
+    threshold: float = 0.0  # ...which is true where philox.py's number is above this
+    run_rows: int | None = None  # if its rows have two levels, and the inner one always has this length
 
     @property
     def is_full(self) -> bool:
@@ -57,10 +59,14 @@ class ByHead:
     """Attention's layout: (batch, head, token, feature), for a product of (batch and token, head and feature).
 
     The output is a matrix that is one head wide, and has a row for each of the first three.
+
+    With `tokens_first` it is (token, batch, feature), as around `nn.MultiheadAttention`. There is then one head, and
+    the matrix has a row for each token.
     """
 
     tokens: int
     width: int  # of the columns that the output keeps
+    tokens_first: bool = False
 
 
 @dataclass(frozen=True)
@@ -93,6 +99,8 @@ class Output:
         *batch, m, n = product
         if self.cached:
             return (m // self.cached.tokens, self.cached.tokens, n // self.cached.width, self.cached.width)
+        if self.by_head and self.by_head.tokens_first:
+            return (self.by_head.tokens, m // self.by_head.tokens * self.by_head.width)
         if self.by_head:
             return (m * n // self.every // self.by_head.width, self.by_head.width)
         return self.reduction.shape(product) if self.reduction else (*batch, m, n // self.every)
@@ -142,6 +150,11 @@ class Fusion:
     def has_heads(self) -> bool:
         """Whether it reads across columns, or writes an output whose columns are not the product's."""
         return bool(heads.nodes_in(self.epilogue)) or any(out.every > 1 or out.by_head for out in self.outputs)
+
+    @property
+    def row_width(self) -> int | None:
+        """The number of columns, if the epilogue reads a reduction of whole rows."""
+        return heads.row_width(self.epilogue)
 
     @property
     def draws(self) -> bool:

@@ -24,7 +24,7 @@ def spread(read: Input, value: Any, shape: Sequence[int], device: torch.device) 
         number = value.item() if isinstance(value, Tensor) else value
         return torch.full((1, 1, 1), number, dtype=read.dtype.native, device=device)
     if read.draws:
-        return philox.uniform(value, math.prod(shape)).view(*shape)
+        return philox.uniform(value, math.prod(shape)).view(*shape) > read.threshold
     if read.period:
         *rows, n = shape
         return spread(replace(read, period=None), value, (*rows, read.period), device).repeat(1, 1, n // read.period)
@@ -170,7 +170,7 @@ def _placed(output: Output, result: Tensor, inputs: Sequence[Any]) -> Tensor:
         return result.reshape(output.shape(result.shape))
     if by_head := output.by_head:
         in_four = result.reshape(-1, by_head.tokens, result.shape[-1] // by_head.width, by_head.width)
-        return in_four.transpose(1, 2).reshape(-1, by_head.width)
+        return in_four.transpose(*(0, 1) if by_head.tokens_first else (1, 2)).reshape(output.shape(result.shape))
     return result if output.row_index is None else indexing.scatter(result, inputs[output.row_index])
 
 

@@ -4,6 +4,9 @@ The number at an offset is the first word of Philox4x32-10 (Salmon and others, 2
 counter is the offset.
 """
 
+import bisect
+import struct
+
 import torch
 from torch import Tensor
 
@@ -31,3 +34,13 @@ def uniform(seed: Tensor, count: int) -> Tensor:
         word = _first_word(seed, torch.arange(start, min(start + _BLOCK, count), device=seed.device))
         numbers[start : start + _BLOCK] = torch.minimum(word, _WORD - word).float() * _SCALE
     return numbers
+
+
+def _rounded(number: float) -> float:
+    return float(struct.unpack("f", struct.pack("f", number))[0])
+
+
+def dropped_words(threshold: float) -> int:
+    """How many words at either end of their range give a number that is not above the threshold."""
+    limit = _rounded(min(max(threshold, -1), 1))
+    return bisect.bisect_right(range(2**31), limit, key=lambda word: _rounded(_rounded(word) * _rounded(_SCALE)))

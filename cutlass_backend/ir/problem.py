@@ -70,6 +70,8 @@ class Access:
     every: int = 1
     by_head: ByHead | None = None
     draws: bool = False
+    threshold: float = 0.0
+    run_rows: int | None = None
     cached: Cached | None = None
     has_aligned_columns: bool = False  # of an output after the first, which TMA can then store transposed
 
@@ -80,7 +82,7 @@ class Access:
     @property
     def has_aligned_rows(self) -> bool:
         matrix = (self.batch, self.row, self.column) == (Step.STRIDED, Step.STRIDED, Step.UNIT)
-        return (matrix or bool(self.cached)) and self.align is not Align.ELEMENT
+        return (matrix or bool(self.cached or self.run_rows)) and self.align is not Align.ELEMENT
 
 
 @dataclass(frozen=True)
@@ -119,6 +121,10 @@ class Problem:
     def head_widths(self) -> list[int]:
         """N must be a multiple of each. There are none unless the fusion has heads."""
         return _head_widths(self.epilogue, self.inputs, self.outputs)
+
+    @property
+    def row_width(self) -> int | None:
+        return heads.row_width(self.epilogue)
 
     def with_operands_alone_aligned(self, a: OperandLayout, b: OperandLayout) -> "Problem":
         """For a kernel that looks at the addresses of its inputs and outputs as it runs."""
@@ -289,12 +295,16 @@ def _input_view(read: Input, layout: Layout, sizes: Sizes) -> View:
     columns = read.period or sizes.n
     sides = zip(read.axes, (sizes.batch, rows, columns), strict=True)
     batch, row, column = (_axis(levels, layout, size) for levels, size in sides)
+    if read.run_rows and (row.period != read.run_rows or sizes.batch > 1):
+        raise UnsupportedError(f"the rows of an input are not in runs of {read.run_rows}")
     return View(batch, row, column, layout.aligned, rows, columns)
 
 
 def _check_heads(fusion: Fusion, sizes: Sizes) -> None:
     if any(sizes.n % width for width in _head_widths(fusion.epilogue, fusion.inputs, fusion.outputs)):
         raise UnsupportedError(f"{sizes.n} columns are not a whole number of heads")
+    if fusion.row_width not in (None, sizes.n):
+        raise UnsupportedError(f"its epilogue reduces rows of {fusion.row_width} columns, and not of {sizes.n}")
     layouts = (output.by_head or output.cached for output in fusion.outputs)
     if any(layout and (sizes.m % layout.tokens or sizes.batch > 1) for layout in layouts):
         raise UnsupportedError(f"{sizes} does not have the rows of an output in attention's layout")
@@ -369,12 +379,13 @@ def _input(read: Input, view: View) -> Access:
     if read.by_value:
         return Access(read.dtype, by_value=True)
     if read.draws:
-        return Access(DType.F32, Step.STRIDED, Step.STRIDED, Step.STRIDED, draws=True)
+        return Access(DType.BOOL, Step.STRIDED, Step.STRIDED, Step.STRIDED, draws=True, threshold=read.threshold)
     batch, row = _step(view.batch), _step(view.row)
     if batch is Step.UNIT or (batch is Step.NONE and row is Step.STRIDED):  # one kernel for mm and bmm
         batch = Step.STRIDED
     align = _alignment(view, read.dtype)
-    return Access(read.dtype, batch, row, _step(view.column), align, row_index=read.row_index, period=read.period)
+    access = Access(read.dtype, batch, row, _step(view.column), align, row_index=read.row_index, period=read.period)
+    return replace(access, run_rows=read.run_rows)
 
 
 def _output(output: Output, view: View, is_first: bool) -> Access:

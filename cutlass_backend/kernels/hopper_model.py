@@ -6,6 +6,7 @@ The constants are cycles of one SM, fitted to about 4000 timings of `lean` kerne
 import math
 from dataclasses import replace
 
+from cutlass_backend.ir import heads
 from cutlass_backend.ir.problem import Problem, Sizes
 from cutlass_backend.ir.product import Ragged
 from cutlass_backend.kernels import hopper, hopper_energy
@@ -27,9 +28,10 @@ _PER_INSTRUCTION = 6.7  # of the epilogue, for each op and tensor
 _PER_CHUNK = 74.0
 _PER_TMA_CHUNK = 250.0
 _PER_DIRECT_VALUE = 50.0
-_PER_RANDOM_VALUE = 150.0  # counted from its instructions, and not fitted
-_PER_TRANSPOSED_SLAB = 200.0  # likewise
+_PER_TRANSPOSED_SLAB = 200.0  # counted from its instructions, and not fitted
+_PER_EXCHANGE = 3000.0  # two trips to L2, for each reduction of whole rows; likewise
 _COOPERATIVE_SHARE = 0.56  # of one warpgroup's time for the whole tile
+_PER_DRAWN_ELEMENT = 1.0  # of a mask, which is drawn beside all else
 
 _START = 6600.0
 _CLUSTER_START = 300.0
@@ -76,17 +78,17 @@ def _step(problem: Problem, sizes: Sizes, tiling: Tiling, blocks: int) -> float:
 
 
 def _epilogue(problem: Problem, tiling: Tiling) -> float:
-    width = (tiling.tile_m if problem.transposes_back else tiling.tile_n) // problem.product.accumulators
+    width = hopper.epilogue_width(problem, tiling)
     work = _PER_INSTRUCTION * (len(problem.epilogue.ops) + len(problem.inputs) + len(problem.outputs))
     direct = [output for output in problem.outputs if not (output.has_aligned_rows or output.reduction)]
     work += _PER_DIRECT_VALUE * sum(1 / output.every for output in direct)
-    work += _PER_RANDOM_VALUE * sum(read.draws for read in problem.inputs)
     waits = _PER_CHUNK + _PER_TMA_CHUNK * any(access.suits_tma for access in problem.inputs)
     strip = width * (work / 2 + waits / math.gcd(width, 64))
     if problem.transposes_back:
         return strip + tiling.tile_m / 64 * _PER_TRANSPOSED_SLAB
     alone = tiling.tile_m / 64 * strip
-    return alone if hopper.tile_consumers(tiling) == 1 else alone * _COOPERATIVE_SHARE
+    exchanges = _PER_EXCHANGE * sum(node.op in heads.ROW_REDUCTIONS for node in problem.epilogue.nodes)
+    return exchanges + (alone if hopper.tile_consumers(tiling) == 1 else alone * _COOPERATIVE_SHARE)
 
 
 def _tiles(problem: Problem, sizes: Sizes, tiling: Tiling) -> int:
@@ -102,10 +104,14 @@ def _times(problem: Problem, sizes: Sizes, tiling: Tiling, device: Device) -> di
     product, cluster = problem.product, tiling.cluster_m * tiling.cluster_n
     blocks = hopper.resident_blocks(tiling)
     clusters, tiles = max(device.sm_count * blocks // cluster, 1), _tiles(problem, sizes, tiling)
+    if problem.row_width:  # a wave holds whole rows of tiles
+        clusters = max(clusters - clusters % tiling.grid(sizes)[1], 1)
     steps, epilogue = math.ceil(sizes.k / hopper.tile_k(problem)), _epilogue(problem, tiling)
     main_loop = steps * _step(problem, sizes, tiling, blocks)
     # Under ping-pong an epilogue hides behind the other warpgroup's main loop, but for the last.
     each = _slowest(main_loop, (main_loop + epilogue) / 2) if tiling.ping_pong else main_loop + epilogue
+    if masks := sum(read.draws for read in problem.inputs):
+        each = _slowest(each, masks * tiling.tile_m * hopper.epilogue_width(problem, tiling) * _PER_DRAWN_ELEMENT)
     waves, tail = divmod(tiles, clusters)
 
     def rounds(jobs: int) -> float:
@@ -137,6 +143,8 @@ def estimate(problem: Problem, sizes: Sizes, tiling: Tiling, device: Device) -> 
 
 
 def tile_orders(problem: Problem, sizes: Sizes, tiling: Tiling, device: Device) -> list[TileOrder]:
+    if problem.row_width:
+        return [TileOrder(along_n=True)]
     rows, columns = tiling.grid(sizes)
     times = _times(problem, sizes, tiling, device)
     ranked = sorted(times, key=times.__getitem__)

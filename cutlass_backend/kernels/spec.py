@@ -91,7 +91,7 @@ class KernelSpec:
         parts += ["cache" if out.cached else "scatter" for out in problem.outputs if out.row_index is not None][:1]
         parts += ["blockscaled"] * bool(product.a_scales and product.b_scales)
         parts += ["dropout"] * any(read.draws for read in problem.inputs)
-        parts += ["heads"] * bool(problem.head_widths)
+        parts += ["rows" if problem.row_width else "heads"] * bool(problem.head_widths)
         reductions = [output.reduction.combine.value for output in problem.outputs if output.reduction]
         return "_".join([*parts, *list(dict.fromkeys(problem.epilogue.ops))[:6], *dict.fromkeys(reductions)])
 

@@ -67,7 +67,7 @@ class Kernel:
             if problem := native(handle, call(sm_carveout()), packed):
                 raise LaunchError(f"{self.spec.name} could not be launched: {problem.decode()}")
 
-        if order.splits == 1:
+        if order.splits == 1 and not fusion.row_width:
             return launch
         self._library.cutlass_backend_workspace_bytes.restype = ctypes.c_longlong
         size = functools.cache(lambda carveout: self._library.cutlass_backend_workspace_bytes(handle, call(carveout)))

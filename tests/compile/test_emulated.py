@@ -14,6 +14,7 @@ from cutlass_backend.ir.fusion import Fusion, Input, Layout, Output, Workload
 from cutlass_backend.ir.problem import classify, geometry_of, measure
 from cutlass_backend.ir.product import Product
 from cutlass_backend.kernels import FAMILIES
+from cutlass_backend.kernels.lean import waiting_blocks
 from cutlass_backend.kernels.spec import KernelSpec, Schedule, TileOrder, Tiling
 from tests import emulator
 from tests.emulator.source import translate
@@ -58,7 +59,13 @@ def test_kernel_agrees_with_float64(seed):
 @pytest.mark.parametrize("name", launches.FUNCTIONS)
 def test_the_kernel_for_a_function_agrees_with_float64(name):
     trial = launches.trial(name)
-    check(trial.spec, *trial.runs[0])
+    check(trial.spec, *trial.runs[0], sm_count=max(4, waiting_blocks(trial.spec.problem, trial.spec.tiling)))
+
+
+def test_whole_rows_are_refused_where_their_tiles_could_not_run_at_once():
+    trial = launches.trial("layer norm")
+    with pytest.raises(emulator.EmulationError, match="too few SMs"):
+        check(trial.spec, *trial.runs[0], sm_count=waiting_blocks(trial.spec.problem, trial.spec.tiling) - 1)
 
 
 @pytest.mark.parametrize("seed", range(2))

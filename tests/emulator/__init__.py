@@ -52,7 +52,7 @@ def run(
     fusion, geometry = workload.fusion, geometry or geometry_of(workload)
     machine, kernel = build.machine(), build.kernel(spec, edit)
     call = abi.pack_call(geometry, order, sm_count)
-    size = machine.cutlass_backend_workspace_bytes(kernel.handle, call) if order.splits != 1 else 0
+    size = machine.cutlass_backend_workspace_bytes(kernel.handle, call)
     workspace = torch.full((size,), 0xFF, dtype=torch.uint8)
 
     first_output = len(arguments) - len(fusion.outputs)

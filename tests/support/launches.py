@@ -15,7 +15,7 @@ from cutlass_backend.ir import interpreter
 from cutlass_backend.ir.problem import classify, geometry_of
 from cutlass_backend.kernels import FAMILIES
 from cutlass_backend.kernels.spec import KernelSpec, Schedule, TileOrder
-from tests.support import cpu, decoding, forms, heads, quantised
+from tests.support import cpu, decoding, forms, heads, norms, quantised
 from tests.support.cases import r
 from tests.support.sweep import Trial
 
@@ -66,6 +66,7 @@ FUNCTIONS = {
     **{name: make for name, make in decoding.NORMS.items() if name != "torch's norm"},  # its trace adds in place
     **{name: _functional(make) for name, make in decoding.CACHES.items()},
     **{name: make for name, make in decoding.DEFERRED.items() if "few rows" not in name},
+    **norms.CASES,
     "dropout": lambda: (_dropout, (r(2, 100, 64), r(2, 64, 176))),
     "loss": _case("loss"),
     "masked softmax": lambda: (_masked_softmax, (r(100, 64), r(130, 64), r(130))),

@@ -128,7 +128,7 @@ def test_a_mask_that_we_could_not_repeat_is_left_to_inductor(function, inductor)
 def test_a_mask_in_another_order_or_of_another_shape_is_read():
     def function(x, w):
         y = F.linear(x, w)
-        return F.dropout(y.transpose(0, 1)), y * (torch.rand(N) > 0.5)
+        return F.dropout(y.transpose(0, 1).contiguous()), y * (torch.rand(N) > 0.5)
 
     compiled, fusion_pass = cpu.compiled(function, codegen=False)
     compiled(r(2, M // 2, K), r(N, K))

@@ -87,7 +87,7 @@ def _jumps_after_error(fusion: Fusion) -> bool:
     for index, node in enumerate(fusion.epilogue.nodes):
         if node.op == "acc" and product.multiplied.is_fp8:
             inexact.add(index)  # FP8 tensor cores drop low bits as they add
-        if node.op == "head_sum" or (node.op == "acc" and product.norm):
+        if node.op in ("head_sum", "row_sum") or (node.op == "acc" and product.norm):
             inexact.add(index)  # it adds in another order
         jumps = OPS[node.op].jumps if node.op in OPS else not node.dtype.is_float or node.dtype.is_fp8
         if jumps and inexact.intersection(node.args):
@@ -100,6 +100,8 @@ def _jumps_after_error(fusion: Fusion) -> bool:
 def _in_products_order(output: Output, tensor: Tensor, inputs: Sequence[Any], m: int) -> Tensor:
     if output.cached:
         return tensor[:, interpreter.positions(output, inputs)].reshape(m, -1)
+    if output.by_head and output.by_head.tokens_first:
+        return tensor.unflatten(1, (-1, output.by_head.width)).transpose(0, 1).reshape(m, -1)
     if by_head := output.by_head:
         return tensor.view(m // by_head.tokens, -1, by_head.tokens, by_head.width).transpose(1, 2).reshape(m, -1)
     return tensor if output.row_index is None else tensor[inputs[output.row_index]]

@@ -20,6 +20,7 @@ class Mask:
     seeds: Node
     index: int
     threshold: float
+    order: tuple[int, ...]  # the mask's dimensions as the offsets count through them, outermost first
     nodes: tuple[Node, ...]  # those between the seeds and the mask
 
 
@@ -35,7 +36,11 @@ def mask_of(node: Node) -> Mask | None:
     """
     if node.target is not aten.gt.Scalar or not isinstance(threshold := node.args[1], float):
         return None
-    chain = node.all_input_nodes
+    chain, order = node.all_input_nodes, list(range(value_of(node).dim()))
+    if chain[-1].target is aten.permute.default:  # the mask has the strides of a transposed input
+        sources = [dim % len(order) for dim in named_arguments(chain[-1])["dims"]]
+        order.sort(key=sources.__getitem__)
+        chain.append(chain[-1].all_input_nodes[0])
     if is_cast(chain[-1]) and value_of(chain[-1]).is_floating_point():
         chain.append(chain[-1].all_input_nodes[0])
     if chain[-1].target is not inductor_prims.random:
@@ -50,7 +55,7 @@ def mask_of(node: Node) -> Mask | None:
     is_private = all(
         x.target is inductor_prims.lookup_seed and (x is lookup or x.args[1] != index) for x in seeds.users
     )
-    return Mask(seeds, index, threshold, (lookup, *chain[::-1])) if is_private else None
+    return Mask(seeds, index, threshold, tuple(order), (lookup, *chain[::-1])) if is_private else None
 
 
 def nodes_behind(nodes: Iterable[Node]) -> frozenset[Node]:

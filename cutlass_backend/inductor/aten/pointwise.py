@@ -57,6 +57,8 @@ def _pow(op: _Emitter, x: Any, y: Any) -> int:
     """Eager's special cases, which are faster than powf and differ from it at -0 and -inf."""
     if not op.dtype.is_float or isinstance(y, Node):
         return op("pow", x, y)
+    if y == 1:
+        return op.operand(x)
     if y in (2, 3, 4):
         square = op("mul", x, x)
         return square if y == 2 else op("mul", square, x if y == 3 else square)

@@ -107,6 +107,7 @@ class GraphInfo:
         self.segment = segments(nodes)
         self._effects = [*itertools.accumulate(_is_barrier(x) and x.target is not aten.copy_.default for x in nodes)]
         self.claimed: set[Node] = set()  # the nodes that belong to a region
+        self.absorbed: set[Node] = set()  # those that a region computes again from their inputs
         self.reserved: set[Node] = set()  # those of the norms that a later GEMM may apply, which no epilogue takes
         # A fused call may run sooner or later than the nodes that it replaces. These are the bounds for each node.
         self.earliest, self.latest = dict[Node, float](self.position), dict[Node, float](self.position)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from cutlass_backend.errors import UnsupportedError
-from cutlass_backend.inductor.aten import halves, rows
+from cutlass_backend.inductor.aten import halves, heads, rows
 from cutlass_backend.inductor.aten.pending_view import Argument, PendingView, then
 from cutlass_backend.inductor.aten.symbolic import Size, same, same_shape, shape_of, strides_of, value_of
 from cutlass_backend.inductor.aten.views import RESHAPES, is_view
@@ -80,6 +80,11 @@ class IndexMap:
         is_static = all(isinstance(self.shape[dim], int) for dim in self.axes[2])
         return Window.whole(self.shape[-1]) if is_static else None
 
+    @property
+    def is_one_head(self) -> bool:
+        """Whether its last dimension has all of the product's columns."""
+        return same(self.shape[-1], self.extents[2])
+
     # Following the graph forwards
 
     def after(self, node: Node, others: Sequence["IndexMap"], windows: bool = True) -> "IndexMap":
@@ -105,11 +110,11 @@ class IndexMap:
             raise UnsupportedError(_OTHER_ELEMENTS)
         return result
 
-    def after_reduction(self, node: Node) -> "IndexMap":
-        """The map of a reduction over each head."""
-        if self.window or not self.head or (self.head.width == self.extents[2] and not self.had_window):
+    def after_reduction(self, node: Node, whole_rows: bool) -> "IndexMap":
+        """The map of a reduction over each head. With `whole_rows`, a row may be a single head."""
+        if self.window or not self.head or (self.is_one_head and not (self.had_window or whole_rows)):
             raise UnsupportedError("it does not reduce each of several heads")
-        shape = shape_of(value_of(node))[len(self.shape) - 1 :]
+        shape = shape_of(heads.result_of(node))[len(self.shape) - 1 :]
         return self._with(Window(self.head.width, range(1), shape, is_uniform=True))
 
     def after_cat(self, pieces: Sequence["IndexMap"]) -> "IndexMap":
@@ -199,6 +204,11 @@ class IndexMap:
         """Whether a dense tensor of this shape would have the product's elements at the product's offsets."""
         return self.order == tuple(sorted(self.order)) and not (self.has_halves or self.window)
 
+    def numbers_alike(self, tensor: Tensor, order: Sequence[int]) -> bool:
+        """Whether counting through a tensor's dimensions in this order numbers each element as the product does."""
+        is_whole = same_shape(shape_of(tensor), self.shape) and not (self.has_halves or self.window)
+        return is_whole and self.order == tuple(dim for dim in order if dim in self.order)
+
     @functools.cached_property
     def axes(self) -> list[list[int]] | None:
         """The dimensions that make up the batch, the rows and the columns. None if one dimension spans two axes."""
@@ -268,6 +278,13 @@ class IndexMap:
             can_build = isinstance(tokens, int) and width * every % UNIT == 0  # a kernel has both as constants
             if can_build and _is_dense(result, rows[:i] + columns[:j] + rows[i:] + columns[j:]):
                 return ByHead(tokens, width)
+        for i in range(1, len(rows)):
+            tokens, width = math.prod(self.shape[dim] for dim in rows[i:]), self.extents[2]
+            can_build = (
+                isinstance(tokens, int) and isinstance(width, int) and tokens % UNIT == 0 == width * every % UNIT
+            )
+            if can_build and _is_dense(result, rows[i:] + rows[:i] + columns):
+                return ByHead(tokens, width, tokens_first=True)
         return None
 
 

@@ -8,6 +8,7 @@ import torch
 from torch.fx import Node
 
 from cutlass_backend.errors import UnsupportedError
+from cutlass_backend.inductor.aten.heads import correction_of
 from cutlass_backend.inductor.aten.symbolic import Size, named_arguments, value_of
 from cutlass_backend.inductor.compat import inductor_prims, tree_leaves
 from cutlass_backend.inductor.graph.index_map import IndexMap, is_contiguous
@@ -141,5 +142,4 @@ class FusedReduction:
     @property
     def degrees_of_freedom(self) -> float:
         """What a variance is divided by."""
-        correction = named_arguments(self.node)["correction"]
-        return int(self.count) - (1 if correction is None else float(correction))
+        return int(self.count) - correction_of(self.node)

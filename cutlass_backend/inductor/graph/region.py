@@ -29,6 +29,7 @@ class Rules:
     reductions: bool = True  # only if a contender has such kernels
     indexes_rows: bool = True  # whether an input may be gathered, and a result scattered
     heads: bool = True  # whether an epilogue may read across columns, and write attention's layout
+    whole_rows: bool = False  # whether a head may be a whole row, as a norm's is: see plan/whole_rows.py
     dynamic_rows: bool = True  # whether heads and reductions are also fused where the number of rows is dynamic
     dropout: bool = True  # whether it may draw dropout's mask
     norms: bool = True  # whether a kernel may apply an operand's norm
@@ -61,7 +62,9 @@ class Region:
     results: tuple[Node, ...]  # the members that are the fusion's first outputs
     fusion: Fusion
     reductions: tuple[FusedReduction, ...] = ()  # whose partial results are its other outputs
-    shared: frozenset[Node] = frozenset()  # computed for the reductions, and left in the graph for their other users
+    shared: frozenset[Node] = (
+        frozenset()
+    )  # computed on the way to other members, and left in the graph for their other users
     copy: Node | None = None  # the `copy_` of its only result, if the kernel stores that in place
     destinations: tuple[Destination, ...] = ()  # one for each result, if any goes to a cache
     pieces: frozenset[Node] = frozenset()  # the results that can be stored in a slice of a `cat`

@@ -45,9 +45,9 @@ def in_window(argument: Argument, index_map: IndexMap) -> tuple[Argument, tuple[
     if is_copy(table) and same(math.prod(shape), math.prod(index_map.own.shape)):
         raise UnsupportedError("a full-size input would have to be copied into the columns that read it")
     table = then(table, _reshape(*leading, 1, count))
-    in_runs = index_map.frame.reshaped((*index_map.shape[:-1], width // count, count))
-    assert in_runs
-    return table, in_runs.locate(value_of(table))
+    in_tables = index_map.frame.reshaped((*index_map.shape[:-1], width // count, count))
+    assert in_tables
+    return table, in_tables.locate(value_of(table))
 
 
 def period_of(argument: Argument, read: Input) -> int | None:
@@ -81,3 +81,12 @@ def repeated(argument: Argument, read: Input, m: Size) -> tuple[Argument, Input]
         (aten.repeat.default, ((sympy.cancel(sympy.sympify(m) / length), 1),)),
     )
     return table, replace(read, axes=MATRIX)
+
+
+def in_runs(argument: Argument, read: Input) -> Input:
+    """A matrix whose rows lie in another order than the product's, as one that says so. TMA can then load it."""
+    _, rows, columns = read.axes
+    if not read.is_full or len(rows) < 2 or len(columns) > 1 or read.period:
+        return read
+    length = math.prod(shape_of(value_of(argument))[dim] for dim in rows[1])
+    return replace(read, run_rows=length) if isinstance(length, int) and length % UNIT == 0 else read

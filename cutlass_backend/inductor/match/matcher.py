@@ -15,7 +15,7 @@ from torch.fx import Node
 
 from cutlass_backend.errors import UnsupportedError, log
 from cutlass_backend.inductor.aten import dropout, halves, heads, pointwise, rows
-from cutlass_backend.inductor.aten.symbolic import bytes_of, same_shape, shape_of, value_of
+from cutlass_backend.inductor.aten.symbolic import bytes_of, value_of
 from cutlass_backend.inductor.aten.views import base, is_given, is_view, readers
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.graph_info import GraphInfo
@@ -152,10 +152,10 @@ class Matcher:
     def _masks_for(self, node: Node, index_map: IndexMap, members: Members) -> list[Node]:
         """The masks of dropout that the node reads, and that the epilogue can draw and store itself."""
         rules = self._rules
-        if not (rules.dropout and rules.epilogues and index_map.is_in_order) or rules.round_every_op or is_view(node):
+        if not (rules.dropout and rules.epilogues) or rules.round_every_op or is_view(node):
             return []
-        masks = (x for x in node.all_input_nodes if x not in members and dropout.mask_of(x) and self._is_free(x))
-        return [x for x in masks if same_shape(shape_of(value_of(x)), index_map.shape)]
+        masks = {x: dropout.mask_of(x) for x in node.all_input_nodes if x not in members and self._is_free(x)}
+        return [x for x, mask in masks.items() if mask and index_map.numbers_alike(value_of(x), mask.order)]
 
     def _map_of(self, node: Node, members: Members) -> IndexMap:
         """Raises UnsupportedError if the node cannot join these members."""
@@ -170,7 +170,9 @@ class Matcher:
                 raise UnsupportedError("it scatters something other than the product's rows")
             return maps[0]
         if self._rules.heads and heads.combine_of(node):
-            return maps[0].after_reduction(node)
+            return maps[0].after_reduction(node, self._rules.whole_rows)
+        if heads.moments_of(node):
+            return maps[0]
         if (pieces := heads.pieces_of(node)) and maps[0].window and members.keys() >= set(pieces):
             return maps[0].after_cat([members[piece] for piece in pieces])
         if (insertion := heads.insertion_of(node)) and insertion.piece in members:
@@ -200,7 +202,9 @@ class Matcher:
 
     def _is_no_end(self, node: Node, index_map: IndexMap) -> bool:
         """Whether the node is of use only on the way to another member."""
-        return is_view(node) or bool(index_map.window and not index_map.window.every) or bool(dropout.mask_of(node))
+        is_partial = bool(index_map.window and not index_map.window.every)
+        is_never_stored = is_view(node) or heads.is_moments(node) or self._is_shared(node)
+        return is_never_stored or is_partial or bool(dropout.mask_of(node))
 
     def _neighbour_could_compute(self, node: Node, members: Members, stored: Container[Node]) -> bool:
         """Whether one of Inductor's kernels reads the node anyway, and could compute it in passing."""
@@ -223,11 +227,15 @@ class Matcher:
                 instead += 2 * bytes_of(value_of(source))  # written, then read
         return instead <= 2 * bytes_of(value_of(node))
 
+    def _is_shared(self, node: Node) -> bool:
+        """Whether a later region computes it again, as it does a norm's result from what is saved. It is not stored."""
+        return self._rules.whole_rows and node in self._info.absorbed and not is_view(node)
+
     def _absorbed(self, members: Members) -> frozenset[Node]:
         return self._producers.of(members) if self._rules.epilogues else frozenset()
 
     def _region(self, members: Members, absorbed: frozenset[Node] = frozenset()) -> Region:
-        region = assemble(self._translator, members, absorbed)
+        region = assemble(self._translator, members, absorbed, shared=frozenset(filter(self._is_shared, members)))
         for result in region.results:
             if copy := self._copy_of(result):
                 try:
@@ -236,7 +244,9 @@ class Matcher:
                     if result not in self._group.nodes:  # it is better left to the kernel that copies it
                         raise
         pieces = frozenset(result for result in region.results if self._is_a_piece(result, members))
-        return placement.check(replace(region, pieces=pieces), self._info)
+        # A norm's gradient stores less once its sums are fused too, so its memory is checked only then.
+        check = placement.check_order if self._rules.whole_rows else placement.check
+        return check(replace(region, pieces=pieces), self._info)
 
     def _copy_of(self, node: Node) -> Node | None:
         return destinations.copy_of(node, self._info) if self._rules.in_place and self._rules.epilogues else None
@@ -261,15 +271,18 @@ class Matcher:
         In each direction we take all of them or none, because one that stayed behind would read the values anyway.
         """
         costly: set[Node] = set()  # the nodes outside `whole` that need another full-size intermediate tensor
+        at_hand = whole.absorbed.union(x for x in whole.inputs if isinstance(x, Node))
         for node in grown:
             full = [x for x in tensors_read(node) if x not in grown and self._producers.is_full(x)]
-            is_read = node not in whole.members and not all(is_given(base(x)) for x in full)
+            is_read = node not in whole.members and not all(is_given(base(x)) or x in at_hand for x in full)
             if is_read or costly.intersection(node.all_input_nodes):
                 costly.add(node)
         found = []
         for node, index_map in grown.items():
             users = () if rows.scatter_of(node) else node.users
-            for user in (user for user in users if user.target in COMBINES and self._is_free(user)):
+            for user in (
+                user for user in users if user.target in COMBINES and user not in whole.members and self._is_free(user)
+            ):
                 with contextlib.suppress(UnsupportedError):
                     found.append(FusedReduction.of(user, index_map))
         left = {each.direction for each in found if each.source in costly}
@@ -278,7 +291,7 @@ class Matcher:
             return None
 
         # The nodes between `whole` and the reductions join the region. One that has other users stays in the graph too.
-        needed = {*whole.members, *(each.source for each in reductions)}
+        needed = {*whole.members, *whole.shared, *(each.source for each in reductions)}
         ours, shared = {*whole.members, *(each.node for each in reductions)}, set[Node]()
         for node in reversed(list(grown)):
             if node in needed and node not in ours:

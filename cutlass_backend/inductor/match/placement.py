@@ -102,8 +102,8 @@ def _check_memory(region: Region, place: float, info: GraphInfo) -> None:
         raise UnsupportedError("it would raise peak memory")
 
 
-def check(region: Region, info: GraphInfo, instead_of: Container[Node] = ()) -> Region:
-    """Returns the region, or raises UnsupportedError if there is no place for its call.
+def check_order(region: Region, info: GraphInfo, instead_of: Container[Node] = ()) -> Region:
+    """Returns the region, or raises UnsupportedError if its call cannot come between its inputs and its users.
 
     If it is an alternative to other regions, `instead_of` has their members. Those are then not fused.
     """
@@ -112,7 +112,12 @@ def check(region: Region, info: GraphInfo, instead_of: Container[Node] = ()) -> 
     needed = [(info.earliest_unfused if user in instead_of else info.earliest)[user] for user in users]
     if place >= min(needed, default=len(info.position)):
         raise UnsupportedError("a result is needed before all inputs are ready")
-    _check_memory(region, place, info)
+    return region
+
+
+def check(region: Region, info: GraphInfo, instead_of: Container[Node] = ()) -> Region:
+    """As `check_order`, but the call must also keep within the peak of memory."""
+    _check_memory(check_order(region, info, instead_of), _place(region, info)[0], info)
     return region
 
 
@@ -131,6 +136,7 @@ def claim(region: Region, info: GraphInfo) -> None:
     """Keeps the region's nodes out of all other regions, and has their estimates count its memory."""
     info.memory.reserve(_memory_changes(region, _place(region, info)[0], info))
     info.claimed.update(region.members, region.group.prologue if region.group.concatenates else ())
+    info.absorbed.update(region.absorbed)
     for node in sorted(region.absorbed, key=info.position.__getitem__, reverse=True):
         if info.claimed.issuperset(node.users):
             info.claimed.add(node)

@@ -24,6 +24,11 @@ def tensors_read(node: Node) -> list[Node]:
     return [source for source in sources if isinstance(value_of(source), Tensor)]
 
 
+def _stays_in_memory(node: Node) -> bool:
+    """Whether it is an input of the graph or an output, as a tensor that is saved for the backward pass is."""
+    return is_given(node) or any(user.op == "output" for user in node.users)
+
+
 class Producers:
     def __init__(self, group: GemmGroup, info: GraphInfo, rules: Rules) -> None:
         self._gemm, self._info, self._rules = group.gemms[0], info, rules
@@ -83,7 +88,7 @@ class Producers:
         keep: set[Node] = set()
         for node in reversed(list(roots)):
             ours = [user in members or user in keep for user in node.users]
-            cheap = all(map(is_given, roots[node])) and sum(map(self.is_full, roots[node])) <= 1
+            cheap = all(map(_stays_in_memory, roots[node])) and sum(map(self.is_full, roots[node])) <= 1
             cheap |= self.is_full(node) and not any(map(self.is_full, roots[node]))  # such as an outer product
             if all(ours) or (any(ours) and cheap):
                 keep.add(node)

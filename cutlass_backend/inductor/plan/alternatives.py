@@ -15,10 +15,10 @@ def _inductors_time(decision: Decision) -> float:
 def _speedup_of_all(decisions: Sequence[Decision], alternative: Decision) -> float:
     """Over Inductor. The clock drifts between races, so their times only weigh each race's own ratio.
 
-    A GEMM that was too small for a race has no time. The alternative's race then gives the total.
+    The alternative's race gives the total if it covers more: a norm, or a GEMM that was too small for a race.
     """
     times = [_inductors_time(decision) for decision in decisions]
-    total = sum(times) if all(times) else max(sum(times), _inductors_time(alternative))
+    total = max(sum(times), _inductors_time(alternative))
     taken = [(time, each) for time, each in zip(times, decisions, strict=True) if each.variant is not None]
     saved = sum(time * (1 - 1 / (decision.speedup or 1)) for time, decision in taken)
     return total / (total - saved) if total else 1

@@ -22,8 +22,8 @@ from cutlass_backend.inductor.plan.layouts import LayoutChoice, is_column_major
 # Inductor's reductions over rows ran at 52% to 75% of an H200's peak bandwidth, in ViT's backward pass.
 _REDUCTION_SLOWDOWN = 1.5
 
-# An H200 could move this much while Inductor's kernel draws one number.
-_BYTES_PER_RANDOM_NUMBER = 14
+# While Inductor's kernel draws one number, an H100 could move 10 bytes and an H200 14.
+_BYTES_PER_RANDOM_NUMBER = 12
 
 _REACH = 32  # nodes
 
@@ -69,6 +69,16 @@ def storing_inputs(region: Region, info: GraphInfo, values: Values) -> Overhead:
     made = [x for part in region.group.parts for x in (part.a.data, part.b.data, part.b.scales) if x]
     copied = sum(bytes_of(value_of(x), values) for x in filter(is_copy, [*made, *region.inputs]))
     return total + Overhead(2 * copied, launches=bool(copied))
+
+
+def rereading(region: Region, info: GraphInfo, values: Values) -> Overhead:
+    """For the results that Inductor's own kernels go on to read. They would have been part of its norm's kernel."""
+    inside = {*region.members, *region.shared, *(each.node for each in region.reductions)}
+    total = 0
+    for result in region.results:
+        if any(reader not in inside and info.can_fuse_producers(reader) for reader in readers(result)):
+            total += bytes_of(value_of(result), values) * (1 if info.is_stored(result, apart_from=inside) else 2)
+    return Overhead(total)
 
 
 def drawing(region: Region, whole: Region, values: Values) -> Overhead:

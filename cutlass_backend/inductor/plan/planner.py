@@ -17,7 +17,7 @@ from cutlass_backend.inductor.aten.views import base
 from cutlass_backend.inductor.compat import inductor_config, may_reorder_effects
 from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.graph_info import GraphInfo, wants_eager
-from cutlass_backend.inductor.graph.region import Rules
+from cutlass_backend.inductor.graph.region import Region, Rules
 from cutlass_backend.inductor.match import placement
 from cutlass_backend.inductor.match.casts import with_cast
 from cutlass_backend.inductor.match.cats import with_cat
@@ -25,7 +25,7 @@ from cutlass_backend.inductor.match.forms import Forms
 from cutlass_backend.inductor.match.gathers import with_gather
 from cutlass_backend.inductor.match.matcher import Match, Matcher
 from cutlass_backend.inductor.match.sums import is_multiplied
-from cutlass_backend.inductor.plan import siblings, sizes
+from cutlass_backend.inductor.plan import siblings, sizes, whole_rows
 from cutlass_backend.inductor.plan.contenders import Contenders
 from cutlass_backend.inductor.plan.gemm_plan import GemmPlan
 from cutlass_backend.inductor.plan.layouts import LayoutChoice
@@ -68,6 +68,7 @@ class _Planner:
         self._effects = sum(getattr(node.target, "__name__", "") == "with_effects" for node in self.info.nodes)
         if not rules.epilogues or rules.round_every_op or self._settings.deterministic:
             rules = replace(rules, norms=False, in_place=False)
+        self.with_norms: dict[GemmPlan, GemmPlan] = {}  # for each plan, any alternative that reduces whole rows
         self.neighbours = Neighbours(gemms, self.info, rules, self.contenders, bool(options.tune_sizes))
 
     def contenders(self, gemm: Node) -> Contenders:
@@ -185,15 +186,23 @@ class _Planner:
         small = self._small_call(plan.gemm, match, variants, calls) if contenders.raced else []
         variants.also_race_at(small)
         offered, rival = variants.offered(), variants.baseline_overheads() if contenders.raced else None
-
-        reduced = [each.region for each in offered.values() if each.region.reductions]
-        for region in dict.fromkeys([match.whole, *reduced]):
-            placement.record(region, info)
-        placement.claim(match.whole, info)
         dynamic = not all(is_static(value_of(argument)) for argument in match.whole.arguments)
         plan.task = Task(tuple(offered), rival, dynamic, cuda_graphs=bool(inductor_config.triton.cudagraphs))
         plan.tuned_at, plan.has_small_call, plan.reason = calls + small, bool(small), too_small
         plan.sizes, plan.layouts, plan.baseline_region = traced, list(offered.values()), match.baseline
+        self._claim(plan, match.whole, whole_rows.alternative_to(plan, info, rules, contenders, self._options))
+
+    def _claim(self, plan: GemmPlan, whole: Region, with_norm: GemmPlan | None) -> None:
+        """For all that may become of the plan's GEMMs."""
+        largest = with_norm.layouts[0].region if with_norm else whole
+        for region in dict.fromkeys(
+            [whole, *(each.region for each in plan.layouts if each.region.reductions), largest]
+        ):
+            placement.record(region, self.info)
+        placement.claim(largest, self.info)
+        if with_norm:
+            self.info.claimed.update(whole.members)
+            self.with_norms[plan] = with_norm
 
 
 def plan_graph(graph: Graph, options: Options, rules: Rules, any_device: bool = False) -> list[GemmPlan]:
@@ -219,4 +228,5 @@ def plan_graph(graph: Graph, options: Options, rules: Rules, any_device: bool = 
     for plan in (plan for plan in plans if plan.reason):  # one that is too small on its own is not tuned on its own
         plan.task = None
     planner.neighbours.take([plan for plan in plans if plan.task])
-    return plans
+    bound = {other for plan in plans for other in plan.instead_of} | {plan for plan in plans if plan.defers}
+    return [each for plan in plans for each in (plan not in bound and planner.with_norms.get(plan), plan) if each]

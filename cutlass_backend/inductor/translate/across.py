@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor.aten.pending_view import Argument
 from cutlass_backend.inductor.graph import tables, window
 from cutlass_backend.inductor.graph.index_map import IndexMap
@@ -19,8 +20,8 @@ _MAX_DEPTH = 8  # of the ops that a roll is moved past
 class Across:
     """`inputs` are those of the builder's epilogue, in their order. They may grow."""
 
-    def __init__(self, builder: Builder, inputs: Collection[tuple[Argument, Input]]) -> None:
-        self._builder, self._inputs = builder, inputs
+    def __init__(self, builder: Builder, inputs: Collection[tuple[Argument, Input]], whole_rows: bool) -> None:
+        self._builder, self._inputs, self._whole_rows = builder, inputs, whole_rows
 
     def moved(self, value: int, source: Window | None, target: Window | None) -> int:
         """The elements of a tensor with one window, at the columns of another."""
@@ -47,8 +48,17 @@ class Across:
 
     def reduced(self, value: int, source: IndexMap, combine: Combine, is_mean: bool) -> int:
         builder, width = self._builder, source.shape[-1]
-        total = heads.reduce(builder, combine, value, width)
+        total = heads.reduce(builder, combine, value, width, is_row=self._whole_rows and source.is_one_head)
         return builder.apply("mul", total, builder.constant(1 / width)) if is_mean else total
+
+    def variance(self, value: int, mean: int, source: IndexMap, correction: float) -> int:
+        """It sums the squared distances from the mean, so that a large mean costs no digits."""
+        builder, degrees_of_freedom = self._builder, source.shape[-1] - correction
+        if degrees_of_freedom <= 0:
+            raise UnsupportedError("it has too few values for a variance")
+        distance = builder.apply("sub", value, mean)
+        squares = self.reduced(builder.apply("mul", distance, distance), source, Combine.SUM, is_mean=False)
+        return builder.apply("mul", squares, builder.constant(1 / degrees_of_freedom))
 
     def _rolled(self, value: int, width: int, shift: int, depth: int = 0) -> int:
         """TMA cannot load what a term reads from afar. So the roll moves past any op that takes a table which the roll

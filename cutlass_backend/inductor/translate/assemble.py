@@ -7,6 +7,7 @@ from torch.fx import Node
 
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor.aten import dropout, rows, size_nodes
+from cutlass_backend.inductor.aten.heads import is_moments
 from cutlass_backend.inductor.aten.symbolic import shape_of, value_of
 from cutlass_backend.inductor.graph import tables
 from cutlass_backend.inductor.graph.reduction import FusedReduction
@@ -61,6 +62,8 @@ def assemble(
     results = [node for node in results_of(own | {each.node: each.index_map for each in reductions}) if node in own]
     if len(results) > MAX_OUTPUTS:
         raise UnsupportedError(_LIMITS)
+    if any(map(is_moments, results)):
+        raise UnsupportedError("it has only one of a variance and its mean")
     # The first output decides whether the kernel computes the transposed GEMM, so the main result goes there.
     results.sort(key=lambda node: (not value_of(node).is_floating_point(), -list(members).index(node)))
     results.sort(key=lambda node: _output(translator, members, node).column_major)
@@ -83,7 +86,13 @@ def assemble(
             raise UnsupportedError(
                 f"with heads, one result is row-major, and {heads.MAX_NODES} ops read across columns"
             )
-        inputs = [tables.repeated(*each, m=members[group.gemms[0]].extents[1]) for each in inputs]
+        if fusion.row_width and any(node.op not in heads.ROW_REDUCTIONS for node in heads.nodes_in(epilogue).values()):
+            raise UnsupportedError("it reads across both whole rows and heads")
+        batch, m, _ = members[group.gemms[0]].extents
+        inputs = [tables.repeated(*each, m=m) for each in inputs]
+        inputs = [
+            (x, tables.in_runs(x, read) if batch == 1 and not group.product.groups else read) for x, read in inputs
+        ]
     elif any(members[node].had_window for node in results):
         raise UnsupportedError("a result only passed through a window")
     reshaped = [*(results if fusion.has_heads else ()), *(node for each in reductions for node in each.results)]

@@ -21,6 +21,7 @@ from cutlass_backend.inductor.translate.across import Across
 from cutlass_backend.ir.dtypes import DType
 from cutlass_backend.ir.epilogue import Builder
 from cutlass_backend.ir.fusion import MATRIX, ROWS, Half, Input
+from cutlass_backend.ir.reduction import Combine
 
 
 class Translator:
@@ -33,7 +34,7 @@ class Translator:
         self.group, self.rules, self.builder = group, rules, Builder()
         self.inputs: dict[tuple[Argument, Input], int] = {}  # with each one's position among the fusion's inputs
         self.values: dict[tuple[Node, Half | None], int] = {}
-        self.across = Across(self.builder, self.inputs)
+        self.across = Across(self.builder, self.inputs, rules.whole_rows)
         self._maps: dict[Node, IndexMap] = {}
         self._absorbed, self._device = absorbed, value_of(group.gemms[0]).device
         self._absorbed_values: dict[tuple[object, ...], int] = {}
@@ -73,6 +74,9 @@ class Translator:
         return self.inputs.setdefault((argument, read), len(self.inputs))
 
     def _compute(self, node: Node, index_map: IndexMap, piece: Half | None) -> int:
+        if heads.is_moments(node):  # its value is the mean
+            source = node.all_input_nodes[0]
+            return self.across.reduced(self.values[source, None], self._maps[source], Combine.SUM, is_mean=True)
         if value_of(node).device != self._device:
             raise UnsupportedError("an op changes device")
         builder, read = self.builder, functools.partial(self._read, index_map=index_map, piece=piece)
@@ -88,6 +92,12 @@ class Translator:
         elif combine := heads.combine_of(node):
             source = node.all_input_nodes[0]
             result = self.across.reduced(self.values[source, None], self._maps[source], combine, heads.is_mean(node))
+        elif moments := heads.moments_of(node):
+            source, result = moments.all_input_nodes[0], self.values[moments, None]
+            if node.args[1] == 0:
+                result = self.across.variance(
+                    self.values[source, None], result, self._maps[source], heads.correction_of(moments)
+                )
         elif pieces := heads.pieces_of(node):
             return self.across.joined([(self.values[x, None], self._maps[x]) for x in pieces], self.dtype_of(node))
         elif insertion := heads.insertion_of(node):
@@ -107,12 +117,10 @@ class Translator:
 
     def _mask(self, mask: dropout.Mask) -> int:
         """Inductor compares in fp32, although the graph casts the numbers to the activations' type."""
-        return self.builder.apply("gt", self._uniform(mask), self.builder.constant(mask.threshold))
-
-    def _uniform(self, mask: dropout.Mask) -> int:
         seed = PendingView(mask.seeds, ((torch.ops.aten.select.int, (0, mask.index)),))
-        result = self.builder.input(self._position(seed, Input(DType.I64, draws=True)), DType.F32)
-        self._origins.setdefault(result, lambda part: part._uniform(mask))
+        read = Input(DType.I64, draws=True, threshold=mask.threshold)
+        result = self.builder.input(self._position(seed, read), DType.BOOL)
+        self._origins.setdefault(result, lambda part: part._mask(mask))
         return result
 
     def _product(self, gemm: Node, piece: Half | None) -> int:

@@ -40,6 +40,7 @@ _SLICED_WIDTHS = {
     (Schedule.COOPERATIVE, 128, 3): (16, 32),
 }
 _CLUSTERS = ((2, 1), (1, 2), (1, 1))
+_MOST_WAITING = 32  # blocks that wait for one another. Those of several streams then still fit on the card together.
 
 
 def _is_multipliable(product: Product) -> bool:
@@ -62,8 +63,19 @@ def _has_its_scales(product: Product) -> bool:
 def _column_unit(problem: Problem) -> int:
     """What the width of the epilogue's tile must be a multiple of."""
     units = [GROUP_COLUMNS for output in problem.outputs if output.reduction and not output.reduction.over_rows]
-    units += [heads.numbers(node)[0] for node in heads.nodes_in(problem.epilogue).values()]
-    return math.lcm(*units, *(output.every for output in problem.outputs))
+    widths = [heads.numbers(node)[0] for node in heads.nodes_in(problem.epilogue).values()]
+    widths += [output.every for output in problem.outputs]
+    return math.lcm(*units, *(width for width in widths if width != problem.row_width))
+
+
+def waiting_blocks(problem: Problem, tiling: Tiling) -> int:
+    """How many must run at once, to reduce whole rows together."""
+    columns = math.ceil((problem.row_width or 0) / (tiling.tile_n * tiling.cluster_n))
+    return columns * tiling.cluster_m * tiling.cluster_n
+
+
+def _can_reduce_rows(problem: Problem, tiling: Tiling) -> bool:
+    return not problem.row_width or (not tiling.splits_k and waiting_blocks(problem, tiling) <= _MOST_WAITING)
 
 
 def _suits(product: Product, tiling: Tiling) -> bool:
@@ -112,6 +124,10 @@ class Lean(Family):
                 raise UnsupportedError(f"an operand of {dtype.native} must be contiguous along K")
         if problem.head_widths and (product.accumulators > 1 or not any(self.tilings(problem, arch))):
             raise UnsupportedError("it has no tile that holds whole heads of this product")
+        if problem.row_width and (
+            product.groups or product.is_mixed or product.form.shares_a or not product.a.is_float
+        ):
+            raise UnsupportedError("it reduces whole rows only of a plain or summed product of floats")
         if product.rank and (
             product.roles != {Role.DATA, Role.ADAPTER} or product.is_mixed or product.form.sums_products
         ):
@@ -139,7 +155,12 @@ class Lean(Family):
                 tiling = Tiling(schedule, tile_m, tile_n, *cluster, splits_k, slices)
                 divides = tile_n % b_unit == 0 and hopper.epilogue_width(problem, tiling) % unit == 0
                 fits = divides and config.has_registers(problem, tiling) and config.has_stages(problem, tiling)
-                if fits and routed.allows(problem, tiling) and _suits(product, tiling):
+                if (
+                    fits
+                    and routed.allows(problem, tiling)
+                    and _suits(product, tiling)
+                    and _can_reduce_rows(problem, tiling)
+                ):
                     yield tiling
 
 

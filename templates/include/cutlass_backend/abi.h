@@ -46,7 +46,7 @@ union Datum {
 // All that changes from launch to launch.
 struct Data {
   void* stream;
-  void* workspace;  // uninitialised; only when K is split
+  void* workspace;  // uninitialised; only when K is split, or whole rows are reduced
   Datum tensors[kMaxTensors];
 };
 

@@ -31,10 +31,11 @@ struct InMemory {
   static constexpr bool kInMemory = true;
   static constexpr Step kBatch = Batch, kRow = Row, kColumn = Column;
   static constexpr Align kAlign = Alignment;
-  static constexpr int kPeriod = 0, kEvery = 1, kHeadRows = 0, kHeadColumns = 0, kTokens = 0;  // for the kinds below
+  // For the kinds below.
+  static constexpr int kPeriod = 0, kRunRows = 0, kEvery = 1, kHeadRows = 0, kHeadColumns = 0, kTokens = 0;
 
   // Where the tensor has an element of a product that is n columns wide.
-  CB_DEVICE static Spot spot(int row, int column, int) { return {row, column}; }
+  CB_ANYWHERE static Spot spot(int row, int column, int) { return {row, column}; }
 
   CB_DEVICE static T* address(const Bound& tensor, int batch, int row, int column) {
     return static_cast<T*>(tensor.datum.pointer) + offset_along<Batch>(tensor.view.batch, batch) +
@@ -59,12 +60,18 @@ struct Repeated : Access {
   }
 };
 
+// An input whose rows are split, always with this period. TMA takes each run of rows for one matrix of a batch.
+template <class Access, int Rows>
+struct InRuns : Access {
+  static constexpr int kRunRows = Rows;
+};
+
 // An output that keeps only the first of every `Every` columns.
 template <class Access, int Every>
 struct Thinned : Access {
   static constexpr int kEvery = Every;
 
-  CB_DEVICE static Spot spot(int row, unsigned column, unsigned n) {
+  CB_ANYWHERE static Spot spot(int row, unsigned column, unsigned n) {
     return Access::spot(row, column / Every, n / Every);
   }
 };
@@ -74,9 +81,17 @@ template <class Access, int Rows, int Columns>
 struct ByHead : Access {
   static constexpr int kHeadRows = Rows, kHeadColumns = Columns;
 
-  CB_DEVICE static Spot spot(unsigned row, unsigned column, unsigned n) {
+  CB_ANYWHERE static Spot spot(unsigned row, unsigned column, unsigned n) {
     const unsigned head = row / Rows * (n / Columns) + column / Columns;
     return {static_cast<int>(head * Rows + row % Rows), static_cast<int>(column % Columns)};
+  }
+};
+
+// An output that has the first row of every run, then the second of every run, and so on.
+template <class Access, int Rows, int Columns>
+struct TokensFirst : ByHead<Access, Rows, Columns> {
+  CB_ANYWHERE static Spot spot(unsigned row, unsigned column, unsigned) {
+    return {static_cast<int>(row % Rows), static_cast<int>(row / Rows * Columns + column)};
   }
 };
 

@@ -15,27 +15,34 @@ struct Needs {
   CB_ANYWHERE static constexpr bool across(unsigned set, int index) { return set >> (16 + index) & 1; }
 };
 
-template <int Width, int Shift, unsigned TermNeeds>
-struct Roll {
-  using Value = float;
-  static constexpr int kWidth = Width;
+// If a node has a `Pass`, a kernel takes its term in that pass over the tile: see cutlass_backend/codegen/across.py.
+template <class T, int Width, unsigned TermNeeds, int Pass = -1>
+struct AcrossNode {
+  using Value = T;
+  static constexpr int kWidth = Width, kPass = Pass, kRowWidth = 0;
   static constexpr unsigned kNeeds = TermNeeds;
+};
+
+template <int Width, int Shift, unsigned TermNeeds>
+struct Roll : AcrossNode<float, Width, TermNeeds> {
   CB_DEVICE static constexpr int source(int column) { return column / Width * Width + (column + Shift) % Width; }
 };
 
 template <int Width, int Start, int Stop>
-struct Within {
-  using Value = bool;
-  static constexpr int kWidth = Width;
-  static constexpr unsigned kNeeds = 0;
+struct Within : AcrossNode<bool, Width, 0> {
   CB_DEVICE static constexpr bool holds(int column) { return column % Width >= Start && column % Width < Stop; }
 };
 
 template <int Width, Combine How, unsigned TermNeeds>
-struct HeadReduction : Combiner<How> {
-  using Value = float;
-  static constexpr int kWidth = Width;
-  static constexpr unsigned kNeeds = TermNeeds;
+struct HeadReduction : AcrossNode<float, Width, TermNeeds>, Combiner<How> {};
+
+template <int Width, Combine How, unsigned TermNeeds, int Pass>
+struct RowReduction : AcrossNode<float, Width, TermNeeds, Pass>, Combiner<How> {
+  static constexpr int kRowWidth = Width;
 };
+
+// The term itself, which later passes read without computing it again.
+template <unsigned TermNeeds>
+struct Kept : AcrossNode<float, 1, TermNeeds, 0> {};
 
 }  // namespace cutlass_backend

@@ -39,6 +39,8 @@ struct Manifest {
   int ragged_rows = false;          // if so, only the kernel can count the tiles
   int joins_rows = false;           // whether a gate's or siblings' parts are joined along M, and not along N
   int adapter_steps = 0;            // that each tile takes beyond those of K
+  int row_width = 0;                // the only N that it takes, if it reduces whole rows: see lean/exchange.cuh
+  int exchange_bytes = 0;           // that it then needs in the workspace for every kExchangeRows rows
   Box boxes[kMaxTensors] = {};
 };
 
@@ -52,6 +54,10 @@ struct Division {
 
 // The workspace starts with this much for each block's tile in the tail. The partial sums follow.
 constexpr int kCounterBytes = 128;
+
+// The launcher fills the workspace of an exchange with a signalling NaN, which no arithmetic produces.
+constexpr int kExchangeRows = 16;
+constexpr unsigned kNotYet = 0xffa5c3e9;
 
 // A tensor map if the tensor has a box, and a Bound if not.
 struct alignas(64) Slot {

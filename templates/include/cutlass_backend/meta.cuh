@@ -77,6 +77,11 @@ struct Values {
   CB_DEVICE const T& operator[](int i) const { return values[i]; }
 };
 
+template <class... Integers>
+CB_ANYWHERE constexpr int largest(int first, Integers... others) {
+  return ((first = others > first ? others : first), ..., first);
+}
+
 CB_ANYWHERE constexpr int ceil_div(int a, int b) { return a / b + (a % b != 0); }
 
 }  // namespace cutlass_backend

@@ -1,4 +1,4 @@
-// An input that is drawn and not loaded: Inductor's uniform random numbers. See cutlass_backend/ir/philox.py.
+// An input that is drawn and not loaded: dropout's mask, from Inductor's random numbers. See ir/philox.py.
 #pragma once
 
 #include <cutlass_backend/access.cuh>
@@ -16,25 +16,32 @@ CB_DEVICE unsigned philox_first_word(i64 seed, unsigned offset) {
   return c0;
 }
 
-// Its pointer is to the seed, and its strides give each element's offset.
-struct Uniform {
-  using Element = float;
+// The mask is false for the `Dropped` lowest words, and for as many of the highest. Its pointer is to the seed, and its
+// strides give each element's offset.
+template <unsigned Dropped>
+struct Drawn {
+  using Element = bool;
   static constexpr bool kInMemory = false;
   static constexpr Step kBatch = Step::kStrided, kRow = Step::kStrided, kColumn = Step::kStrided;
   static constexpr Align kAlign = Align::kElement;
 
-  CB_DEVICE static i64 seed(const Bound& tensor) { return *static_cast<const i64*>(tensor.datum.pointer); }
+  CB_DEVICE static i64 seed(const Bound& mask) { return *static_cast<const i64*>(mask.datum.pointer); }
 
-  CB_DEVICE static float draw(i64 seed, const View& view, unsigned batch, unsigned row, unsigned column) {
-    const unsigned offset =
-        batch * unsigned(view.batch.stride) + row * unsigned(view.row.stride) + column * unsigned(view.column.stride);
-    const int word = philox_first_word(seed, offset);
-    return (word ^ word >> 31) * 4.6566127342e-10f;
+  CB_DEVICE static unsigned offset(const View& view, unsigned batch, unsigned row, unsigned column) {
+    return batch * unsigned(view.batch.stride) + row * unsigned(view.row.stride) +
+           column * unsigned(view.column.stride);
   }
-
-  CB_DEVICE static float load(const Bound& tensor, int batch, int row, int column) {
-    return draw(seed(tensor), tensor.view, batch, row, column);
+  CB_DEVICE static bool draw(i64 seed, unsigned offset) {
+    return Dropped < 1u << 31 && philox_first_word(seed, offset) - Dropped <= ~0u - 2 * Dropped;
+  }
+  CB_DEVICE static bool load(const Bound& mask, int batch, int row, int column) {
+    return draw(seed(mask), offset(mask.view, batch, row, column));
   }
 };
+
+template <class Access>
+constexpr bool kIsDrawn = false;
+template <unsigned Dropped>
+constexpr bool kIsDrawn<Drawn<Dropped>> = true;
 
 }  // namespace cutlass_backend

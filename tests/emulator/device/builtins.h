@@ -93,6 +93,7 @@ T atomicCAS(T* address, T expected, T value) {
 }
 
 inline void __trap() { emulator::trap(); }
+inline void __nanosleep(unsigned) { emulator::sleep_until_a_store(); }
 inline void __syncthreads() { emulator::sync_block(); }
 inline void __syncwarp(emulator::WholeWarp = ~0u) { emulator::sync_warp("__syncwarp"); }
 inline unsigned __ballot_sync(emulator::WholeWarp, bool vote) { return emulator::ballot(vote); }

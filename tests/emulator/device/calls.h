@@ -14,6 +14,7 @@ struct Place {
 Place place();
 char* shared_memory();
 [[noreturn]] void trap();
+void sleep_until_a_store();
 
 // A whole warp must make each of these calls together.
 void sync_warp(const char* instruction);

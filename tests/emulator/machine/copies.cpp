@@ -82,6 +82,7 @@ void tma_load(const void* address, const void* barrier, unsigned ranks, void* to
   const TensorMap& map = checked_map(address, corner);
   const std::vector<Piece> pieces = pieces_of(map, to, corner, false);
   const unsigned barrier_offset = shared_offset("an mbarrier", barrier, 8, 8);
+  std::vector<Block>& blocks = self->block->cluster->blocks;
   if (!ranks || ranks >> blocks.size()) fail("the multicast mask %#x does not fit the cluster", ranks);
   for (Block& block : blocks) {
     if (!(ranks >> block.rank & 1)) continue;

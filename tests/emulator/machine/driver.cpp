@@ -40,6 +40,13 @@ CUresult cuCtxGetCurrent(CUcontext* context) { return *context = nullptr, CUDA_S
 CUresult cuGetErrorString(CUresult, const char** text) { return *text = fault.c_str(), CUDA_SUCCESS; }
 CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, size_t bytes) { return memcpy(to, (void*)from, bytes), CUDA_SUCCESS; }
 
+CUresult cuStreamGetGreenCtx(CUstream, CUgreenCtx* green) { return *green = nullptr, CUDA_SUCCESS; }
+
+CUresult cuMemsetD32Async(CUdeviceptr to, unsigned word, size_t count, CUstream) {
+  REQUIRE(is_global((void*)to, 4 * count, true));
+  return std::fill_n((unsigned*)to, count, word), CUDA_SUCCESS;
+}
+
 CUresult cuModuleLoadData(CUmodule* module, const void* path) {
   *module = static_cast<CUmodule>(__real_dlopen(static_cast<const char*>(path), RTLD_NOW));
   return *module ? CUDA_SUCCESS : refuse(dlerror());

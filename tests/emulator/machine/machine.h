@@ -1,4 +1,4 @@
-// The state of the cluster that is running, and what the machine's files offer to one another.
+// The state of the clusters that are running, and what the machine's files offer to one another.
 #pragma once
 
 #include <setjmp.h>
@@ -42,7 +42,10 @@ struct Warp {
   unsigned wgmmas_done = 0;
 };
 
+struct Cluster;
+
 struct Block {
+  Cluster* cluster;
   unsigned index, rank;
   char* shared;
   Meeting meeting, named[16];
@@ -63,6 +66,15 @@ struct Thread {
   std::deque<Wgmma> wgmmas;
 };
 
+struct Cluster {
+  static constexpr unsigned kMostThreads = 2 * 1024;
+  alignas(1024) char shared[2][kSharedWindow], stacks[kMostThreads][kStackBytes];
+  std::vector<Block> blocks;
+  std::vector<Warp> warps;
+  std::vector<Thread> threads;
+  Meeting meeting;
+};
+
 struct Launch {
   void (*kernel)(const void*);
   const char* parameters;
@@ -71,8 +83,6 @@ struct Launch {
 };
 
 inline Launch launch;
-inline std::vector<Block> blocks;
-inline Meeting cluster_meeting;
 inline Thread* self;  // null while a copy lands
 
 // scheduler.cpp
@@ -104,6 +114,7 @@ struct Tensor {
 };
 inline std::vector<Tensor> tensors;
 inline uint64_t accesses;  // the plain loads and stores of this cluster so far
+inline bool has_stored;    // to global memory, since the threads that poll it last looked
 constexpr uint64_t kMostAccesses = 1ull << 31;
 bool is_global(const void* address, size_t bytes, bool writes);
 void check_global(const char* what, const void* address, size_t bytes, bool writes, size_t alignment);

@@ -18,6 +18,7 @@ void check_plain(const void* address, size_t bytes, bool writes, size_t alignmen
     shared_offset(what, address, bytes, alignment);
   } else if (is_global(address, bytes, writes) || !is_in_kernel_library(address)) {
     check_global(what, address, bytes, writes, alignment);
+    has_stored |= writes;
   }
 }
 

@@ -1,15 +1,18 @@
-// Runs a grid one cluster at a time, with a fiber for each thread. The seed decides every order.
+// Runs a grid with a fiber for each thread. A cluster starts once the earlier ones have ended, or wait for it. The seed
+// decides every order.
 #include <ucontext.h>
 
+#include <algorithm>
+#include <memory>
 #include <unordered_map>
+#include <utility>
 
 #include "machine.h"
 
 namespace emulator {
 namespace {
 
-std::vector<Thread> threads;
-std::vector<Warp> warps;
+std::vector<std::unique_ptr<Cluster>> clusters;
 std::vector<Thread*> ready;
 std::unordered_map<const void*, std::vector<Thread*>> sleepers;
 std::vector<std::function<void()>> quick_copies, slow_copies;  // a slow one lands only when no thread can run
@@ -25,7 +28,7 @@ T take(std::vector<T>& items, size_t index) {
 
 void thread_main() {
   launch.kernel(launch.parameters);
-  leave(self->warp->meeting), leave(self->block->meeting), leave(cluster_meeting);
+  leave(self->warp->meeting), leave(self->block->meeting), leave(self->block->cluster->meeting);
   _longjmp(scheduler, 1);
 }
 
@@ -47,30 +50,31 @@ void land_one(std::vector<std::function<void()>>& copies) {
   take(copies, random_below(copies.size()))();
 }
 
-void create_cluster(unsigned cluster) {
-  constexpr unsigned kMostThreads = 2 * 1024;
-  alignas(1024) static char shared[2][kSharedWindow], stacks[kMostThreads][kStackBytes];
+// It takes the memory of a cluster that has ended, if there is one.
+void start_cluster(unsigned index) {
+  auto ended = std::find_if(clusters.begin(), clusters.end(), [](const auto& each) { return !each->meeting.size; });
+  Cluster& cluster = ended == clusters.end() ? *clusters.emplace_back(new Cluster) : **ended;
   const unsigned count = launch.cluster_size * launch.threads;
-  memset(shared, kPoison, sizeof(shared));
-  ready.clear(), sleepers.clear(), quick_copies.clear(), slow_copies.clear(), blocks.clear();
-  threads = std::vector<Thread>(count), warps = std::vector<Warp>(count / 32);
-  cluster_meeting = {int(count)}, accesses = 0;
+  memset(cluster.shared, kPoison, sizeof(cluster.shared));
+  cluster.blocks.clear();
+  cluster.threads = std::vector<Thread>(count), cluster.warps = std::vector<Warp>(count / 32);
+  cluster.meeting = {int(count)}, accesses = 0;
   for (unsigned rank = 0; rank < launch.cluster_size; ++rank) {
-    blocks.push_back({cluster * launch.cluster_size + rank, rank, shared[rank], {int(launch.threads)}});
+    cluster.blocks.push_back(
+        {&cluster, index * launch.cluster_size + rank, rank, cluster.shared[rank], {int(launch.threads)}});
   }
   for (unsigned i = 0; i < count; ++i) {
-    Thread& thread = threads[i];
-    thread.index = i % launch.threads, thread.block = &blocks[i / launch.threads], thread.stack = stacks[i];
-    thread.warp = &warps[i / 32];
+    Thread& thread = cluster.threads[i];
+    thread.index = i % launch.threads, thread.block = &cluster.blocks[i / launch.threads];
+    thread.stack = cluster.stacks[i], thread.warp = &cluster.warps[i / 32];
     if (i % 32 == 0) thread.warp->lanes = &thread, thread.warp->meeting.size = 32;
     ready.insert(ready.begin() + random_below(i + 1), &thread);
   }
 }
 
 // The thread that woke last mostly runs next, so a warp gets as far ahead of the others as its waits allow. Each
-// cluster draws how often it departs from that.
-void run_cluster(unsigned cluster) {
-  create_cluster(cluster);
+// call draws how often it departs from that.
+void run_until_all_wait() {
   const unsigned odds = 4 << 5 * random_below(3);
   while (!ready.empty() || !quick_copies.empty() || !slow_copies.empty()) {
     if (!quick_copies.empty() && (ready.empty() || !random_below(64))) {
@@ -80,8 +84,8 @@ void run_cluster(unsigned cluster) {
     } else {
       resume(*take(ready, random_below(odds) ? ready.size() - 1 : random_below(ready.size())));
     }
+    if (ready.empty() && std::exchange(has_stored, false)) wake_all(&has_stored);
   }
-  if (cluster_meeting.size) fail_with_deadlock(threads);
 }
 
 }  // namespace
@@ -92,14 +96,19 @@ unsigned random_below(unsigned limit) {
 }
 
 bool run_grid() {
-  std::vector<unsigned> clusters;
-  for (unsigned i = 0; i < launch.blocks / launch.cluster_size; ++i) {
-    clusters.insert(clusters.begin() + random_below(i + 1), i);
-  }
+  std::vector<unsigned> order;
+  for (unsigned i = 0; i < launch.blocks / launch.cluster_size; ++i) order.insert(order.begin() + random_below(i + 1), i);
+  ready.clear(), sleepers.clear(), quick_copies.clear(), slow_copies.clear();
+  for (const auto& cluster : clusters) cluster->meeting = {};
   if (_setjmp(after_fault)) return false;
-  for (const unsigned cluster : clusters) run_cluster(cluster);
+  for (const unsigned index : order) start_cluster(index), run_until_all_wait();
+  for (const auto& cluster : clusters) {
+    if (cluster->meeting.size) fail_with_deadlock(cluster->threads);
+  }
   return true;
 }
+
+void sleep_until_a_store() { sleep_on(&has_stored, "a poll of global memory"); }
 
 void sleep_on(const void* object, const char* reason) {
   self->awaited = object, self->reason = reason, self->frame = __builtin_frame_address(0);

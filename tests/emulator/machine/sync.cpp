@@ -71,7 +71,7 @@ void load_matrices(const void* row, uint32_t (&words)[4]) { move_matrices("ldmat
 void store_matrices(void* row, const uint32_t (&words)[4]) { move_matrices("stmatrix", row, nullptr, words); }
 
 void sync_block() { meet(self->block->meeting, "__syncthreads"); }
-void sync_cluster() { meet(cluster_meeting, "cluster_sync"); }
+void sync_cluster() { meet(self->block->cluster->meeting, "cluster_sync"); }
 
 void named_barrier(unsigned id, int threads, bool waits) {
   if (id >= 16 || threads % 32) fail("there is no named barrier %u for %d threads", id, threads);
@@ -99,6 +99,7 @@ void mbarrier_update(Block& block, unsigned offset, int arrivals, int bytes) {
 }
 
 void mbarrier_arrive(const void* barrier, unsigned rank, int expected_bytes) {
+  std::vector<Block>& blocks = self->block->cluster->blocks;
   if (rank >= blocks.size()) fail("the cluster has no block of rank %u", rank);
   mbarrier_update(blocks[rank], shared_offset("an mbarrier", barrier, 8, 8), 1, expected_bytes);
 }

@@ -32,9 +32,14 @@ class Divider {
       partials_ = shares = d.tail * d.pieces;
     }
     clusters = d.whole + shares < resident ? d.whole + shares : resident;
+    if (manifest.row_width) {  // the tiles of a row wait for one another, so they must be in one wave
+      clusters -= clusters % d.columns;
+      exchanges_ = 1ll * work.batch * pieces(work.m, kExchangeRows);
+    }
   }
 
   long long workspace_bytes() const {
+    if (exchanges_) return exchanges_ * manifest_.exchange_bytes;
     return manifest_.cluster_size * (1ll * division.tail * kCounterBytes + 1ll * partials_ * manifest_.partial_bytes);
   }
 
@@ -59,6 +64,7 @@ class Divider {
 
   const Manifest& manifest_;
   unsigned partials_ = 0;
+  long long exchanges_ = 0;
 };
 
 }  // namespace cutlass_backend

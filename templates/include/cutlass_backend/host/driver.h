@@ -90,6 +90,16 @@ inline const char* launch_function(CUfunction function, const unsigned (&grid)[3
   return message(CB_DRIVER(cuLaunchKernelEx)(&config, function, &params, nullptr));
 }
 
+inline const char* limit_to_green_context(CUstream stream, unsigned* sms) {
+  CUgreenCtx green;
+  CUdevResource resource{};
+  CB_TRY(CB_DRIVER(cuStreamGetGreenCtx)(stream, &green));
+  if (!green) return nullptr;
+  CB_TRY(CB_DRIVER(cuGreenCtxGetDevResource)(green, &resource, CU_DEV_RESOURCE_TYPE_SM));
+  if (resource.sm.smCount < *sms) *sms = resource.sm.smCount;
+  return nullptr;
+}
+
 inline const char* allow_shared_memory(CUfunction function, int bytes) {
   return message(CB_DRIVER(cuFuncSetAttribute)(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, bytes));
 }

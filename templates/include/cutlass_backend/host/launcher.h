@@ -37,15 +37,28 @@ struct Launcher {
     Prepared* prepared;
     CB_TRY(Memo<Prepared>::find(this, call, data, prepared, [&](Prepared& out) { return prepare(call, data, out); }));
     prepared->arguments.workspace = data.workspace;
+    if (manifest.row_width) CB_TRY(open_exchange(call, data));
     return launch_function(function, {prepared->blocks, 1, 1}, {unsigned(manifest.cluster_size), 1}, manifest.threads,
                            manifest.shared_bytes, manifest.waits, data.stream, &prepared->arguments);
   }
 
  private:
+  // With too few SMs, the first tiles of a row would wait for ever for the others.
+  const char* open_exchange(const Call& call, const Data& data) const {
+    const Divider divider(manifest, call);
+    const auto stream = static_cast<CUstream>(data.stream);
+    unsigned sms = call.sm_count;
+    CB_TRY(limit_to_green_context(stream, &sms));
+    if (call.work.n != manifest.row_width) return "this kernel reduces rows of another width";
+    if (divider.division.columns * manifest.cluster_size > sms) return "too few SMs are left to reduce whole rows";
+    return message(CB_DRIVER(cuMemsetD32Async)(CUdeviceptr(data.workspace), kNotYet, divider.workspace_bytes() / 4, stream));
+  }
+
   const char* prepare(const Call& call, const Data& data, Prepared& prepared) const {
     const Divider divider(manifest, call);
     prepared.blocks = divider.clusters * manifest.cluster_size;
     prepared.arguments.work = call.work;
+    if (manifest.row_width) prepared.arguments.work.swizzle = prepared.arguments.work.along_n = 1;  // row by row
     prepared.arguments.division = divider.division;
     for (int i = 0; i < call.tensors; ++i) {
       const Bound tensor{data.tensors[i], call.views[i]};
@@ -71,6 +84,9 @@ struct Launcher {
     const cuuint32_t sides[] = {cuuint32_t(flip ? rows : box.columns), cuuint32_t(flip ? box.columns : rows), 1};
     const cuuint32_t steps[] = {1, 1, 1};
     cuuint64_t address = tensor.datum.integer;
+    if (const Axis& split = view.row; split.period) {  // see InRuns
+      extents[1] = split.period, extents[2] = view.rows / split.period, pitches[1] = split.outer_stride * bytes;
+    }
     if (box.window != Window::kNone) {
       const bool until = box.window == Window::kUntil;
       extents[2] = extents[1] + until, extents[1] = sides[1], pitches[1] = pitches[0];

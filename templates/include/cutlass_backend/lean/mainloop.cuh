@@ -194,11 +194,6 @@ class Mainloop {
 #pragma unroll
     for (int i = 0; i < G::kTileN / 2; ++i) slab[i] = 0;
   }
-  // Keeps the compiler from moving uses of these registers across a wait.
-  CB_DEVICE static void fence(Slab& slab) {
-#pragma unroll
-    for (int i = 0; i < G::kTileN / 2; ++i) cute::warpgroup_fence_operand(slab[i]);
-  }
 
   Pipeline<G>& pipeline_;
   char* const stages_;

@@ -24,7 +24,8 @@
 //    the store, and refills the input buffer that all have finished with. Before an output buffer is written again,
 //    that lane waits until the store has read it.
 //
-// 5. Blocks that share a tile under split-K never wait for one another: see partials.cuh.
+// 5. Blocks that share a tile under split-K never wait for one another: see partials.cuh. Only those that reduce
+//    whole rows together do: see exchange.cuh.
 #pragma once
 
 #include <cutlass_backend/lean/arch.cuh>
@@ -97,6 +98,13 @@ struct Pipeline {
     }
   }
 };
+
+// Keeps the compiler from moving uses of these accumulators across a wait.
+template <class Register, int Count>
+CB_DEVICE void fence(Register (&slab)[Count]) {
+#pragma unroll
+  for (Register& each : slab) cute::warpgroup_fence_operand(each);
+}
 
 CB_DEVICE void take_turn(int group) { cutlass::arch::NamedBarrier::sync(256, static_cast<uint32_t>(group)); }
 CB_DEVICE void pass_turn(int group) { cutlass::arch::NamedBarrier::arrive(256, static_cast<uint32_t>(group ^ 1)); }

@@ -5,7 +5,7 @@
 
 #include <cutlass_backend/access.cuh>
 #include <cutlass_backend/lean/chunk.cuh>
-#include <cutlass_backend/philox.cuh>
+#include <cutlass_backend/lean/masks.cuh>
 
 namespace cutlass_backend::lean {
 
@@ -20,7 +20,7 @@ struct Port {
   // Near the end of the main loop, by all lanes.
   CB_DEVICE void prefetch(const Slot&, const Strip<G>&) const {}
   // By one lane: start moving a chunk into, or out of, its buffer.
-  CB_DEVICE void request(const Slot&, const Strip<G>&, int, char*, uint64_t*) const {}
+  CB_DEVICE void request(const Slot&, const Strip<G>&, int, char*, uint64_t*, bool) const {}
   CB_DEVICE void store(const Slot&, const Strip<G>&, int, char*) const {}
 };
 
@@ -33,15 +33,20 @@ struct TmaPort : Port<G> {
   using Buffer = Staging<G, T, Access::kEvery>;
   static constexpr int kBufferBytes = Buffer::kBytes;
   static_assert(Access::kPeriod % G::kChunkN == 0 && Access::kHeadColumns % G::kChunkN == 0);
-  static_assert(Access::kHeadRows % kChunkM == 0);
+  static_assert(Access::kHeadRows % kChunkM == 0 && Access::kRunRows % kChunkM == 0);
   CB_ANYWHERE static constexpr Box box() { return Buffer::box(); }
 
-  CB_DEVICE void request(const Slot& map, const Strip<G>& strip, int chunk, char* buffer, uint64_t* barrier) const {
+  // A line of L2 should stay if the next chunk, another head or a later pass reads it too.
+  CB_DEVICE void request(const Slot& map, const Strip<G>& strip, int chunk, char* buffer, uint64_t* barrier,
+                         bool is_last_read) const {
     using Hint = cute::TMA::CacheHintSm90;
-    constexpr auto kHint = uint64_t(Access::kPeriod ? Hint::EVICT_NORMAL : Hint::EVICT_FIRST);
-    const Origin at = strip.locate(chunk);
+    const bool stays = Buffer::kRowBytes < 128 || Access::kPeriod || !is_last_read;
+    Origin at = strip.locate(chunk);
+    if constexpr (Access::kRunRows > 0) {
+      at.batch = unsigned(at.row) / Access::kRunRows, at.row = unsigned(at.row) % Access::kRunRows;
+    }
     const Spot spot = Access::spot(at.row, at.column, strip.n);
-    cute::SM90_TMA_LOAD_3D::copy(&map, barrier, kHint, buffer, spot.column, spot.row, at.batch);
+    cute::SM90_TMA_LOAD_3D::copy(&map, barrier, uint64_t(stays ? Hint::EVICT_NORMAL : Hint::EVICT_FIRST), buffer, spot.column, spot.row, at.batch);
   }
   CB_DEVICE Fragment<G, T> read(const Slot&, const Strip<G>& strip, int, char* buffer) const {
     return Buffer::read(buffer, strip.lane);
@@ -203,22 +208,17 @@ struct ColumnVectorPort : Port<G> {
   }
 };
 
-// Random numbers. A shuffle tells the compiler that all lanes have one seed, so Philox's keys take no registers.
+// Dropout's mask, which other warps have drawn.
 template <class G>
-struct RandomPort : Port<G> {
-  using T = float;
-  i64 held;
+struct MaskPort : Port<G> {
+  using T = bool;
+  MaskBits<G> bits;
 
-  CB_DEVICE void begin(const Slot& slot, const Strip<G>&) { held = Uniform::seed(slot.bound); }
-  CB_DEVICE Fragment<G, T> read(const Slot& slot, const Strip<G>& strip, int chunk, char*) const {
-    const Origin at = strip.locate(chunk);
-    const i64 seed = __shfl_sync(~0u, unsigned(held), 0) | i64(__shfl_sync(~0u, int(held >> 32), 0)) << 32;
+  CB_DEVICE Fragment<G, T> read(const Slot&, const Strip<G>& strip, int chunk, char*) const {
+    const int first = (strip.slab_of(chunk) * G::kOutputN + strip.column_of(chunk)) / 2;
     Fragment<G, T> values;
 #pragma unroll
-    for (int i = 0; i < G::kChunkValues; ++i) {
-      const int row = at.row + pair_row(i / 2, strip.lane), column = at.column + pair_column(i / 2, strip.lane) + i % 2;
-      values[i] = Uniform::draw(seed, slot.bound.view, at.batch, row, column);
-    }
+    for (int i = 0; i < G::kChunkValues; ++i) values[i] = bits[(first + i) / 32] & 1u << (first + i) % 32;
     return values;
   }
 };
@@ -271,9 +271,10 @@ struct DirectPort : Port<G> {
   }
 
  private:
-  // Of a thinned output. Only the test of the lane is left for run time.
+  // Of a thinned output. Only the test of the lane is left for run time, and of the tile if a row has one element.
   CB_DEVICE static bool is_kept(const Strip<G>& strip, int chunk, int i) {
-    static_assert(G::kOutputN % Access::kEvery == 0 && (Access::kEvery <= 2 || Access::kEvery % 8 == 0));
+    static_assert(Access::kEvery <= 2 || Access::kEvery % 8 == 0);
+    if (G::kOutputN % Access::kEvery && strip.origin.column) return false;
     const int in_first_lane = strip.column_of(chunk) + pair_column(i / 2, 0) + i % 2;
     return in_first_lane % Access::kEvery == 0 && (Access::kEvery <= 2 || strip.lane % 4 == 0);
   }
@@ -299,10 +300,10 @@ using InputPort = Select<kIndexed<Access>                 ? 0
                          : Tma                            ? 1
                          : kRowVector<Access>             ? 2
                          : Access::kColumn == Step::kNone ? 3
-                         : kSame<Access, Uniform>         ? 4
+                         : kIsDrawn<Access> && G::kDraws ? 4
                                                           : 5,
                          GatherPort<G, Access>, TmaPort<G, Access>, RowVectorPort<G, Access>,
-                         ColumnVectorPort<G, Access>, RandomPort<G>, DirectPort<G, Access>>;
+                         ColumnVectorPort<G, Access>, MaskPort<G>, DirectPort<G, Access>>;
 
 template <class G, class Access, bool Tma>
 using OutputPort = Select<kIndexed<Access>                 ? 0

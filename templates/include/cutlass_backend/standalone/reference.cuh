@@ -140,13 +140,32 @@ struct Evaluator<Product, Functor, Indices<P...>, Indices<I...>, Indices<O...>, 
   using Terms = Values<float, sizeof...(X) + 1>;
   const Application<Functor>& it;
 
-  __device__ void expect(i64 index) const {
-    Results results;
-    apply<Needs::kAll>(index, results);
-    ((static_cast<Expected<typename Outputs::template At<O>>*>(it.expected[O])[index] = at<O>(results)), ...);
+  Terms of_row = {};
+
+  // Elements that are evaluated together: a whole row, if that is reduced.
+  static constexpr int kRun = largest(1, Functor::Across::template At<X>::kRowWidth...);
+
+  __device__ void expect(i64 first) {
+    ((of_row[X] = reduce<X, Functor::Across::template At<X>::kRowWidth>(first)), ...);
+    for (i64 index = first; index < first + kRun; ++index) {
+      Results results;
+      apply<Needs::kAll>(index, results);
+      ((static_cast<Expected<typename Outputs::template At<O>>*>(it.expected[O])[index] = at<O>(results)), ...);
+    }
   }
 
  private:
+  template <int Index, int Width, class Node = typename Functor::Across::template At<Index>>
+  __device__ float reduce(i64 first) const {
+    if constexpr (Width > 0) {
+      float total = Node::identity();
+#pragma unroll 1
+      for (int place = 0; place < Width; ++place) total = Node::combine(total, term<Index>(first + place));
+      return total;
+    }
+    return 0;
+  }
+
   template <unsigned Needed>
   __device__ Terms apply(i64 index, Results& results) const {
     const int column = index % it.n, row = index / it.n % it.m, batch = batch_of<Product>(it, index);
@@ -185,17 +204,23 @@ struct Evaluator<Product, Functor, Indices<P...>, Indices<I...>, Indices<O...>, 
     return within.holds(place);
   }
   template <int Index, int Width, Combine How, unsigned Needed>
-  __device__ float across(HeadReduction<Width, How, Needed> reduction, i64 head, int) const {
-    float total = reduction.identity();
-#pragma unroll 1
-    for (int place = 0; place < Width; ++place) total = reduction.combine(total, term<Index>(head + place));
-    return total;
+  __device__ float across(HeadReduction<Width, How, Needed>, i64 head, int) const {
+    return reduce<Index, Width>(head);
+  }
+  template <int Index, int Width, Combine How, unsigned Needed, int Pass>
+  __device__ float across(RowReduction<Width, How, Needed, Pass>, i64, int) const {
+    return of_row[Index];
+  }
+  template <int Index, unsigned Needed>
+  __device__ float across(Kept<Needed>, i64 index, int) const {
+    return term<Index>(index);
   }
 };
 
 template <class Product, class Functor>
 __global__ void expect(const __grid_constant__ Application<Functor> it) {
-  for_each_index(i64(it.batch) * it.m * it.n, [&](i64 index) { Evaluator<Product, Functor>{it}.expect(index); });
+  using Each = Evaluator<Product, Functor>;
+  for_each_index(i64(it.batch) * it.m * it.n / Each::kRun, [&](i64 run) { Each{it}.expect(run * Each::kRun); });
 }
 
 template <class T>

@@ -64,7 +64,9 @@ Bound make_tensor(int batch, int rows, int columns, Levels levels = {},
   const auto lay_out = [&](Axis& axis, Step step, int extent) {
     if (step == Step::kNone) return;
     axis.stride = span;
-    if (step == Step::kSplit) axis.period = ceil_div(extent, 3), axis.outer_stride = span * axis.period;
+    if (step == Step::kSplit) {
+      axis.period = Access::kRunRows ? Access::kRunRows : ceil_div(extent, 3), axis.outer_stride = span * axis.period;
+    }
     span = (span * extent + unit - 1) / unit * unit;
   };
   if (Access::kRow == Step::kUnit) lay_out(tensor.view.row, Access::kRow, rows);
@@ -156,7 +158,7 @@ Bound make_input(int batch, int m, int n) {
                                kReal            ? kReals
                                : kSame<T, bool> ? kBits
                                                 : kIntegers);
-  } else if constexpr (kSame<Access, Uniform>) {
+  } else if constexpr (kIsDrawn<Access>) {
     const Datum seed = make_vector<i64>(1, [](int) { return 0x123456789; }).datum;
     return {seed, {{i64(m) * n}, {n}, {1}, m, n}};
   } else {
@@ -208,7 +210,8 @@ Bound make_output(int batch, int m, int n) {
   }
   if constexpr (Access::kHeadRows > 0) {
     if (m % Access::kHeadRows || batch > 1) require("this kernel needs M to be a multiple of its number of tokens");
-    return make_tensor<Access>(1, m * (n / Access::kEvery / Access::kHeadColumns), Access::kHeadColumns);
+    const Spot last = Access::spot(m - 1, n - 1, n);
+    return make_tensor<Access>(1, last.row + 1, last.column + 1);
   }
   return make_tensor<Access>(batch, ceil_div(m, kRowsPerElement<Access>), ceil_div(n, kColumnsPerElement<Access>));
 }

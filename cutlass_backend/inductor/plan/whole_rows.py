@@ -1,0 +1,73 @@
+"""Takes the norm after a GEMM into its epilogue, or the norm's gradient: all that reads reductions of whole rows.
+
+The tiles of a row must then wait for one another, which does not always pay. So this is an alternative to the GEMM's
+own plan, and it races Inductor's code for the GEMM together with the norm.
+"""
+
+from dataclasses import replace
+
+from cutlass_backend.autotune.task import Overhead, Variant
+from cutlass_backend.errors import UnsupportedError, log
+from cutlass_backend.inductor.aten import dropout
+from cutlass_backend.inductor.aten.symbolic import Values, is_static, value_of
+from cutlass_backend.inductor.graph.graph_info import GraphInfo
+from cutlass_backend.inductor.graph.region import BaselineRegion, Region, Rules
+from cutlass_backend.inductor.match import placement
+from cutlass_backend.inductor.match.matcher import Matcher
+from cutlass_backend.inductor.plan import overheads, sizes
+from cutlass_backend.inductor.plan.contenders import Contenders
+from cutlass_backend.inductor.plan.gemm_plan import GemmPlan
+from cutlass_backend.inductor.plan.layouts import LayoutChoice
+from cutlass_backend.ir.problem import FEW_ROWS
+from cutlass_backend.options import Options
+
+
+def _is_worth_a_race(plan: GemmPlan, options: Options) -> bool:
+    """With dynamic rows, a kernel that has no fast fallback could cost more between the tuned sizes than it saves."""
+    assert plan.task
+    largest = max((sizes.sizes_at(plan.layouts[0].region.group, at) for at in plan.tuned_at), key=lambda each: each.m)
+    is_large = largest.m > FEW_ROWS and (options.min_gemm_size == 0 or sizes.fills_the_card(largest))
+    has_a_fallback_to_lose = plan.task.dynamic and plan.task.rival and plan.layouts[0].fusion.has_fast_fallback
+    return is_large and not plan.reason and bool(options.tune_sizes or not has_a_fallback_to_lose)
+
+
+def _baseline(region: Region) -> BaselineRegion:
+    """Inductor may take the sums over rows in its norm's kernel, so its code has those too."""
+    reduced = {node: each.index_map for each in region.reductions for node in (each.node, *each.results)}
+    absorbed = region.absorbed | region.shared | dropout.nodes_behind(region.members)
+    return BaselineRegion(region.group, {**region.members, **reduced}, absorbed)
+
+
+def _overhead(region: Region, info: GraphInfo, values: Values) -> Overhead:
+    finishing = overheads.finishing(region, values) if region.reductions else Overhead()
+    return overheads.storing_inputs(region, info, values) + overheads.rereading(region, info, values) + finishing
+
+
+def _alternative(plan: GemmPlan, info: GraphInfo, rules: Rules, contenders: Contenders) -> GemmPlan | None:
+    assert plan.task
+    match = Matcher(plan.layouts[0].region.group, info, replace(rules, whole_rows=True)).match()
+    if not match.whole.fusion.row_width:
+        return None
+    region = match.reduced or placement.check(match.whole, info)
+    choice = LayoutChoice("whole rows" + ", reduced" * bool(region.reductions), region, region.fusion)
+    workloads = tuple(map(choice.workload, plan.tuned_at))
+    if not all(map(contenders.supporting, workloads)):
+        raise UnsupportedError("no contender has a kernel for it")
+    variant = Variant(choice.label, workloads, tuple(_overhead(region, info, at) for at in plan.tuned_at))
+    rival = plan.task.rival and (Overhead(),) * len(workloads)
+    dynamic = not all(is_static(value_of(argument)) for argument in region.arguments)
+    task = replace(plan.task, variants=(variant,), rival=rival, dynamic=dynamic)
+    return replace(plan, task=task, layouts=[choice], baseline_region=_baseline(region), instead_of=[plan])
+
+
+def alternative_to(
+    plan: GemmPlan, info: GraphInfo, rules: Rules, contenders: Contenders, options: Options
+) -> GemmPlan | None:
+    """The plan's region must not have been claimed yet."""
+    if not (rules.epilogues and rules.heads and _is_worth_a_race(plan, options)):
+        return None
+    try:
+        return _alternative(plan, info, rules, contenders)
+    except UnsupportedError as error:
+        log.debug("%s reduces no whole rows: %s", plan.gemm, error)
+        return None
