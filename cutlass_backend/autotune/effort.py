@@ -1,6 +1,5 @@
 """Spends the tuner's time where a graph spends its own, so that a model with many kinds of GEMM still tunes quickly."""
 
-import heapq
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
@@ -9,6 +8,7 @@ from cutlass_backend.autotune.task import Task
 from cutlass_backend.ir.fusion import Workload
 
 _CANDIDATES = 64  # for a whole graph: 16 cores build them in about five seconds
+_LONG_BUILD = 2  # the candidates that one counts as, if its epilogue takes several passes
 _FEWEST = 2  # for any workload, however many there are
 _LATER_VARIANT = 0.4  # its weight beside the first, which usually wins
 _MINOR_SHARE = 0.03
@@ -29,6 +29,10 @@ def is_minor(share: float) -> bool:
     return share < _MINOR_SHARE
 
 
+def _cost(search: WorkloadSearch) -> int:
+    return _LONG_BUILD if search.workload.fusion.row_width else 1
+
+
 def shorten_shortlists(shares: Mapping[Task, float], searches: Mapping[Workload, WorkloadSearch]) -> None:
     """Each further candidate gains less than the one before. It goes to the workload where it should gain most."""
     weights = defaultdict[WorkloadSearch, float](float)
@@ -37,7 +41,9 @@ def shorten_shortlists(shares: Mapping[Task, float], searches: Mapping[Workload,
             for workload in () if variant.backup else variant.workloads:
                 weights[searches[workload]] += share * (_LATER_VARIANT if index else 1)
     claims = [(weights[search] / rank**2, search) for search in weights for rank in range(_FEWEST, search.length)]
-    granted = heapq.nlargest(_CANDIDATES - _FEWEST * len(weights), claims, key=lambda claim: claim[0])
-    further = Counter(search for _, search in granted)
+    left, further = _CANDIDATES - _FEWEST * sum(map(_cost, weights)), Counter[WorkloadSearch]()
+    for _, search in sorted(claims, key=lambda claim: -claim[0] / _cost(claim[1])):
+        left -= _cost(search)
+        further[search] += left >= 0
     for search in weights:
         search.length = min(search.length, _FEWEST + further[search])

@@ -47,13 +47,16 @@ def conditions(options: Options, device: Device) -> list[Fact]:
 
 @dataclass(frozen=True)
 class Overhead:
-    """Memory traffic and launches that a contender adds to the rest of the graph. They are estimated, not timed."""
+    """The work that a contender adds to the rest of the graph. It is estimated, not timed."""
 
     bytes: int = 0
     launches: float = 0
+    random_numbers: int = 0
 
     def __add__(self, other: "Overhead") -> "Overhead":
-        return Overhead(self.bytes + other.bytes, self.launches + other.launches)
+        return Overhead(
+            self.bytes + other.bytes, self.launches + other.launches, self.random_numbers + other.random_numbers
+        )
 
 
 @dataclass(frozen=True)

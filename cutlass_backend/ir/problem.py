@@ -398,7 +398,8 @@ def _output(output: Output, view: View, is_first: bool) -> Access:
         return Access(dtype, Step.NONE, Step.SPLIT, Step.SPLIT, align, row_index=output.row_index, cached=output.cached)
     align = Align.ELEMENT if _alignment(view, dtype) is Align.ELEMENT else Align.START
     column = Step.UNIT if view.column == Axis(1) else Step.STRIDED
-    by_column = not is_first and column is Step.STRIDED and _alignment(view.transposed, dtype) is not Align.ELEMENT
+    is_transposed = not is_first and column is Step.STRIDED and output.every == 1
+    by_column = is_transposed and _alignment(view.transposed, dtype) is not Align.ELEMENT
     access = Access(dtype, Step.STRIDED, Step.STRIDED, column, align, has_aligned_columns=by_column)
     return replace(access, row_index=output.row_index, every=output.every, by_head=output.by_head)
 

@@ -31,7 +31,8 @@ _PER_DIRECT_VALUE = 50.0
 _PER_TRANSPOSED_SLAB = 200.0  # counted from its instructions, and not fitted
 _PER_EXCHANGE = 3000.0  # two trips to L2, for each reduction of whole rows; likewise
 _COOPERATIVE_SHARE = 0.56  # of one warpgroup's time for the whole tile
-_PER_DRAWN_ELEMENT = 1.0  # of a mask, which is drawn beside all else
+_UNHIDDEN_SHARE = 0.3  # from a few timings on an H100
+_PER_DRAWN_ELEMENT = 0.7  # of dropout's mask; likewise
 
 _START = 6600.0
 _CLUSTER_START = 300.0
@@ -110,8 +111,11 @@ def _times(problem: Problem, sizes: Sizes, tiling: Tiling, device: Device) -> di
     main_loop = steps * _step(problem, sizes, tiling, blocks)
     # Under ping-pong an epilogue hides behind the other warpgroup's main loop, but for the last.
     each = _slowest(main_loop, (main_loop + epilogue) / 2) if tiling.ping_pong else main_loop + epilogue
-    if masks := sum(read.draws for read in problem.inputs):
-        each = _slowest(each, masks * tiling.tile_m * hopper.epilogue_width(problem, tiling) * _PER_DRAWN_ELEMENT)
+    if problem.row_width and tiling.ping_pong:  # each block waits for the slowest, so less of its epilogue hides
+        each = max(each, main_loop + epilogue * _UNHIDDEN_SHARE)
+    # Philox's wide multiplications hold up the tensor cores, so nothing hides them.
+    masks = sum(read.draws for read in problem.inputs)
+    each += masks * tiling.tile_m * hopper.epilogue_width(problem, tiling) * _PER_DRAWN_ELEMENT
     waves, tail = divmod(tiles, clusters)
 
     def rounds(jobs: int) -> float:

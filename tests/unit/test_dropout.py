@@ -106,7 +106,7 @@ def test_it_races_a_kernel_that_reads_the_mask_and_inductors_code_that_draws_it(
         torch.compile(dropped)(*(x.detach() for x in arguments()))
     whole, apart = fusion_pass.plans[0].task.variants[:2]
     assert (whole.workloads[0].fusion.draws, apart.label) == (True, "mask apart")
-    assert apart.overheads[0].bytes > 10 * M * N > whole.overheads[0].bytes
+    assert [each.overheads[0].random_numbers for each in (whole, apart)] == [0, M * N]
     (y,) = codes[0].module(*Tensors(torch.device("cpu")).take(codes[0].requests))
     assert 0.73 < y.ne(0).float().mean() < 0.77
 

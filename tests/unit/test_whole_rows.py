@@ -153,3 +153,19 @@ def test_later_passes_do_not_load_the_residual_again():
     assert (reads, int(across.needs(epilogue, epilogue.results), 16) & full) == ([True, False, False], 0)
     assert len(heads.nodes_in(epilogue)) == 2
     assert any(FAMILIES["lean"].configure(spec.problem, spec.tiling, 90).tma_inputs)
+
+
+def test_a_failed_kernel_shows_although_the_gemms_own_plan_is_kept():
+    with_norm, own = plans_for(*norms.CASES["layer norm"]())
+    failed = Trial("a kernel", "whole rows", own.sizes, failure="wrong result")
+    assert alternatives.keep_best({with_norm: Decision(trials=(failed,)), own: Decision(0)}) == {
+        own: Decision(0, trials=(failed,))
+    }
+
+
+def test_a_statistic_for_each_row_is_not_taken_for_a_transposed_output():
+    def function(x, w):
+        return torch.native_layer_norm(F.linear(x, w).float(), (64,), None, None, 1e-5)
+
+    spec = launches.trial_of(function, (r(80, 32), r(64, 32)), seed=0).spec
+    assert FAMILIES["lean"].configure(spec.problem, spec.tiling, 90).tma_outputs == (True, False, False)

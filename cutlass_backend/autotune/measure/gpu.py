@@ -32,6 +32,8 @@ _EXCLUSIVE_ADVICE = (
     "`nvidia-smi -c DEFAULT` or with MPS, or tune on another GPU of this kind and import that cache"
 )
 
+_RANDOM_NUMBERS_PER_MICROSECOND = 2500  # that Inductor's kernel draws on one SM of an H100 or H200
+
 _workers = Keeper(idle_seconds=60)  # until the backward graph comes, but no longer: a worker holds a CUDA context
 
 
@@ -57,7 +59,8 @@ class Gpu:
             lock.release()
 
     def microseconds(self, overhead: Overhead) -> float:
-        return float(overhead.bytes / self.bytes_per_microsecond + overhead.launches * _LAUNCH_MICROSECONDS)
+        drawing = overhead.random_numbers / (self.device.sm_count * _RANDOM_NUMBERS_PER_MICROSECOND)
+        return float(overhead.bytes / self.bytes_per_microsecond + overhead.launches * _LAUNCH_MICROSECONDS + drawing)
 
     def factory(self, binary: Binary, workload: Workload, order: TileOrder, options: Options) -> RunFactory:
         return lambda tensors: bound(kernel.load(binary, options, self.index), workload, order, tensors)

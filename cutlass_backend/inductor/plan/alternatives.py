@@ -1,6 +1,7 @@
 """A plan may be an alternative to others, as one launch for Q, K and V is to three. All race, and one side stays."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from cutlass_backend.autotune.task import INDUCTOR, MARGIN, Decision
 from cutlass_backend.errors import log
@@ -25,8 +26,8 @@ def _speedup_of_all(decisions: Sequence[Decision], alternative: Decision) -> flo
 
 
 def keep_best(decided: dict[GemmPlan, Decision]) -> dict[GemmPlan, Decision]:
-    """Drops either each alternative, or the plans that it would replace."""
-    dropped: set[GemmPlan] = set()
+    """Drops either each alternative, or the plans that it would replace. Its failed candidates stay on record."""
+    kept = dict(decided)
     for plan, decision in decided.items():
         if others := [other for other in plan.instead_of if other in decided]:
             theirs = _speedup_of_all([decided[other] for other in others], decision)
@@ -34,5 +35,8 @@ def keep_best(decided: dict[GemmPlan, Decision]) -> dict[GemmPlan, Decision]:
             log.debug(
                 "%s: a speedup of %s with the alternative, and of %.3f without", plan.gemm, decision.speedup, theirs
             )
-            dropped.update(others if wins else [plan])
-    return {plan: decision for plan, decision in decided.items() if plan not in dropped}
+            failed = tuple(trial for trial in decision.trials if trial.failure)
+            kept[others[0]] = replace(decided[others[0]], trials=decided[others[0]].trials + failed)
+            for each in others if wins else [plan]:
+                del kept[each]
+    return kept

@@ -22,9 +22,6 @@ from cutlass_backend.inductor.plan.layouts import LayoutChoice, is_column_major
 # Inductor's reductions over rows ran at 52% to 75% of an H200's peak bandwidth, in ViT's backward pass.
 _REDUCTION_SLOWDOWN = 1.5
 
-# While Inductor's kernel draws one number, an H100 could move 10 bytes and an H200 14.
-_BYTES_PER_RANDOM_NUMBER = 12
-
 _REACH = 32  # nodes
 
 
@@ -84,7 +81,7 @@ def rereading(region: Region, info: GraphInfo, values: Values) -> Overhead:
 def drawing(region: Region, whole: Region, values: Values) -> Overhead:
     """For the masks of dropout that the region reads, and that the whole would draw itself."""
     masks = [node for node in region.inputs if isinstance(node, Node) and node in whole.members and mask_of(node)]
-    return Overhead(sum(bytes_of(value_of(mask), values) for mask in masks) * _BYTES_PER_RANDOM_NUMBER)
+    return Overhead(random_numbers=sum(bytes_of(value_of(mask), values) for mask in masks))
 
 
 def layouts(choice: LayoutChoice, values: Values) -> Overhead:

@@ -21,12 +21,15 @@ from cutlass_backend.inductor.plan.layouts import LayoutChoice
 from cutlass_backend.ir.problem import FEW_ROWS
 from cutlass_backend.options import Options
 
+_LONGEST_K = 8192  # beyond it, a norm takes so little of its GEMM's time that fusing it gains under 2%
+
 
 def _is_worth_a_race(plan: GemmPlan, options: Options) -> bool:
     """With dynamic rows, a kernel that has no fast fallback could cost more between the tuned sizes than it saves."""
     assert plan.task
     largest = max((sizes.sizes_at(plan.layouts[0].region.group, at) for at in plan.tuned_at), key=lambda each: each.m)
-    is_large = largest.m > FEW_ROWS and (options.min_gemm_size == 0 or sizes.fills_the_card(largest))
+    could_pay = sizes.fills_the_card(largest) and (largest.k <= _LONGEST_K or options.max_autotune)
+    is_large = largest.m > FEW_ROWS and (could_pay or options.min_gemm_size == 0)
     has_a_fallback_to_lose = plan.task.dynamic and plan.task.rival and plan.layouts[0].fusion.has_fast_fallback
     return is_large and not plan.reason and bool(options.tune_sizes or not has_a_fallback_to_lose)
 

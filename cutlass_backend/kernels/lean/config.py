@@ -38,7 +38,6 @@ class LeanConfig(Buffers):
     mma: str
     extended_mma: bool
     promotes: bool
-    drawn_input: int | None  # the mask that further warpgroups draw
 
 
 def _slabs(tiling: Tiling) -> int:
@@ -60,23 +59,11 @@ def _epilogue_warps(problem: Problem, tiling: Tiling) -> int:
     return tiling.tile_n // 16 if problem.transposes_back else _finishing_warps(tiling)
 
 
-def drawn_input(problem: Problem) -> int | None:
-    """Further warpgroups draw a mask if it is the only one, and the producer can spare its registers.
-
-    Any other mask is drawn by the epilogue's own threads.
-    """
-    product, masks = problem.product, [index for index, read in enumerate(problem.inputs) if read.draws]
-    is_simple = not (product.is_mixed or product.normalises or product.index_slots or product.form.separate_outputs)
-    return masks[0] if len(masks) == 1 and is_simple else None
-
-
 def has_registers(problem: Problem, tiling: Tiling) -> bool:
     """Only the simplest producer makes do with so few that a consumer can have 208 for its data."""
     product = problem.product
     if _epilogue_warps(problem, tiling) > _finishing_warps(tiling):
         return False
-    if drawn_input(problem) is not None:  # a thread starts with 96, and ptxas wants one WGMMA to fit into those
-        return hopper.consumers(tiling) == 2 and tiling.tile_n <= 128 and _registers(product, tiling) <= 128
     if hopper.resident_blocks(tiling) > 1:
         return _registers(product, tiling) <= (96 if tiling.slices == 1 else 48)
     is_simple = product.has_only_data and not tiling.splits_k
@@ -84,12 +71,10 @@ def has_registers(problem: Problem, tiling: Tiling) -> bool:
 
 
 def _handover_bytes(problem: Problem, tiling: Tiling) -> int:
-    """Through which warps hand one another a tile: the transposer, the slices' sums, and the masks."""
+    """Through which warps hand one another a tile: the transposer, and the slices' sums."""
     transposer = (4 * tiling.tile_n * 68 + 16) * problem.transposes_back
     sums = 4 * tiling.tile_m * tiling.tile_n * (tiling.slices - 1)
-    words = math.ceil(_slabs(tiling) * hopper.epilogue_width(problem, tiling) / 64)  # of one thread's mask
-    masks = 2 * 4 * words * 128 * hopper.tile_consumers(tiling) + 32
-    return transposer + sums + masks * (drawn_input(problem) is not None)
+    return transposer + sums
 
 
 def has_stages(problem: Problem, tiling: Tiling) -> bool:
@@ -208,5 +193,4 @@ def configure(problem: Problem, tiling: Tiling, arch: int) -> LeanConfig:
         mma=_mma(product, tiling),
         extended_mma=tiling.tile_n not in _STOCK_MMA_WIDTHS,
         promotes=hopper.promotes(product),
-        drawn_input=drawn_input(problem),
     )

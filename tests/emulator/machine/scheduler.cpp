@@ -97,7 +97,8 @@ unsigned random_below(unsigned limit) {
 
 bool run_grid() {
   std::vector<unsigned> order;
-  for (unsigned i = 0; i < launch.blocks / launch.cluster_size; ++i) order.insert(order.begin() + random_below(i + 1), i);
+  for (unsigned i = 0; i < launch.blocks / launch.cluster_size; ++i)
+    order.insert(order.begin() + random_below(i + 1), i);
   ready.clear(), sleepers.clear(), quick_copies.clear(), slow_copies.clear();
   for (const auto& cluster : clusters) cluster->meeting = {};
   if (_setjmp(after_fault)) return false;

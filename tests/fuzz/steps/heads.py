@@ -1,6 +1,6 @@
 """Steps that read across the columns of a head: rotary embeddings, norms, and their near misses."""
 
-from tests.fuzz.steps.parts import activated, activations, require, step, weights
+from tests.fuzz.steps.parts import activated, activations, beside, require, step, weights
 
 
 def _heads(d, x, width):
@@ -75,6 +75,20 @@ def attention_inputs(d):
     for y in (q, k):
         last = d.let(f"{y} * {cos} + torch.cat((-{y}[..., {width // 2}:], {y}[..., :{width // 2}]), -1) * {sin}")
     return last
+
+
+@step(4)
+def whole_rows(d):
+    """A norm of a GEMM's rows, perhaps in another order, and perhaps before a GEMM that makes its gradient."""
+    x, n = d.input([d.one_of(3, 5, 16), d.one_of(16, 32, d.size(varying=0.9)), d.size()], peak=2), d.one_of(16, 32, 24)
+    y = d.let(f"F.linear({x}, {d.input([n, x.shape[-1]], plain=True)})")
+    y = d.let(f"{y}.transpose(0, 1)") if d.chance(0.3) else y
+    y = d.let(f"{beside(d, y)} + {y}") if d.chance(0.7) else y
+    moments = f"(lambda v, m: ({y} - m) / (v + 1))(*torch.var_mean({y}, {d.one_of(-1, -1, 1)}, keepdim=True))"
+    layer_norm = f"F.layer_norm({y}, [{n}], {d.input([n], y.dtype)}, {d.input([n], y.dtype)}, 0.5)"
+    y = d.let(d.one_of(layer_norm, layer_norm, moments)) if d.chance(0.6) else _normed(d, y)
+    y = d.let(f"{y}.transpose(0, 1).contiguous()") if d.chance(0.2) else y
+    return d.let(f"F.linear({y}, {d.input([64, n], y.dtype, plain=True)})") if d.chance(0.7) else y
 
 
 @step(2)

@@ -51,7 +51,8 @@ struct Launcher {
     CB_TRY(limit_to_green_context(stream, &sms));
     if (call.work.n != manifest.row_width) return "this kernel reduces rows of another width";
     if (divider.division.columns * manifest.cluster_size > sms) return "too few SMs are left to reduce whole rows";
-    return message(CB_DRIVER(cuMemsetD32Async)(CUdeviceptr(data.workspace), kNotYet, divider.workspace_bytes() / 4, stream));
+    return message(
+        CB_DRIVER(cuMemsetD32Async)(CUdeviceptr(data.workspace), kNotYet, divider.workspace_bytes() / 4, stream));
   }
 
   const char* prepare(const Call& call, const Data& data, Prepared& prepared) const {

@@ -80,8 +80,6 @@ class Epilogue<G, Functor, Indices<I...>, Indices<O...>, Indices<X...>> {
 
   CB_DEVICE void prefetch(const Strip<G>& strip) const { (at<I>(inputs_).prefetch(input_slot<I>(strip), strip), ...); }
 
-  CB_DEVICE auto& mask_bits() { return at<G::kDrawnInput>(inputs_).bits; }
-
   CB_DEVICE void run(const Strip<G>& strip, Accumulators& acc, void* workspace) {
     take_terms<0>(strip, acc, workspace);
     Tuple<Output<O>...> outputs;

@@ -4,7 +4,7 @@
 // tile to itself; under the cooperative schedule they share one tile's rows. Under sliced-K they share its steps
 // instead: see slices.cuh. A co-resident block shares its SM with another block, which may be the next kernel's. A
 // consumer's rows are one or two *slabs* of 64, the height of a WGMMA, of which each warp owns 16. The epilogue works
-// in *chunks*: one warp's 16 rows by kChunkN columns. Two more warpgroups may draw a mask: see masks.cuh.
+// in *chunks*: one warp's 16 rows by kChunkN columns.
 //
 // A gated tile is one WGMMA wide, with the first product in its left half and the second in its right. So a thread
 // holds both values that it needs, and the output's tile is half as wide.
@@ -22,9 +22,8 @@ constexpr int kChunkM = 16;
 
 template <class Config>
 struct Geometry : Config, Config::Route {
-  static constexpr bool kDraws = Config::kDrawnInput >= 0;
-  static constexpr int kConsumerWarps = 4 * Config::kConsumers, kDrawingWarps = 8 * kDraws;
-  static constexpr int kThreads = 32 * (4 + kConsumerWarps + kDrawingWarps);
+  static constexpr int kThreads = 128 * (1 + Config::kConsumers);
+  static constexpr int kConsumerWarps = 4 * Config::kConsumers;
   static constexpr int kTileWarps = Config::kPingPong || Config::kSlices > 1 ? 4 : kConsumerWarps;  // that cover a tile
   static constexpr int kEpilogueWarps = Config::kSlices > 1 ? kTileWarps : kConsumerWarps;
   static constexpr int kClusterSize = Config::kClusterM * Config::kClusterN;
@@ -59,12 +58,6 @@ struct Geometry : Config, Config::Route {
   static_assert(Config::kStages % Config::kSlices == 0 && (kWidensA || Config::kSlices == 1));
   static_assert((kWidensA || !Config::kJoinsRows) && (Config::kPromotes || !kClearsTerms));
 };
-
-// Where a consumer warp's 16 rows of the first slab start in the tile.
-template <class G>
-CB_DEVICE int first_row_of(int warp) {
-  return warp % G::kTileWarps / 4 * G::kGroupM + warp % 4 * kChunkM;
-}
 
 // The producer's warps that have no loads to make: warp 0 drives TMA, and warp 2 loads any block scales.
 template <class G>

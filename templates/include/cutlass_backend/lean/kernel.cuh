@@ -22,13 +22,12 @@ class Kernel {
     EmptyBarrier counters_open;
   };
 
-  // Shared memory: the operands' stages, the epilogue's buffers, the stages' scales, any transposer, sums of slices and
-  // masks, the barriers, and last the table of groups or what a norm needs.
+  // Shared memory: the operands' stages, the epilogue's buffers, the stages' scales, any transposer and sums of slices,
+  // the barriers, and last the table of groups or what a norm needs.
   static constexpr int kRingBytes = G::kStages * Stage<G>::kBytes, kScalesAt = kRingBytes + Tail::kBytes;
   static constexpr int kTransposerAt = kScalesAt + G::kStages * StageScales<G>::kWords * sizeof(uint32_t);
   static constexpr int kSliceSumsAt = kTransposerAt + G::kTransposesBack * sizeof(Transposer<G>);
-  static constexpr int kMasksAt = kSliceSumsAt + (G::kSlices > 1) * sizeof(SliceSums<G>);
-  static constexpr int kBarriersAt = kMasksAt + G::kDraws * sizeof(Masks<G>);
+  static constexpr int kBarriersAt = kSliceSumsAt + (G::kSlices > 1) * sizeof(SliceSums<G>);
   static constexpr int kTableAt = kBarriersAt + sizeof(Barriers);
   static constexpr int kSharedBytes = kTableAt + G::kGrouped * sizeof(GroupTable<G>) +
                                       G::kNormalises * sizeof(Normaliser<G>) + G::kDefers * sizeof(RowScales<G>);
@@ -36,12 +35,12 @@ class Kernel {
 
   // The warpgroups share about 512 registers a lane. At 24 the producer spills a little, once for each tile.
   static constexpr bool kMovesRegisters = G::kConsumers > 1;
-  static constexpr int kProducerRegisters = G::kConsumers == 3 || G::kDraws ? 32
+  static constexpr int kProducerRegisters = G::kConsumers == 3                           ? 32
                                             : G::kGathers || G::kNormalises              ? 56
                                             : sizeof(typename G::Accumulators) > 192 * 4 ? 24
                                                                                          : 40;
   static constexpr int kConsumerRegisters =
-      G::kConsumers == 3 ? 160 : G::kDraws ? 192 : ((G::kResidentBlocks > 1 ? 240 : 504) - kProducerRegisters) / 16 * 8;
+      G::kConsumers == 3 ? 160 : ((G::kResidentBlocks > 1 ? 240 : 504) - kProducerRegisters) / 16 * 8;
 
   static constexpr int kPartSlots = G::kSlots * G::kParts;
   CB_ANYWHERE static constexpr bool is_map(int slot) {
@@ -65,12 +64,12 @@ class Kernel {
                     G::kTileK,
                     G::kSplitsK ? PartialSums<G>::kBytes : 0,
                     G::kForm,
-                    !Tail::kRowWidth,  // what comes before it is the filling of the workspace, and no kernel
+                    !Tail::kRowWidth,  // it then follows the filling of its workspace, and no kernel
                     G::kRaggedRows,
                     G::kJoinsRows,
                     G::kAdapterSteps,
- Tail::kRowWidth,
- Tail::Rows::kBytes};
+                    Tail::kRowWidth,
+                    Tail::Rows::kBytes};
     for (int i = 0; i < kPartSlots; ++i) {
       if (is_map(i)) result.boxes[i] = is_b(i) ? Stage<G>::B::box() : Stage<G>::A::box();
     }
@@ -92,8 +91,7 @@ class Kernel {
       if (warp == 1) prefetch_maps(arguments.slots);
       if (G::kNormalises && warp == 2) norm.init();
       if (G::kDefers && warp == 2) row_scales_in(shared).init();
-      if (G::kDraws && warp == 3) masks_in(shared).init();
-      if (warp >= 4 && warp < 4 + G::kConsumerWarps) barriers.epilogue.init(warp - 4);
+      if (warp >= 4) barriers.epilogue.init(warp - 4);
       cutlass::arch::fence_barrier_init();
     }
     __syncwarp();
@@ -127,9 +125,6 @@ class Kernel {
       } else if constexpr (G::kDefers) {
         if (IdleWarps<G>::has(warp)) producer.run_row_scales(row_scales_in(shared), warp);
       }
-    } else if (G::kDraws && warp >= 4 + G::kConsumerWarps) {
-      cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
-      draw(arguments, producer, masks_in(shared), warp - 4 - G::kConsumerWarps);
     } else {
       if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
       if constexpr (G::kNormalises) {
@@ -145,7 +140,6 @@ class Kernel {
   CB_DEVICE static RowScales<G>& row_scales_in(char* shared) {
     return *reinterpret_cast<RowScales<G>*>(shared + kTableAt);
   }
-  CB_DEVICE static Masks<G>& masks_in(char* shared) { return *reinterpret_cast<Masks<G>*>(shared + kMasksAt); }
   CB_DEVICE static decltype(auto) team_in(char* shared) {
     if constexpr (G::kTransposesBack) {
       return *reinterpret_cast<Transposer<G>*>(shared + kTransposerAt);
@@ -182,18 +176,6 @@ class Kernel {
     if (lane == 0) done.arrive();
   }
 
-  CB_DEVICE static void draw(const Arguments& arguments, const Producer<G>& producer, Masks<G>& masks, int warp) {
-    if constexpr (G::kDraws) {
-      using Mask = typename Functor::Inputs::template At<G::kDrawnInput>;
-      const Bound& mask = arguments.slots[kPartSlots + G::kDrawnInput].bound;
-      typename Masks<G>::Position at;
-      producer.for_each_job([&](const Job&, Origin tile) {
-        masks.template fill<Mask>(at, mask, tile, warp, threadIdx.x % 32);
-        at.next();
-      });
-    }
-  }
-
   // A warp's share of a tile in the epilogue.
   CB_DEVICE static Strip<E> strip_of(Origin tile, const Scheduler<G>& scheduler, const Tail& epilogue, int warp,
                                      int first_row, int lane) {
@@ -209,16 +191,16 @@ class Kernel {
   CB_DEVICE static void consume(const Arguments& arguments, const Scheduler<G>& scheduler, Barriers& barriers,
                                 char* shared, int warp) {
     const int group = warp / 4, lane = threadIdx.x % 32;
-    const int first_row = first_row_of<G>(warp);
+    const int first_row = warp % G::kTileWarps / 4 * G::kGroupM + warp % 4 * kChunkM;
     const unsigned stride = scheduler.stride();
     Mainloop<G> loop(barriers.pipeline, shared, scales_in(shared), first_row, lane);
     Tail epilogue(arguments.slots + kPartSlots, shared + kRingBytes, barriers.epilogue, warp);
     const bool has_strip = E::kEpilogueWarps == G::kConsumerWarps || warp < E::kEpilogueWarps;
     typename G::Accumulators acc;
-    Cursor<2> handed;  // in the rings of rows' scales and of masks
+    typename RowScales<G>::Position scales_at;
 
     unsigned index = scheduler.first();
-    if (G::kPingPong && group == 1) loop.skip(scheduler.job(index).steps), handed.next(), index += stride;
+    if (G::kPingPong && group == 1) loop.skip(scheduler.job(index).steps), scales_at.next(), index += stride;
     for (;; index += G::kPingPong ? 2 * stride : stride) {
       const Job job = scheduler.job(index);
       if (!job.steps) break;
@@ -243,9 +225,10 @@ class Kernel {
         reinterpret_cast<SliceSums<G>*>(shared + kSliceSumsAt)->add_up(acc, group);
         if (group > 0) continue;
       }
-      if constexpr (G::kDefers) row_scales_in(shared).apply(handed, acc, first_row, lane);
-      if constexpr (G::kDraws) masks_in(shared).take(handed, epilogue.mask_bits(), warp, lane);
-      handed.skip(G::kPingPong ? 2 : 1);
+      if constexpr (G::kDefers) {
+        row_scales_in(shared).apply(scales_at, acc, first_row, lane);
+        scales_at.skip(G::kPingPong ? 2 : 1);
+      }
       if (is_piece) {
         const PartialSums<G> partials(arguments.workspace, scheduler, job, warp % G::kTileWarps, lane);
         barriers.counters_open.wait(0);

@@ -5,7 +5,7 @@
 
 #include <cutlass_backend/access.cuh>
 #include <cutlass_backend/lean/chunk.cuh>
-#include <cutlass_backend/lean/masks.cuh>
+#include <cutlass_backend/philox.cuh>
 
 namespace cutlass_backend::lean {
 
@@ -46,7 +46,8 @@ struct TmaPort : Port<G> {
       at.batch = unsigned(at.row) / Access::kRunRows, at.row = unsigned(at.row) % Access::kRunRows;
     }
     const Spot spot = Access::spot(at.row, at.column, strip.n);
-    cute::SM90_TMA_LOAD_3D::copy(&map, barrier, uint64_t(stays ? Hint::EVICT_NORMAL : Hint::EVICT_FIRST), buffer, spot.column, spot.row, at.batch);
+    cute::SM90_TMA_LOAD_3D::copy(&map, barrier, uint64_t(stays ? Hint::EVICT_NORMAL : Hint::EVICT_FIRST), buffer,
+                                 spot.column, spot.row, at.batch);
   }
   CB_DEVICE Fragment<G, T> read(const Slot&, const Strip<G>& strip, int, char* buffer) const {
     return Buffer::read(buffer, strip.lane);
@@ -208,11 +209,36 @@ struct ColumnVectorPort : Port<G> {
   }
 };
 
-// Dropout's mask, which other warps have drawn.
-template <class G>
+// Dropout's mask. A thread draws one bit for each of its values before the main loop. That loop stays rolled: unrolled
+// within the epilogue, Philox overflows the instruction cache.
+template <class G, class Access>
 struct MaskPort : Port<G> {
   using T = bool;
-  MaskBits<G> bits;
+  static constexpr int kBytesInSlab = G::kOutputN / 16, kBytes = G::kSlabs * kBytesInSlab, kWords = ceil_div(kBytes, 4);
+  uint32_t bits[kWords];
+
+  // The bytes come from last to first, and each pushes the others up. A shuffle tells the compiler that all lanes have
+  // one seed, so Philox's keys take no registers.
+  CB_DEVICE void begin(const Slot& slot, const Strip<G>& strip) {
+    const View& view = slot.bound.view;
+    const i64 own = Access::seed(slot.bound);
+    const i64 seed = __shfl_sync(~0u, unsigned(own), 0) | i64(__shfl_sync(~0u, int(own >> 32), 0)) << 32;
+    const unsigned corner = Access::offset(view, strip.origin.batch, strip.origin.row + pair_row(0, strip.lane),
+                                           strip.origin.column + pair_column(0, strip.lane));
+#pragma unroll
+    for (uint32_t& word : bits) word = 0;
+#pragma unroll 1
+    for (unsigned byte = kBytes; byte-- > 0;) {
+      const unsigned first = corner + Access::offset(view, 0, byte / kBytesInSlab * kSlabM, byte % kBytesInSlab * 16);
+#pragma unroll
+      for (int word = kWords - 1; word > 0; --word) bits[word] = bits[word] << 8 | bits[word - 1] >> 24;
+#pragma unroll
+      for (int i = 7; i >= 0; --i) {
+        const unsigned offset = first + Access::offset(view, 0, pair_row(i / 2, 0), pair_column(i / 2, 0) + i % 2);
+        bits[0] = 2 * bits[0] + Access::draw(seed, offset);
+      }
+    }
+  }
 
   CB_DEVICE Fragment<G, T> read(const Slot&, const Strip<G>& strip, int chunk, char*) const {
     const int first = (strip.slab_of(chunk) * G::kOutputN + strip.column_of(chunk)) / 2;
@@ -300,10 +326,10 @@ using InputPort = Select<kIndexed<Access>                 ? 0
                          : Tma                            ? 1
                          : kRowVector<Access>             ? 2
                          : Access::kColumn == Step::kNone ? 3
-                         : kIsDrawn<Access> && G::kDraws ? 4
+                         : kIsDrawn<Access>               ? 4
                                                           : 5,
                          GatherPort<G, Access>, TmaPort<G, Access>, RowVectorPort<G, Access>,
-                         ColumnVectorPort<G, Access>, MaskPort<G>, DirectPort<G, Access>>;
+                         ColumnVectorPort<G, Access>, MaskPort<G, Access>, DirectPort<G, Access>>;
 
 template <class G, class Access, bool Tma>
 using OutputPort = Select<kIndexed<Access>                 ? 0

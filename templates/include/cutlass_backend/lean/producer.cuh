@@ -151,15 +151,6 @@ struct Producer {
 
   CB_DEVICE int norm_rows() const { return G::kNormalised == kA ? scheduler.work.m : scheduler.work.n; }
 
-  template <class Visit>
-  CB_DEVICE void for_each_job(Visit visit) const {
-    for (unsigned index = scheduler.first();; index += scheduler.stride()) {
-      const Job job = scheduler.job(index);
-      if (!job.steps) break;
-      visit(job, scheduler.locate(job.tile));
-    }
-  }
-
  private:
   struct Bytes {
     int a, b;
@@ -197,6 +188,15 @@ struct Producer {
   }
 
   CB_DEVICE static CacheHint hint(bool streams) { return streams ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL; }
+
+  template <class Visit>
+  CB_DEVICE void for_each_job(Visit visit) const {
+    for (unsigned index = scheduler.first();; index += scheduler.stride()) {
+      const Job job = scheduler.job(index);
+      if (!job.steps) break;
+      visit(job, scheduler.locate(job.tile));
+    }
+  }
 
   // Steps that slide along K end where the group does, because a load can lose only its first lines: see Window.
   CB_DEVICE int first_k(const Job& job, Origin tile) const {
