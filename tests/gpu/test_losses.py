@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import cutlass_backend
 from cutlass_backend.inductor.joint import exponentials, scalings, thin
 from cutlass_backend.inductor.ops.add_rows import add_rows
 from cutlass_backend.inductor.ops.settle import settle
@@ -22,6 +23,13 @@ def test_a_head_stores_exponentials(monkeypatch, name):
     assert_right(losses.with_gradients(function), compiled, arguments)
     assert_ran(["_exp"], compiled, arguments)
     assert "add_rows" in kernels_run_by(compiled, *arguments)
+
+
+@pytest.mark.parametrize("family", ["lean", "inductor"])
+def test_a_loss_in_chunks_rounds_the_inputs_gradient_only_once(family):
+    assert max(losses.gradient_errors(forced(losses.mean, family, loss_memory="low"))) < 1.1
+    terms = [entry for entry in cutlass_backend.report() if "wide_mm" in entry.place]
+    assert [entry.taken for entry in terms] == [family == "lean"] * 16
 
 
 @pytest.mark.parametrize("width", [64, 5056])

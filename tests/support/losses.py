@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_leaves
 from tests.support import cases
 from tests.support.cases import r
 from tests.support.forms import to
+from tests.support.numerics import relative_error
 
 TOKENS, WIDTH, VOCABULARY = 200, 64, 512
 
@@ -91,3 +92,12 @@ CASES = {
     "preferred": lambda: (_preferred, head()),
     "tied": lambda: (_tied, head()),
 }
+
+
+def gradient_errors(compiled_mean):
+    """The error of each gradient over eager's, with a vocabulary that makes as many chunks as a real one."""
+    torch.manual_seed(0)
+    x, w, targets = r(128, WIDTH), r(4096, WIDTH) / 8, torch.randint(4096, (128,), device=cases.DEVICE)
+    exact = with_gradients(mean)(x.double(), w.double(), targets)[1:]
+    ours, eager = (with_gradients(function)(x, w, targets)[1:] for function in (compiled_mean, mean))
+    return [relative_error(a, right) / relative_error(b, right) for a, b, right in zip(ours, eager, exact, strict=True)]

@@ -6,9 +6,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import cutlass_backend
+from tests.fuzz.contact import watching
 from tests.support import cpu, language_model
 from tests.support.cases import r
-from tests.support.losses import with_gradients
+from tests.support.losses import gradient_errors, mean, with_gradients
 from tests.support.numerics import assert_right
 
 TOKENS, VOCABULARY, WIDTH = 96, 801, 32
@@ -70,6 +71,18 @@ def test_each_chunk_is_added_to_the_inputs_gradient_at_once(is_fused):
         plan.sizes.n == WIDTH and "add" in plan.layouts[0].fusion.epilogue.ops for plan in fusion_pass.plans
     )
     assert (in_epilogues, by_aten) == ((3, 0) if is_fused else (0, 3))
+
+
+@pytest.mark.parametrize(("contender", "terms"), [("lean", 16), ("inductor", 0)])
+def test_the_inputs_gradient_is_rounded_only_once(contender, terms):
+    """Rounding each chunk's term too gives 1.4 times eager's error."""
+    compiled, _ = cpu.compiled(mean, codegen=False, loss_memory="low", contenders=[contender])
+    with watching() as launches:
+        assert max(gradient_errors(compiled)) < 1.05
+    assert (
+        sum(fusion.outputs[0].dtype.native is torch.float32 or fusion.epilogue.ops == ["add"] for fusion in launches)
+        == terms
+    )
 
 
 def test_by_default_they_do():

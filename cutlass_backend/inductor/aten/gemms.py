@@ -56,6 +56,13 @@ class Matmul(GemmOp):
         return side_inputs(node) if node.kwargs.get("beta", 1) == 1 else []
 
 
+class WideMatmul(GemmOp):
+    """`a @ b` of 16-bit operands, in fp32."""
+
+    def multiplies(self, a: DType, b: DType) -> bool:
+        return a is b and a.is_half
+
+
 class GroupedMatmul(GemmOp):
     def multiplies(self, a: DType, b: DType) -> bool:
         return a is b and a.is_half
@@ -112,8 +119,9 @@ GEMM_OPS: dict[object, GemmOp] = {
     aten._weight_int8pack_mm.default: quantised.Int8Weights(),
     aten._weight_int4pack_mm.default: quantised.Int4Weights(),
 }
-# These exist only once another library has registered them.
+# These exist only once another library, or inductor/ops, has registered them.
 _BY_NAME: dict[str, GemmOp] = {
+    "cutlass_backend::wide_mm": WideMatmul(takes_any_strides=True),
     "ao::blockwise_fp8_gemm": quantised.TorchaoBlockMatmul(),
     "torchao::emulated_blockwise_scaled_grouped_mm": quantised.TorchaoGroupedBlockMatmul(),
     "transformers::grouped_mm_fallback": GroupedMatmul(),  # for fp16

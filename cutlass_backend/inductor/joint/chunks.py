@@ -22,6 +22,7 @@ from cutlass_backend.inductor.graph import at_once, ordering
 from cutlass_backend.inductor.graph.edits import add_call
 from cutlass_backend.inductor.joint.columns import Call, Chunk, Elsewhere, Target, as_column
 from cutlass_backend.inductor.joint.logits import HEADS, Logits, is_gather, is_one_hot, is_row_reduction
+from cutlass_backend.inductor.ops import wide_mm
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -74,15 +75,17 @@ class _End:
             self._parts.append(call(node.target, values, [1 if is_row_reduction(node) else 0], True))
         elif self._sums_over_vocabulary:
             weights = call(aten.slice.Tensor, node.args[1], 0, chunk.start, chunk.stop)
-            self._parts = [self._accumulated(call(aten.mm.default, values, weights))]
+            # Rounding each term to 16 bits would add as much error as rounding the sum does.
+            product = wide_mm.OP if value_of(node).element_size() == 2 else aten.mm.default
+            self._parts = [self._accumulated(call(product, values, weights))]
         else:
             block = call(aten.mm.default, *(values if x is self._source else x for x in node.args))
             self._parts = [self._with_block(block, chunk)]
 
     def _accumulated(self, term: Node) -> Node:
-        """In fp32, and at once: Inductor would keep all the terms, to add them in one pass."""
+        """At once: Inductor would keep all the terms, to add them in one pass."""
         if not self._parts:
-            return self._call(prims.convert_element_type.default, term, torch.float32)
+            return term
         total = self._call(aten.add.Tensor, self._parts[0], term)
         at_once.require(total)
         return total
