@@ -33,7 +33,7 @@ from cutlass_backend.inductor.plan import alternatives, tentative
 from cutlass_backend.inductor.plan.first_calls import FirstCalls
 from cutlass_backend.inductor.plan.gemm_plan import GemmPlan
 from cutlass_backend.inductor.plan.planner import plan_graph
-from cutlass_backend.inductor.prepare import decompose, pieces, saved, transposed, unused
+from cutlass_backend.inductor.prepare import decompose, pieces, saved, streams, transposed, unused
 from cutlass_backend.inductor.settings import TorchSettings, options_in_effect
 from cutlass_backend.ir.operands import Role
 from cutlass_backend.jit import artifacts, folders, receipt
@@ -114,6 +114,13 @@ def decide(plans: Sequence[GemmPlan], options: Options) -> list[Decision]:
     return [decisions.get(plan) or Decision(reason=plan.reason) for plan in plans]
 
 
+def _change_tentatively(graph: Graph, options: Options) -> None:
+    if options.epilogue_fusion:
+        pieces.cut_all(graph)
+        if rules_for(options).in_place:
+            streams.move_all(graph)
+
+
 def _rewrite(graph: Graph, kept: Mapping[GemmPlan, Decision], entries: Sequence[Entry], options: Options) -> None:
     rewriter = Rewriter(graph)
     for (plan, decision), entry in zip(kept.items(), entries, strict=True):
@@ -168,6 +175,7 @@ class FusionPass(GraphPass):
         saved.restore_strides(graph)
         with decompose.taken_apart(graph):
             first_calls = FirstCalls(graph, cache)
+            _change_tentatively(graph, options)
             borrows = first_calls.is_dynamic and not receipt.can_tune(options)
             first_call, values = first_calls.best_stored(are_decided) if borrows else (None, {})
             with first_called_with(values):
@@ -198,18 +206,17 @@ class FusionPass(GraphPass):
     def _settle(self, graph: Graph, options: Options) -> tuple[dict[GemmPlan, Decision], list[Decision]]:
         """The final plans with their decisions, and all the decisions that led to those."""
         decisions: list[Decision] = []
-        if options.epilogue_fusion:
-            pieces.cut_all(graph)
         while True:
             plans = self.plan(graph, options)
-            if tentative.withdraw(graph, plans, taken=[plan for plan in plans if plan.task]):
+            if tentative.withdraw(graph, plans, taken={plan: plan.layouts for plan in plans if plan.task}):
                 continue
             decided = dict(zip(plans, self.decide(plans, options), strict=True))
             if is_packaging():
                 decided = {plan: admission.for_a_package(plan, each, options) for plan, each in decided.items()}
             kept = alternatives.keep_best(decided)
             decisions += decided.values()
-            if not tentative.withdraw(graph, plans, taken=[plan for plan in kept if kept[plan].variant is not None]):
+            won = {plan: [plan.layouts[each.variant]] for plan, each in kept.items() if each.variant is not None}
+            if not tentative.withdraw(graph, plans, taken=won):
                 return kept, decisions
 
     def _open_cache(self) -> Cache:

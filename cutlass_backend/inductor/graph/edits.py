@@ -26,7 +26,7 @@ def add_call(graph: Graph, like: Node, target: Callable[..., Any], *args: Any, *
     args = with_sizes(functools.partial(add_call, graph, like), graph, args)
     node = graph.call_function(target, args, kwargs)
     node.meta.update({key: like.meta[key] for key in _PROVENANCE if key in like.meta})
-    with fake_mode_of(value_of(like)):
+    with fake_mode_of(tree_leaves(value_of(like))[0]):
         node.meta["val"] = target(*torch.fx.map_arg(args, value_of), **torch.fx.map_arg(kwargs, value_of))
     return node
 

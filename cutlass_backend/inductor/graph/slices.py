@@ -34,7 +34,7 @@ def _stride(dims: list[int], index_map: IndexMap, strides: tuple[Size, ...]) -> 
     return strides[dims[-1]] if dims else 0
 
 
-def _is_plain_cat(node: Node) -> bool:
+def is_plain_cat(node: Node) -> bool:
     if node.target is not aten.cat.default or wants_eager(node):
         return False
     kinds = {(x.dtype, x.device, x.dim()) for x in map(value_of, [node, *named_arguments(node)["tensors"]])}
@@ -46,7 +46,7 @@ def slice_for(result: Node, index_map: IndexMap, info: GraphInfo) -> Slice | Non
     """None unless the `cat` is stored anyway. If it is not, its reader picks each element from its piece."""
     node = result
     while len(node.users) == 1 and not (index_map.window or index_map.has_halves):
-        if _is_plain_cat(user := next(iter(node.users))):
+        if is_plain_cat(user := next(iter(node.users))):
             return _slice(result, node, user, index_map, info)
         if user.target not in (*PLAIN_RESHAPES, aten.permute.default) or not (viewed := index_map.through(user)):
             break

@@ -17,6 +17,7 @@ from cutlass_backend.inductor.aten.views import base, is_view
 from cutlass_backend.inductor.compat import OpOverload, V, ir, is_contiguous_or_false, lowering, tree_leaves
 from cutlass_backend.inductor.native import admission
 from cutlass_backend.inductor.native.source import Function
+from cutlass_backend.inductor.prepare.streams import move_of
 from cutlass_backend.ir.fusion import Fusion, Half, Layout, Output
 from cutlass_backend.runtime import dispatch
 from cutlass_backend.runtime.program import decode
@@ -224,7 +225,8 @@ def _constrain(node: Node, tensors: list[Any], *others: Any) -> tuple[Sequence[A
     sources = typing.cast(list[Node], node.args[0])
     for tensor, source, value in zip(tensors, sources, wanted, strict=True):
         whole = value_of(base(source))
-        is_whole = bytes_of(whole) == bytes_of(value) and is_contiguous_or_false(whole)
+        # The streams of tokens have a slice each, and so read all of a table between them.
+        is_whole = (bytes_of(whole) == bytes_of(value) or move_of(source)) and is_contiguous_or_false(whole)
         if is_view(source) and is_whole and strides_of(value) == strides_of(value_of(source)):
             tensor.realize()
     # Inductor would write a tensor once for each time that it is named, as a gate's A is for each product.

@@ -79,6 +79,7 @@ def _merged(regions: Sequence[Region]) -> Region:
         tuple(argument for region in regions for argument in region.inputs),
         tuple(result for region in regions for result in region.results),
         replace(fusion, product=product, inputs=fusion.inputs * len(regions), outputs=fusion.outputs * len(regions)),
+        pieces=frozenset().union(*(region.pieces for region in regions)),
     )
 
 
