@@ -77,12 +77,10 @@ def test_each_chunk_is_added_to_the_inputs_gradient_at_once(is_fused):
 def test_the_inputs_gradient_is_rounded_only_once(contender, terms):
     """Rounding each chunk's term too gives 1.4 times eager's error."""
     compiled, _ = cpu.compiled(mean, codegen=False, loss_memory="low", contenders=[contender])
-    with watching() as launches:
+    with watching():  # the interpreter then stands in for our kernels, and like them does not round the product
         assert max(gradient_errors(compiled)) < 1.05
-    assert (
-        sum(fusion.outputs[0].dtype.native is torch.float32 or fusion.epilogue.ops == ["add"] for fusion in launches)
-        == terms
-    )
+    reasons = [entry.reason for entry in cutlass_backend.report() if "wide_mm" in entry.place]
+    assert (len(reasons), reasons.count(None)) == (16, terms)
 
 
 def test_by_default_they_do():
