@@ -170,7 +170,9 @@ def _placed(output: Output, result: Tensor, inputs: Sequence[Any]) -> Tensor:
         return result.reshape(output.shape(result.shape))
     if by_head := output.by_head:
         in_four = result.reshape(-1, by_head.tokens, result.shape[-1] // by_head.width, by_head.width)
-        return in_four.transpose(*(0, 1) if by_head.tokens_first else (1, 2)).reshape(output.shape(result.shape))
+        if by_head.tokens_first:
+            return in_four.transpose(0, 1).flatten(1)
+        return in_four.transpose(1, 2).reshape(-1, by_head.width)
     return result if output.row_index is None else indexing.scatter(result, inputs[output.row_index])
 
 

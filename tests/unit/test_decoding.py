@@ -120,7 +120,8 @@ def _losing(monkeypatch, loses):
 def test_a_norm_is_not_deferred_if_either_launch_loses_its_race(monkeypatch, loses):
     _losing(monkeypatch, loses)
     fusion_pass = fused(*decoding.DEFERRED["deferred"]())
-    assert [(fusion.product.norm, len(fusion.outputs)) for fusion in fusion_pass.fusions] == [(None, 1)] * 2
+    assert [fusion.product.norm for fusion in fusion_pass.fusions] == [None] * 2
+    assert not any(output.reduction for fusion in fusion_pass.fusions for output in fusion.outputs)
 
 
 def test_a_fused_weight_races_inductors_one_gemm_and_is_put_back_if_it_loses(monkeypatch):

@@ -90,6 +90,7 @@ NEAR_MISSES = {
     "of half of each row": lambda y: y - y[:, :32].mean(-1, keepdim=True),
     "a sum that goes to another row": lambda y: y[:64] - y[:64].sum(-1),
     "after a rotation": lambda y: F.layer_norm(y + torch.cat((y[:, 32:], y[:, :32]), -1), (64,)),
+    "only stored": lambda y: y.sum(-1).rsqrt(),
     "a product": lambda y: y * y.sigmoid().prod(-1, keepdim=True),
     "with no degrees of freedom": lambda y: y / torch.var_mean(y, -1, correction=64, keepdim=True)[0],
 }

@@ -18,6 +18,8 @@ from cutlass_backend.inductor.plan import overheads, sizes
 from cutlass_backend.inductor.plan.contenders import Contenders
 from cutlass_backend.inductor.plan.gemm_plan import GemmPlan
 from cutlass_backend.inductor.plan.layouts import LayoutChoice
+from cutlass_backend.ir import heads
+from cutlass_backend.ir.fusion import Fusion
 from cutlass_backend.ir.problem import FEW_ROWS
 from cutlass_backend.options import Options
 
@@ -32,6 +34,13 @@ def _is_worth_a_race(plan: GemmPlan, options: Options) -> bool:
     is_large = largest.m > FEW_ROWS and (could_pay or options.min_gemm_size == 0)
     has_a_fallback_to_lose = plan.task.dynamic and plan.task.rival and plan.layouts[0].fusion.has_fast_fallback
     return is_large and not plan.reason and bool(options.tune_sizes or not has_a_fallback_to_lose)
+
+
+def _reads_them_back(fusion: Fusion) -> bool:
+    """Reductions that are only stored need no waiting: the GEMM's own plan writes partial results for those."""
+    epilogue = fusion.epilogue
+    wide = (result for result, output in zip(epilogue.results, fusion.outputs, strict=True) if output.every == 1)
+    return any(epilogue.nodes[value].op in heads.ROW_REDUCTIONS for value in heads.sources(epilogue, wide))
 
 
 def _baseline(region: Region) -> BaselineRegion:
@@ -49,7 +58,7 @@ def _overhead(region: Region, info: GraphInfo, values: Values) -> Overhead:
 def _alternative(plan: GemmPlan, info: GraphInfo, rules: Rules, contenders: Contenders) -> GemmPlan | None:
     assert plan.task
     match = Matcher(plan.layouts[0].region.group, info, replace(rules, whole_rows=True)).match()
-    if not match.whole.fusion.row_width:
+    if not _reads_them_back(match.whole.fusion):
         return None
     region = match.reduced or placement.check(match.whole, info)
     choice = LayoutChoice("whole rows" + ", reduced" * bool(region.reductions), region, region.fusion)
