@@ -24,6 +24,7 @@ from cutlass_backend.runtime.program import Program
 def plan_whole(module: GraphModule, options: Options, any_device: bool = False) -> GemmPlan:
     """Raises UnsupportedError unless one kernel can do all of the graph's work."""
     plans = plan_graph(module.graph, options, Rules(forms=frozenset(), reductions=False), any_device)
+    plans = [plan for plan in plans if not any(plan in other.instead_of for other in plans)]
     if len(plans) != 1:
         raise UnsupportedError(f"the function must have exactly one matmul, and has {len(plans)}")
     (plan,) = plans

@@ -57,6 +57,13 @@ def test_experts_in_fp16_are_ours_in_inference():
 
 
 @pytest.mark.parametrize("family", ["mistral", "qwen3", "gemma2"])
-def test_a_dense_model_gets_its_heads_its_gate_and_its_loss_fused(family):
+def test_a_dense_model_gets_its_heads_its_gate_its_norms_and_its_loss_fused(family):
     names = " ".join(our_kernels(*build(family), training=True))
-    assert [word for word in ("_heads", "_gated", "_sumexp") if word not in names] == []
+    assert [word for word in ("_heads", "_gated", "_rows", "_sumexp") if word not in names] == []
+
+
+@pytest.mark.parametrize("family", ["starcoder2", "stablelm", "nemotron"])
+def test_a_model_with_layer_norms_gets_them_fused_forward_and_backward(family):
+    our_kernels(*build(family), training=True)
+    norms = [entry for entry in cutlass_backend.report() if entry.taken and "whole rows" in entry.variant]
+    assert {"backward" in entry.place for entry in norms} == {False, True}

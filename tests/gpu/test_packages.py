@@ -24,6 +24,7 @@ MODELS = {
     "mlp": (mlp, (128, 512), True, {}, ["lean", "normal_cdf"]),
     "static mlp": (mlp, (128, 512), False, {}, ["lean", "normal_cdf"]),
     "layer": (Layer, (128, 512), True, {"tune_sizes": [128, 4096]}, ["gated", "siblings"]),
+    "norm": (lambda n: nn.Sequential(nn.Linear(n, n), nn.LayerNorm(n)), (128, 512), False, {}, ["rows"]),
     "sm80": (mlp, (128, 512), True, {"contenders": ["sm80"]}, ["sm80"]),
     "workspace": (lambda width: nn.Linear(width, 256), (16, 8192), True, {"allow_kernels": "splitk"}, ["splitk"]),
 }

@@ -8,6 +8,7 @@ from cutlass_backend.autotune.measure.tensors import Tensors
 from cutlass_backend.autotune.task import INDUCTOR, Decision, Trial
 from cutlass_backend.codegen import across
 from cutlass_backend.inductor.plan import alternatives, baseline
+from cutlass_backend.inductor.single import plan_whole
 from cutlass_backend.inductor.trace import trace
 from cutlass_backend.ir import heads
 from cutlass_backend.kernels import FAMILIES
@@ -170,3 +171,8 @@ def test_a_statistic_for_each_row_is_not_taken_for_a_transposed_output():
 
     spec = launches.trial_of(function, (r(80, 32), r(64, 32)), seed=0).spec
     assert FAMILIES["lean"].configure(spec.problem, spec.tiling, 90).tma_outputs == (True, False, False)
+
+
+def test_a_gemm_with_its_norm_is_a_single_kernel_for_tune():
+    plan = plan_whole(trace(*norms.CASES["layer norm"]()), cpu.cpu_pass().options, any_device=True)
+    assert plan.layouts[0].fusion.row_width == norms.WIDTH

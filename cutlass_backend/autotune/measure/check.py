@@ -101,7 +101,7 @@ def _in_products_order(output: Output, tensor: Tensor, inputs: Sequence[Any], m:
     if output.cached:
         return tensor[:, interpreter.positions(output, inputs)].reshape(m, -1)
     if output.by_head and output.by_head.tokens_first:
-        return tensor.unflatten(1, (-1, output.by_head.width)).transpose(0, 1).reshape(m, -1)
+        return tensor.view(output.by_head.tokens, -1, output.by_head.width).transpose(0, 1).reshape(m, -1)
     if by_head := output.by_head:
         return tensor.view(m // by_head.tokens, -1, by_head.tokens, by_head.width).transpose(1, 2).reshape(m, -1)
     return tensor if output.row_index is None else tensor[inputs[output.row_index]]
