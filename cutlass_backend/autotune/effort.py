@@ -7,7 +7,7 @@ from cutlass_backend.autotune.search import WorkloadSearch
 from cutlass_backend.autotune.task import Task
 from cutlass_backend.ir.fusion import Workload
 
-_CANDIDATES = 64  # for a whole graph: 16 cores build them in about five seconds
+_CANDIDATES = 48  # for a whole graph: building them on 16 cores, and screening them, each take about five seconds
 _LONG_BUILD = 2  # the candidates that one counts as, if its epilogue takes several passes
 _FEWEST = 2  # for any workload, however many there are
 _LATER_VARIANT = 0.4  # its weight beside the first, which usually wins

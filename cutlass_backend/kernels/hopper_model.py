@@ -14,6 +14,7 @@ from cutlass_backend.kernels.spec import STREAM_K, Device, TileOrder, Tiling
 
 # A step of the main loop takes as long as the slowest of these...
 _PER_L2_BYTE = 0.008
+_PER_BUSY_L2_BYTE = 0.018  # in a large 16-bit GEMM; fitted to 1300 timings on an H100 and an H200
 _PER_STREAMED_BYTE = 0.019  # of an operand that only this block reads, and so comes from memory
 _LOAD_LATENCY = 2000.0  # shared among the stages
 _SHORTEST_STEP = 130.0
@@ -25,6 +26,7 @@ _PER_PROMOTED_COLUMN = 0.76  # shared among the consumers
 _IDLE_REFUND = 0.38  # the share of an idle SM's time that the others gain as a higher clock
 
 _PER_INSTRUCTION = 6.7  # of the epilogue, for each op and tensor
+_CHEAP_OPS, _CHEAP_SHARE = ("add", "sub", "mul", "neg", "where"), 0.3  # each is one instruction
 _PER_CHUNK = 74.0
 _PER_TMA_CHUNK = 250.0
 _PER_DIRECT_VALUE = 50.0
@@ -65,9 +67,10 @@ def _step(problem: Problem, sizes: Sizes, tiling: Tiling, blocks: int) -> float:
     stages = hopper.shared_bytes(tiling) * 0.93 // stage
     lines = product.multiplied.bytes_for(hopper.tile_k(problem)) // hopper.LINE_BYTES
     multiplying = blocks * m * n / 32 * lines
+    is_busy = sizes.reach_power_limit and product.is_dense and product.a.is_half
     limits = (
         multiplying,
-        blocks * (a_bytes + b_bytes) * _PER_L2_BYTE,
+        blocks * (a_bytes + b_bytes) * (_PER_BUSY_L2_BYTE if is_busy else _PER_L2_BYTE),
         blocks * (a_bytes * (columns == 1) + b_bytes * (rows == 1)) * _PER_STREAMED_BYTE,
         _LOAD_LATENCY / stages,
         (_SHORTEST_STEP + _CAST_LATENCY * product.is_mixed) / tiling.slices
@@ -80,7 +83,8 @@ def _step(problem: Problem, sizes: Sizes, tiling: Tiling, blocks: int) -> float:
 
 def _epilogue(problem: Problem, tiling: Tiling) -> float:
     width = hopper.epilogue_width(problem, tiling)
-    work = _PER_INSTRUCTION * (len(problem.epilogue.ops) + len(problem.inputs) + len(problem.outputs))
+    ops = sum(_CHEAP_SHARE if op in _CHEAP_OPS else 1 for op in problem.epilogue.ops)
+    work = _PER_INSTRUCTION * (ops + len(problem.inputs) + len(problem.outputs))
     direct = [output for output in problem.outputs if not (output.has_aligned_rows or output.reduction)]
     work += _PER_DIRECT_VALUE * sum(1 / output.every for output in direct)
     waits = _PER_CHUNK + _PER_TMA_CHUNK * any(access.suits_tma for access in problem.inputs)

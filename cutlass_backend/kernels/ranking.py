@@ -12,6 +12,7 @@ from cutlass_backend.kernels.spec import Device, Tiling
 Ranker = Callable[[Problem, Sizes, Mapping[Tiling, float], Device], Mapping[Tiling, float]]
 
 _WITH_HANDICAPS = 16  # more than any shortlist
+_COULD_WIN = 1.1  # times the best estimate
 
 
 def _traits(tiling: Tiling) -> dict[Hashable, float]:
@@ -22,6 +23,16 @@ def _traits(tiling: Tiling) -> dict[Hashable, float]:
         tiling.splits_k: 0.02 * tiling.splits_k,
         tiling.schedule: 0.005,
     }
+
+
+def _with_both_schedules(ranked: list[Tiling], times: Mapping[Tiling, float]) -> list[Tiling]:
+    """Ping-pong's large tiles run up to a fifth slower than estimated on an H100. So a cooperative one comes second."""
+    if len(ranked) < 2 or not (ranked[0].ping_pong and ranked[0].tile_m > 64):
+        return ranked
+    second = next((each for each in ranked if not each.ping_pong), None)
+    if second is None or times[second] > times[ranked[0]] * _COULD_WIN:
+        return ranked
+    return [*dict.fromkeys([ranked[0], second, *ranked])]
 
 
 def rank(times: Mapping[Tiling, float]) -> list[Tiling]:
@@ -39,4 +50,4 @@ def rank(times: Mapping[Tiling, float]) -> list[Tiling]:
         ranked.append(best)
         for trait, share in traits[best].items():
             handicaps[trait] += share
-    return ranked + [tiling for _, _, tiling in sorted(left)]
+    return _with_both_schedules(ranked, times) + [tiling for _, _, tiling in sorted(left)]

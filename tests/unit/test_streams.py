@@ -147,7 +147,7 @@ def _headless(plan):
 
 RACES = {
     "all lose": lambda plan: None,
-    "one stream loses": lambda plan: 0 if plan.sizes.m > 8 else None,
+    "the longest stream loses": lambda plan: 0 if plan.sizes.m == 8 else None,
     "kernels without heads win": _headless,
 }
 
@@ -168,6 +168,14 @@ def test_after_a_lost_race_the_graph_is_as_if_nothing_had_moved(monkeypatch, nam
     assert put_back.call_count == 2
     monkeypatch.setattr(streams, "move_all", lambda graph: None)
     assert withdrawn == calls()
+
+
+def test_the_work_stays_moved_if_only_a_short_stream_loses():
+    module = trace(attention(), arguments())
+    _Racing(cpu.cpu_pass().options, pick=lambda plan: 0 if plan.sizes.m > 8 else None)(module.graph)
+    module.recompile()
+    assert_right(attention(), module, arguments())
+    assert [len(each) for node in module.graph.nodes if (each := node.meta.get("cutlass_backend_slices"))] == [1] * 3
 
 
 def test_work_that_no_epilogue_takes_is_put_back_before_any_race():

@@ -176,3 +176,12 @@ def test_a_statistic_for_each_row_is_not_taken_for_a_transposed_output():
 def test_a_gemm_with_its_norm_is_a_single_kernel_for_tune():
     plan = plan_whole(trace(*norms.CASES["layer norm"]()), cpu.cpu_pass().options, any_device=True)
     assert plan.layouts[0].fusion.row_width == norms.WIDTH
+
+
+@pytest.mark.parametrize(("layers", "offered"), [(1, 0), (2, 2)])
+def test_it_races_only_where_its_gemms_are_a_twentieth_of_the_graph(layers, offered):
+    def function(x, w, large):
+        return *(F.layer_norm(F.linear(x + layer, w), (1024,)) for layer in range(layers)), F.linear(x, large)
+
+    arguments = [torch.empty(rows, 1024, dtype=torch.bfloat16) for rows in (4096, 1024, 30 * 1024)]
+    assert sum(bool(plan.instead_of) for plan in plans_for(function, arguments, min_gemm_size=None)) == offered

@@ -228,5 +228,4 @@ def plan_graph(graph: Graph, options: Options, rules: Rules, any_device: bool = 
     for plan in (plan for plan in plans if plan.reason):  # one that is too small on its own is not tuned on its own
         plan.task = None
     planner.neighbours.take([plan for plan in plans if plan.task])
-    bound = {other for plan in plans for other in plan.instead_of} | {plan for plan in plans if plan.defers}
-    return [each for plan in plans for each in (plan not in bound and planner.with_norms.get(plan), plan) if each]
+    return whole_rows.with_alternatives(plans, planner.with_norms, options)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from torch.fx import Graph, Node
 
+from cutlass_backend.inductor.aten.symbolic import bytes_of, value_of
 from cutlass_backend.inductor.plan.gemm_plan import GemmPlan
 from cutlass_backend.inductor.plan.layouts import LayoutChoice
 from cutlass_backend.inductor.prepare import pieces, streams
@@ -33,9 +34,10 @@ def _stored_in_cats(choice: LayoutChoice) -> list[Node]:
 
 
 def _withdraw_moves(graph: Graph, choices: Iterable[LayoutChoice]) -> bool:
+    """The longest stream decides. For each of the others, Inductor needs only one kernel, as it did before."""
     stored = {result for choice in choices for result in _stored_in_cats(choice)}
     moves = dict.fromkeys(move for move in map(streams.move_of, graph.nodes) if move)
-    unused = [move for move in moves if not stored.issuperset(move.results)]
+    unused = [move for move in moves if max(move.results, key=lambda x: bytes_of(value_of(x))) not in stored]
     for move in unused:
         streams.put_back(move)
     return bool(unused)

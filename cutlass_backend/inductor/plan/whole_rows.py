@@ -4,9 +4,11 @@ The tiles of a row must then wait for one another, which does not always pay. So
 own plan, and it races Inductor's code for the GEMM together with the norm.
 """
 
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from cutlass_backend.autotune.task import Overhead, Variant
+from cutlass_backend.autotune.task import Overhead, Task, Variant
 from cutlass_backend.errors import UnsupportedError, log
 from cutlass_backend.inductor.aten import dropout
 from cutlass_backend.inductor.aten.symbolic import Values, is_static, value_of
@@ -24,6 +26,7 @@ from cutlass_backend.ir.problem import FEW_ROWS
 from cutlass_backend.options import Options
 
 _LONGEST_K = 8192  # beyond it, a norm takes so little of its GEMM's time that fusing it gains under 2%
+_LEAST_SHARE = 0.05  # of a graph's multiply-adds, for all the GEMMs that one race decides
 
 
 def _is_worth_a_race(plan: GemmPlan, options: Options) -> bool:
@@ -83,3 +86,21 @@ def alternative_to(
     except UnsupportedError as error:
         log.debug("%s reduces no whole rows: %s", plan.gemm, error)
         return None
+
+
+def with_alternatives(
+    plans: Sequence[GemmPlan], found: Mapping[GemmPlan, GemmPlan], options: Options
+) -> list[GemmPlan]:
+    """`plans`, each after its alternative, unless it is one of several siblings or shares a deferred norm.
+
+    A race takes a second or two. That is not repaid where the GEMMs are a small part of the graph.
+    """
+    joined = {other for plan in plans for other in plan.instead_of}
+    free = {plan: found[plan] for plan in plans if plan in found and plan not in joined and not plan.defers}
+    volumes = Counter[Task | None]()
+    for each in free.values():
+        volumes[each.task] += each.sizes.volume if each.sizes else 0
+    total = sum(plan.sizes.volume for plan in plans if plan.sizes and plan not in joined)
+    least = 0 if options.max_autotune or options.min_gemm_size == 0 else total * _LEAST_SHARE
+    kept = {plan: each for plan, each in free.items() if volumes[each.task] >= least}
+    return [each for plan in plans for each in (kept.get(plan), plan) if each]

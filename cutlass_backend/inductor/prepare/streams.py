@@ -1,7 +1,7 @@
 """Moves the work on each token from after a `cat` of several streams of tokens to before it.
 
 `f(cat([a, b]), table)` becomes `cat([f(a, table[:n]), f(b, table[n:])])`. The GEMMs that make `a` and `b` can then do
-that work in their epilogues, and store the results in the `cat`. If one of them does not, the work is put back.
+that work in their epilogues, and store the results in the `cat`. If the longest stream's does not, it is put back.
 """
 
 import contextlib
