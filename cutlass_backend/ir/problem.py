@@ -6,7 +6,6 @@ A `Problem` is what a kernel is compiled for, and a `Geometry` what it is told a
 """
 
 import enum
-import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -439,7 +438,6 @@ def classify(fusion: Fusion, geometry: Geometry, check_operands: bool = True) ->
     return Problem(product, a, b, reads, writes, fusion.epilogue, fusion.transposes_back)
 
 
-@functools.lru_cache(maxsize=256)  # the tuner asks for each candidate, tile order and copy of the weights
 def geometry_of(workload: Workload) -> Geometry:
     return measure(workload.fusion, (*workload.layouts, *workload.output_layouts))
 

@@ -52,7 +52,7 @@ def with_dynamic_tokens(compiled):
 
 
 def with_large_means(hidden, down, residual, *others):
-    return [hidden, down, residual + 200 * r(*residual.shape[:-1], 1), *others]
+    return [hidden, down, residual + 200 * r(*residual.shape[:-1], 1).to(residual.dtype), *others]
 
 
 def with_outliers(hidden, down, residual, *others):
