@@ -56,17 +56,14 @@ class Matmul(GemmOp):
         return side_inputs(node) if node.kwargs.get("beta", 1) == 1 else []
 
 
-class WideMatmul(GemmOp):
-    """`a @ b` of 16-bit operands, in fp32."""
+class HalfMatmul(GemmOp):
+    """`a @ b` of operands that have the same 16-bit type."""
 
     def multiplies(self, a: DType, b: DType) -> bool:
         return a is b and a.is_half
 
 
-class GroupedMatmul(GemmOp):
-    def multiplies(self, a: DType, b: DType) -> bool:
-        return a is b and a.is_half
-
+class GroupedMatmul(HalfMatmul):
     def emit(self, node: Node, builder: Builder, read: Read, product: int) -> int:
         if any(named_arguments(node).get(name) is not None for name in ("bias", "scale_result")):
             raise UnsupportedError("a grouped GEMM's own bias and scale_result are not supported")
@@ -121,7 +118,7 @@ GEMM_OPS: dict[object, GemmOp] = {
 }
 # These exist only once another library, or inductor/ops, has registered them.
 _BY_NAME: dict[str, GemmOp] = {
-    "cutlass_backend::wide_mm": WideMatmul(takes_any_strides=True),
+    "cutlass_backend::wide_mm": HalfMatmul(takes_any_strides=True),
     "ao::blockwise_fp8_gemm": quantised.TorchaoBlockMatmul(),
     "torchao::emulated_blockwise_scaled_grouped_mm": quantised.TorchaoGroupedBlockMatmul(),
     "transformers::grouped_mm_fallback": GroupedMatmul(),  # for fp16

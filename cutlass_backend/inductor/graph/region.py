@@ -62,9 +62,7 @@ class Region:
     results: tuple[Node, ...]  # the members that are the fusion's first outputs
     fusion: Fusion
     reductions: tuple[FusedReduction, ...] = ()  # whose partial results are its other outputs
-    shared: frozenset[Node] = (
-        frozenset()
-    )  # computed on the way to other members, and left in the graph for their other users
+    shared: frozenset[Node] = frozenset()  # computed on the way to members, and left in the graph for other users
     copy: Node | None = None  # the `copy_` of its only result, if the kernel stores that in place
     destinations: tuple[Destination, ...] = ()  # one for each result, if any goes to a cache
     pieces: frozenset[Node] = frozenset()  # the results that can be stored in a slice of a `cat`

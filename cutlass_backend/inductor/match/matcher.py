@@ -245,8 +245,7 @@ class Matcher:
                         raise
         pieces = frozenset(result for result in region.results if self._is_a_piece(result, members))
         # A norm's gradient stores less once its sums are fused too, so its memory is checked only then.
-        check = placement.check_order if self._rules.whole_rows else placement.check
-        return check(replace(region, pieces=pieces), self._info)
+        return placement.check(replace(region, pieces=pieces), self._info, memory=not self._rules.whole_rows)
 
     def _copy_of(self, node: Node) -> Node | None:
         return destinations.copy_of(node, self._info) if self._rules.in_place and self._rules.epilogues else None
@@ -280,9 +279,8 @@ class Matcher:
         found = []
         for node, index_map in grown.items():
             users = () if rows.scatter_of(node) else node.users
-            for user in (
-                user for user in users if user.target in COMBINES and user not in whole.members and self._is_free(user)
-            ):
+            combining = (user for user in users if user.target in COMBINES and user not in whole.members)
+            for user in filter(self._is_free, combining):
                 with contextlib.suppress(UnsupportedError):
                     found.append(FusedReduction.of(user, index_map))
         left = {each.direction for each in found if each.source in costly}

@@ -102,8 +102,10 @@ def _check_memory(region: Region, place: float, info: GraphInfo) -> None:
         raise UnsupportedError("it would raise peak memory")
 
 
-def check_order(region: Region, info: GraphInfo, instead_of: Container[Node] = ()) -> Region:
-    """Returns the region, or raises UnsupportedError if its call cannot come between its inputs and its users.
+def check(region: Region, info: GraphInfo, instead_of: Container[Node] = (), memory: bool = True) -> Region:
+    """Returns the region, or raises UnsupportedError if there is no place for its call.
+
+    With `memory`, the call must also keep within the peak of memory.
 
     If it is an alternative to other regions, `instead_of` has their members. Those are then not fused.
     """
@@ -112,12 +114,8 @@ def check_order(region: Region, info: GraphInfo, instead_of: Container[Node] = (
     needed = [(info.earliest_unfused if user in instead_of else info.earliest)[user] for user in users]
     if place >= min(needed, default=len(info.position)):
         raise UnsupportedError("a result is needed before all inputs are ready")
-    return region
-
-
-def check(region: Region, info: GraphInfo, instead_of: Container[Node] = ()) -> Region:
-    """As `check_order`, but the call must also keep within the peak of memory."""
-    _check_memory(check_order(region, info, instead_of), _place(region, info)[0], info)
+    if memory:
+        _check_memory(region, place, info)
     return region
 
 

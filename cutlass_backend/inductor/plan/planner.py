@@ -195,9 +195,8 @@ class _Planner:
     def _claim(self, plan: GemmPlan, whole: Region, with_norm: GemmPlan | None) -> None:
         """For all that may become of the plan's GEMMs."""
         largest = with_norm.layouts[0].region if with_norm else whole
-        for region in dict.fromkeys(
-            [whole, *(each.region for each in plan.layouts if each.region.reductions), largest]
-        ):
+        reduced = [each.region for each in plan.layouts if each.region.reductions]
+        for region in dict.fromkeys([whole, *reduced, largest]):
             placement.record(region, self.info)
         placement.claim(largest, self.info)
         if with_norm:

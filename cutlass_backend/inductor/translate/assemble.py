@@ -90,9 +90,8 @@ def assemble(
             raise UnsupportedError("it reads across both whole rows and heads")
         batch, m, _ = members[group.gemms[0]].extents
         inputs = [tables.repeated(*each, m=m) for each in inputs]
-        inputs = [
-            (x, tables.in_runs(x, read) if batch == 1 and not group.product.groups else read) for x, read in inputs
-        ]
+        if batch == 1 and not group.product.groups:
+            inputs = [(x, tables.in_runs(x, read)) for x, read in inputs]
     elif any(members[node].had_window for node in results):
         raise UnsupportedError("a result only passed through a window")
     reshaped = [*(results if fusion.has_heads else ()), *(node for each in reductions for node in each.results)]
