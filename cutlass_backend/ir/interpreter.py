@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cutlass_backend.ir import heads, indexing, int4, philox
 from cutlass_backend.ir.dtypes import DType
-from cutlass_backend.ir.fusion import Fusion, Input, Output
+from cutlass_backend.ir.fusion import ByHead, Fusion, Input, Output
 from cutlass_backend.ir.operands import Arguments, Operand, Part
 from cutlass_backend.ir.ops import OPS, Typing
 from cutlass_backend.ir.problem import level_extents
@@ -169,11 +169,18 @@ def _placed(output: Output, result: Tensor, inputs: Sequence[Any]) -> Tensor:
     if output.cached:
         return result.reshape(output.shape(result.shape))
     if by_head := output.by_head:
-        in_four = result.reshape(-1, by_head.tokens, result.shape[-1] // by_head.width, by_head.width)
-        if by_head.tokens_first:
-            return in_four.transpose(0, 1).flatten(1)
-        return in_four.transpose(1, 2).reshape(-1, by_head.width)
+        placed = result.new_empty(output.shape((len(result), result.shape[1] * output.every)))
+        view = _by_token(by_head, placed, len(result))
+        view.copy_(result.reshape(view.shape))
+        return placed
     return result if output.row_index is None else indexing.scatter(result, inputs[output.row_index])
+
+
+def _by_token(by_head: ByHead, tensor: Tensor, m: int) -> Tensor:
+    """A view of such an output as (batch, token, head, feature), which is the order of the product's elements."""
+    if by_head.tokens_first:
+        return tensor.view(by_head.tokens, -1, 1, by_head.width).transpose(0, 1)
+    return tensor.view(m // by_head.tokens, -1, by_head.tokens, by_head.width).transpose(1, 2)
 
 
 def positions(output: Output, inputs: Sequence[Any]) -> Tensor:
@@ -190,6 +197,15 @@ def store(output: Output, tensor: Tensor, result: Tensor, inputs: Sequence[Any])
         tensor[:, positions(output, inputs)] = result.to(tensor.dtype)
     else:
         tensor.copy_(result)
+
+
+def read_back(output: Output, tensor: Tensor, inputs: Sequence[Any], m: int) -> Tensor:
+    """What a call has stored, in the order of the product's elements. The product has `m` rows."""
+    if output.cached:
+        return tensor[:, positions(output, inputs)].reshape(m, -1)
+    if output.by_head:
+        return _by_token(output.by_head, tensor, m).reshape(m, -1)
+    return tensor if output.row_index is None else tensor[inputs[output.row_index]]
 
 
 def finish(fusion: Fusion, accumulators: Sequence[Tensor], named: Arguments[Any]) -> list[Tensor]:

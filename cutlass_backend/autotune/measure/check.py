@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cutlass_backend.ir import indexing, interpreter
-from cutlass_backend.ir.fusion import Fusion, Output, multiplied_shapes, product_shape
+from cutlass_backend.ir.fusion import Fusion, multiplied_shapes, product_shape
 from cutlass_backend.ir.operands import Part
 from cutlass_backend.ir.ops import OPS
 from cutlass_backend.ir.product import Product, Ragged
@@ -97,21 +97,11 @@ def _jumps_after_error(fusion: Fusion) -> bool:
     return False
 
 
-def _in_products_order(output: Output, tensor: Tensor, inputs: Sequence[Any], m: int) -> Tensor:
-    if output.cached:
-        return tensor[:, interpreter.positions(output, inputs)].reshape(m, -1)
-    if output.by_head and output.by_head.tokens_first:
-        return tensor.view(output.by_head.tokens, -1, output.by_head.width).transpose(0, 1).reshape(m, -1)
-    if by_head := output.by_head:
-        return tensor.view(m // by_head.tokens, -1, by_head.tokens, by_head.width).transpose(1, 2).reshape(m, -1)
-    return tensor if output.row_index is None else tensor[inputs[output.row_index]]
-
-
 def _mismatch(fusion: Fusion, arguments: Sequence[Any]) -> str | None:
     named, product = fusion.arguments(arguments), fusion.product
     shape = (1, *product_shape(*multiplied_shapes(named.parts[0].map(lambda tensor: tensor.shape))))[-3:]
     pairs = zip(fusion.outputs, named.outputs, strict=True)
-    outputs = [_batched(_in_products_order(output, tensor, named.inputs, shape[1])) for output, tensor in pairs]
+    outputs = [_batched(interpreter.read_back(output, tensor, named.inputs, shape[1])) for output, tensor in pairs]
     inputs = [value.expand(shape) for value in interpreter.spread_inputs(fusion, named, shape, outputs[0].device)]
     wrong = torch.zeros(len(outputs), dtype=torch.int64, device=outputs[0].device)
     ordinary = Product(product.a, product.b, product.form, product.parts)

@@ -16,6 +16,7 @@ struct Launcher {
   struct Prepared {
     Params<kMaxTensors> arguments;  // the driver copies only as many slots as the kernel declares
     unsigned blocks;
+    long long workspace_bytes;
   };
 
   const char* open(const void* cubin, const char* name, int device) {
@@ -37,27 +38,29 @@ struct Launcher {
     Prepared* prepared;
     CB_TRY(Memo<Prepared>::find(this, call, data, prepared, [&](Prepared& out) { return prepare(call, data, out); }));
     prepared->arguments.workspace = data.workspace;
-    if (manifest.row_width) CB_TRY(open_exchange(call, data));
+    if (manifest.row_width) CB_TRY(open_exchange(*prepared, call, data));
     return launch_function(function, {prepared->blocks, 1, 1}, {unsigned(manifest.cluster_size), 1}, manifest.threads,
                            manifest.shared_bytes, manifest.waits, data.stream, &prepared->arguments);
   }
 
  private:
-  // With too few SMs, the first tiles of a row would wait for ever for the others.
-  const char* open_exchange(const Call& call, const Data& data) const {
-    const Divider divider(manifest, call);
+  // With too few SMs, the first tiles of a row would wait for ever for the others. Each stream may have other SMs.
+  const char* open_exchange(const Prepared& prepared, const Call& call, const Data& data) const {
     const auto stream = static_cast<CUstream>(data.stream);
     unsigned sms = call.sm_count;
     CB_TRY(limit_to_green_context(stream, &sms));
-    if (call.work.n != manifest.row_width) return "this kernel reduces rows of another width";
-    if (divider.division.columns * manifest.cluster_size > sms) return "too few SMs are left to reduce whole rows";
+    if (prepared.arguments.division.columns * manifest.cluster_size > sms) {
+      return "too few SMs are left to reduce whole rows";
+    }
     return message(
-        CB_DRIVER(cuMemsetD32Async)(CUdeviceptr(data.workspace), kNotYet, divider.workspace_bytes() / 4, stream));
+        CB_DRIVER(cuMemsetD32Async)(CUdeviceptr(data.workspace), kNotYet, prepared.workspace_bytes / 4, stream));
   }
 
   const char* prepare(const Call& call, const Data& data, Prepared& prepared) const {
+    if (manifest.row_width && call.work.n != manifest.row_width) return "this kernel reduces rows of another width";
     const Divider divider(manifest, call);
     prepared.blocks = divider.clusters * manifest.cluster_size;
+    prepared.workspace_bytes = divider.workspace_bytes();
     prepared.arguments.work = call.work;
     if (manifest.row_width) prepared.arguments.work.swizzle = prepared.arguments.work.along_n = 1;  // row by row
     prepared.arguments.division = divider.division;
