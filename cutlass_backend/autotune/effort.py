@@ -7,8 +7,8 @@ from cutlass_backend.autotune.search import WorkloadSearch
 from cutlass_backend.autotune.task import Task
 from cutlass_backend.ir.fusion import Workload
 
-_CANDIDATES = 48  # for a whole graph: building them on 16 cores, and screening them, each take about five seconds
-_LONG_BUILD = 2  # the candidates that one counts as, if its epilogue takes several passes
+_BUILD_SECONDS = 64  # of one core, for a whole graph. Screening what they build takes about five seconds
+_NODES_PER_SECOND = 12
 _FEWEST = 2  # for any workload, however many there are
 _LATER_VARIANT = 0.4  # its weight beside the first, which usually wins
 _MINOR_SHARE = 0.03
@@ -29,8 +29,9 @@ def is_minor(share: float) -> bool:
     return share < _MINOR_SHARE
 
 
-def _cost(search: WorkloadSearch) -> int:
-    return _LONG_BUILD if search.workload.fusion.row_width else 1
+def build_seconds(search: WorkloadSearch) -> float:
+    """For one candidate: a second for the main loop, and more for each node of the unrolled epilogue."""
+    return 1 + len(search.workload.fusion.epilogue.nodes) / _NODES_PER_SECOND
 
 
 def shorten_shortlists(shares: Mapping[Task, float], searches: Mapping[Workload, WorkloadSearch]) -> None:
@@ -41,9 +42,9 @@ def shorten_shortlists(shares: Mapping[Task, float], searches: Mapping[Workload,
             for workload in () if variant.backup else variant.workloads:
                 weights[searches[workload]] += share * (_LATER_VARIANT if index else 1)
     claims = [(weights[search] / rank**2, search) for search in weights for rank in range(_FEWEST, search.length)]
-    left, further = _CANDIDATES - _FEWEST * sum(map(_cost, weights)), Counter[WorkloadSearch]()
-    for _, search in sorted(claims, key=lambda claim: -claim[0] / _cost(claim[1])):
-        left -= _cost(search)
+    left, further = _BUILD_SECONDS - _FEWEST * sum(map(build_seconds, weights)), Counter[WorkloadSearch]()
+    for _, search in sorted(claims, key=lambda claim: -claim[0] / build_seconds(claim[1])):
+        left -= build_seconds(search)
         further[search] += left >= 0
     for search in weights:
         search.length = min(search.length, _FEWEST + further[search])

@@ -66,7 +66,8 @@ def decide(
                 for key in sorted(keys[task] for task in open_tasks):  # one order, so that ranks cannot deadlock
                     locks.enter_context(cache.lock(key))
                 pool.progress.is_waiting = False
-                for task, decision in _tune({task: tasks[task] for task in recall()}, counts or {}, pool, gpu).items():
+                in_graph = {task: (counts or {}).get(task, 1) for task in tasks}
+                for task, decision in _tune({task: tasks[task] for task in recall()}, in_graph, pool, gpu).items():
                     if decision.cacheable:
                         decision = replace(decision, key=keys[task], facts=misses.facts(task, options, gpu.device))
                         cache.store(Kind.DECISION, keys[task], decision)
@@ -140,9 +141,10 @@ def _in_background(work: Callable[[], None]) -> Future[None]:
 def _tune(
     tasks: Mapping[Task, Baseline | None], counts: Mapping[Task, int], pool: Pool, gpu: Gpu
 ) -> dict[Task, Decision]:
+    """`counts` has all of the graph's tasks. A task gets the same effort, however many others are decided already."""
     options = pool.options
-    preferred = {workload for task in tasks for workload in task.variants[0].workloads}
-    workloads = dict.fromkeys(w for task in tasks for variant in task.variants for w in variant.workloads)
+    preferred = {workload for task in counts for workload in task.variants[0].workloads}
+    workloads = dict.fromkeys(w for task in counts for variant in task.variants for w in variant.workloads)
     searches = {
         workload: WorkloadSearch(workload, workload in preferred, options, gpu.device) for workload in workloads
     }
@@ -152,7 +154,7 @@ def _tune(
         return decisions
 
     log.debug("tuning %d GEMMs on %s", len(tunings), gpu.device.name)
-    shares = effort.shares({tuning.task: counts.get(tuning.task, 1) for tuning in tunings}, searches)
+    shares = effort.shares({task: count for task, count in counts.items() if task not in decisions}, searches)
     is_sparing = not (options.max_autotune or options.max_candidates)
     if is_sparing:
         effort.shorten_shortlists(shares, searches)
@@ -167,7 +169,7 @@ def _tune(
             decisions[task] = Decision(reason=str(error), cacheable=False)
 
     with _searching(tunings, pool, gpu):
-        for task in shares:  # Inductor must compile on this thread
+        for task in (tuning.task for tuning in tunings):  # Inductor must compile on this thread
             with unless_unsupported(task):
                 rivals[task] = _compile_rival(task, tasks[task], gpu, options)
         for task in (task for task in rivals if rivals[task]):  # meanwhile, its workers have built their kernels
@@ -196,11 +198,12 @@ def _pointwise(task: Task, decision: Decision, pool: Pool, device: Device) -> Bi
 
 @contextlib.contextmanager
 def _searching(tunings: Sequence[TaskTuning], pool: Pool, gpu: Gpu) -> Iterator[None]:
-    """Builds and screens kernels in the background. Leaving the block waits until that is done."""
+    """Builds and screens kernels in the background, the slowest to build first. Leaving the block waits for that."""
 
     def run_searches(worker: Worker) -> None:
         for _ in range(2):  # a task whose candidates all fail in the first pass brings its backup variant to the second
-            Searcher(pool, worker, gpu.device).run([search for tuning in tunings for search in tuning.searches])
+            searches = (search for tuning in tunings for search in tuning.searches)
+            Searcher(pool, worker, gpu.device).run(sorted(searches, key=effort.build_seconds, reverse=True))
 
     if not any(search.viable for tuning in tunings for search in tuning.searches):
         yield

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from cutlass_backend import config
-from cutlass_backend.autotune import tuner
+from cutlass_backend.autotune import effort, tuner
 from cutlass_backend.autotune.search import WorkloadSearch
 from cutlass_backend.autotune.task import Overhead, Task, Variant
 from cutlass_backend.ir.fusion import Fusion
@@ -69,6 +69,15 @@ def test_one_worker_serves_all_tasks_and_dynamic_ones_get_a_pointwise_kernel():
     assert [bool(decisions[each].pointwise) for each in tasks] == [False, True]
     assert (len(screened()), len({line["pid"] for line in screened()})) == (6, 1)
     assert len(cache().keys(Kind.BINARY)) == 3 + 2  # and the launcher
+
+
+def test_a_task_gets_no_more_effort_because_the_rest_of_its_graph_is_decided(monkeypatch):
+    """A graph is planned again after a change is withdrawn, and then has only a few new tasks."""
+    monkeypatch.setattr(effort, "_BUILD_SECONDS", 6)
+    large, small = task(m=8192, rival=None), task(m=256, rival=None)
+    for graph in ([large], [large, small]):
+        tuner.decide(dict.fromkeys(graph), config.current(**THREE), FakeGpu())
+    assert len(screened()) == 3 + 2
 
 
 @pytest.mark.parametrize(

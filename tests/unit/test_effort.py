@@ -26,7 +26,7 @@ def test_a_graph_with_few_gemms_keeps_whole_shortlists():
     assert [*map(effort.is_minor, shares)] == [False, True]
 
 
-@pytest.mark.parametrize(("count", "builds"), [(20, 48), (40, 80)])
+@pytest.mark.parametrize(("count", "builds"), [(20, 54), (40, 80)])
 def test_a_graph_with_many_spends_its_builds_on_those_that_take_longest(count, builds):
     draw = random.Random(count)
     shares, lengths = shortlists(

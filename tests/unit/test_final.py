@@ -89,6 +89,13 @@ def test_a_race_waits_for_the_clock_and_stops_when_the_order_is_clear(theirs, tu
     assert card.now // 100_000 == turns
 
 
+@pytest.mark.parametrize(("microseconds", "calls"), [(400, 5), (5000, 2)])
+def test_screening_times_a_long_call_only_once(microseconds, calls, monkeypatch):
+    card = Card(monkeypatch)
+    assert timing.Race([card.kernel(microseconds, microseconds)]).in_bursts(3, 400) == [pytest.approx(microseconds)]
+    assert card.now // microseconds == calls
+
+
 def test_a_lead_that_only_a_stalled_host_explains_is_not_believed():
     assert race(finalist("a", (24.5, 27)), inductor=(25.4, 36)) == ("a", {"a": 24.5, "inductor": 25.4})
 

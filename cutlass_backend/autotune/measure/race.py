@@ -80,7 +80,9 @@ class Race:
     def in_bursts(self, rounds: int, burst_microseconds: float) -> list[float]:
         """Each contender's median time. They alternate so quickly that all run at the same clock."""
         if min(pace.on_gpu for pace in self._paces) > _LONG_CALL * burst_microseconds:
-            rounds = max(rounds // 2, 1)
+            rounds //= 2
+        if rounds <= 1:  # measuring the paces was one round
+            return [pace.on_gpu / self._calls for pace in self._paces]
         bursts = []
         for run, pace in zip(self._runs, self._paces, strict=True):
             repeats = max(1, min(round(burst_microseconds / pace.on_gpu), _MAX_REPEATS))
