@@ -1,7 +1,7 @@
 """Spends the tuner's time where a graph spends its own, so that a model with many kinds of GEMM still tunes quickly."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from cutlass_backend.autotune.search import WorkloadSearch
 from cutlass_backend.autotune.task import Task
@@ -12,6 +12,7 @@ _NODES_PER_SECOND = 12
 _FEWEST = 2  # for any workload, however many there are
 _LATER_VARIANT = 0.4  # its weight beside the first, which usually wins
 _MINOR_SHARE = 0.03
+_LONG_CALL = 2**39  # multiply-adds, which take over a millisecond
 
 
 def shares(counts: Mapping[Task, int], searches: Mapping[Workload, WorkloadSearch]) -> dict[Task, float]:
@@ -29,7 +30,7 @@ def is_minor(share: float) -> bool:
     return share < _MINOR_SHARE
 
 
-def build_seconds(search: WorkloadSearch) -> float:
+def _build_seconds(search: WorkloadSearch) -> float:
     """For one candidate: a second for the main loop, and more for each node of the unrolled epilogue."""
     return 1 + len(search.workload.fusion.epilogue.nodes) / _NODES_PER_SECOND
 
@@ -42,9 +43,16 @@ def shorten_shortlists(shares: Mapping[Task, float], searches: Mapping[Workload,
             for workload in () if variant.backup else variant.workloads:
                 weights[searches[workload]] += share * (_LATER_VARIANT if index else 1)
     claims = [(weights[search] / rank**2, search) for search in weights for rank in range(_FEWEST, search.length)]
-    left, further = _BUILD_SECONDS - _FEWEST * sum(map(build_seconds, weights)), Counter[WorkloadSearch]()
-    for _, search in sorted(claims, key=lambda claim: -claim[0] / build_seconds(claim[1])):
-        left -= build_seconds(search)
+    left, further = _BUILD_SECONDS - _FEWEST * sum(map(_build_seconds, weights)), Counter[WorkloadSearch]()
+    for _, search in sorted(claims, key=lambda claim: -claim[0] / _build_seconds(claim[1])):
+        left -= _build_seconds(search)
         further[search] += left >= 0
     for search in weights:
         search.length = min(search.length, _FEWEST + further[search])
+
+
+def in_order(searches: Iterable[WorkloadSearch]) -> list[WorkloadSearch]:
+    """Those that are slow to screen come first, to keep the GPU busy. Of the others, the slowest to build do."""
+    quickest_first = sorted(searches, key=_build_seconds)
+    long = [search for search in quickest_first if search.sizes.volume >= _LONG_CALL]
+    return long + [search for search in reversed(quickest_first) if search not in long]

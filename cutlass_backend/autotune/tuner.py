@@ -198,12 +198,12 @@ def _pointwise(task: Task, decision: Decision, pool: Pool, device: Device) -> Bi
 
 @contextlib.contextmanager
 def _searching(tunings: Sequence[TaskTuning], pool: Pool, gpu: Gpu) -> Iterator[None]:
-    """Builds and screens kernels in the background, the slowest to build first. Leaving the block waits for that."""
+    """Builds and screens kernels in the background. Leaving the block waits until that is done."""
 
     def run_searches(worker: Worker) -> None:
         for _ in range(2):  # a task whose candidates all fail in the first pass brings its backup variant to the second
             searches = (search for tuning in tunings for search in tuning.searches)
-            Searcher(pool, worker, gpu.device).run(sorted(searches, key=effort.build_seconds, reverse=True))
+            Searcher(pool, worker, gpu.device).run(effort.in_order(searches))
 
     if not any(search.viable for tuning in tunings for search in tuning.searches):
         yield

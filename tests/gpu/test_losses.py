@@ -29,7 +29,7 @@ def test_a_head_stores_exponentials(monkeypatch, name):
 def test_a_loss_in_chunks_rounds_the_inputs_gradient_only_once(family):
     assert max(losses.gradient_errors(forced(losses.mean, family, loss_memory="low"))) < 1.1
     terms = [entry for entry in cutlass_backend.report() if "wide_mm" in entry.place]
-    assert [entry.taken for entry in terms] == [family == "lean"] * 16
+    assert [entry.taken for entry in terms] == [family == "lean"] * 12
 
 
 @pytest.mark.parametrize("width", [64, 5056])

@@ -97,7 +97,7 @@ CASES = {
 def gradient_errors(compiled_mean):
     """The error of each gradient over eager's, with a vocabulary that makes as many chunks as a real one."""
     torch.manual_seed(0)
-    x, w, targets = r(128, WIDTH), r(4096, WIDTH) / 8, torch.randint(4096, (128,), device=cases.DEVICE)
+    x, w, targets = r(128, WIDTH), r(3072, WIDTH) / 8, torch.randint(3072, (128,), device=cases.DEVICE)
     exact = with_gradients(mean)(x.double(), w.double(), targets)[1:]
     ours, eager = (with_gradients(function)(x, w, targets)[1:] for function in (compiled_mean, mean))
     return [relative_error(a, right) / relative_error(b, right) for a, b, right in zip(ours, eager, exact, strict=True)]

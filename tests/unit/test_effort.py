@@ -8,7 +8,7 @@ from cutlass_backend import config
 from cutlass_backend.autotune import effort
 from cutlass_backend.autotune.ahead import device_for
 from cutlass_backend.autotune.search import WorkloadSearch
-from tests.support.tuning import task
+from tests.support.tuning import task, workload
 
 
 def shortlists(counts):
@@ -35,3 +35,10 @@ def test_a_graph_with_many_spends_its_builds_on_those_that_take_longest(count, b
     in_order = [length for _, length in sorted(zip(shares, lengths, strict=True))]
     assert (sum(lengths), in_order[0], sum(shares)) == (builds, 2, pytest.approx(1))
     assert in_order == sorted(in_order)
+
+
+def test_long_calls_are_built_first_and_then_long_epilogues():
+    huge = {"m": 8192, "n": 65536, "k": 2048}
+    workloads = [workload(op=None, **huge), workload(**huge), workload(), workload(op=None)]
+    searches = [WorkloadSearch(each, True, config.current(), device_for(90)) for each in workloads]
+    assert effort.in_order(searches[::-1]) == searches

@@ -233,3 +233,12 @@ def test_a_slice_may_be_inserted_into_the_product_but_into_no_other_tensor():
         compiled, fusion_pass = cpu.compiled(function, codegen=False)
         assert_right(function, compiled, (r(2, 48, 96), r(192, 96)))
         assert ("slice_scatter" not in fusion_pass.leftovers) == is_taken
+
+
+@pytest.mark.parametrize(("norm", "slowdown"), [(None, 1.4), (heads.normed, 3)])
+def test_work_on_heads_that_is_left_to_inductor_costs_more_than_its_bytes(norm, slowdown):
+    function, arguments = heads.rotary(by_halves, 64, norm)
+    (plan,) = fuse(function, arguments).plans
+    (apart,) = (variant for variant in plan.task.variants if variant.label == "without heads")
+    moved = 2 * function(*arguments).nbytes + sum(x.nbytes for x in arguments[2 : 5 if norm else 4])
+    assert apart.overheads[0].bytes == round(moved * slowdown)

@@ -73,14 +73,14 @@ def test_each_chunk_is_added_to_the_inputs_gradient_at_once(is_fused):
     assert (in_epilogues, by_aten) == ((3, 0) if is_fused else (0, 3))
 
 
-@pytest.mark.parametrize(("contender", "terms"), [("lean", 16), ("inductor", 0)])
+@pytest.mark.parametrize(("contender", "terms"), [("lean", 12), ("inductor", 0)])
 def test_the_inputs_gradient_is_rounded_only_once(contender, terms):
     """Rounding each chunk's term too gives 1.4 times eager's error."""
     compiled, _ = cpu.compiled(mean, codegen=False, loss_memory="low", contenders=[contender])
     with watching():  # the interpreter then stands in for our kernels, and like them does not round the product
         assert max(gradient_errors(compiled)) < 1.05
     reasons = [entry.reason for entry in cutlass_backend.report() if "wide_mm" in entry.place]
-    assert (len(reasons), reasons.count(None)) == (16, terms)
+    assert (len(reasons), reasons.count(None)) == (12, terms)
 
 
 def test_by_default_they_do():

@@ -45,6 +45,13 @@ def test_only_a_launch_for_each_stream_comes_before_attention(name):
     assert set(fusion_pass.leftovers) == ONLY_ATTENTION | ({"clone"} if name == "pairs" else set())  # of the tables
 
 
+def test_work_that_is_left_to_inductor_is_charged_for_its_pass_into_the_cat():
+    _, longer = checked(after_the_cat(lambda q, cos, sin: q.relu()), arguments()).plans
+    charges = {variant.label: variant.overheads[0].bytes for variant in longer.task.variants}
+    piece, gain = 2 * longer.sizes.m * longer.sizes.n, 2 * HEAD
+    assert (charges["whole"], charges["without heads"]) == (0, 3 * (2 * piece + gain))
+
+
 MOVED = {
     "an activation": lambda q, cos, sin: F.silu(q),
     "a norm": lambda q, cos, sin: heads.centred(q, cos[0, 0]),

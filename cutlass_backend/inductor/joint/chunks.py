@@ -26,7 +26,7 @@ from cutlass_backend.inductor.ops import wide_mm
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
-_CHUNKS, _UNIT = 16, 256  # a chunk is a multiple of a tile's columns
+_CHUNKS, _UNIT = 12, 256  # a chunk is a multiple of a tile's columns
 
 
 def _sizes(node: Node) -> list[int]:

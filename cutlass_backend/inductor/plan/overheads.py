@@ -18,9 +18,13 @@ from cutlass_backend.inductor.graph.gemm_group import GemmGroup
 from cutlass_backend.inductor.graph.graph_info import GraphInfo, is_generated
 from cutlass_backend.inductor.graph.region import Members, Region, results_of
 from cutlass_backend.inductor.plan.layouts import LayoutChoice, is_column_major
+from cutlass_backend.ir import heads
 
 # Inductor's reductions over rows ran at 52% to 75% of an H200's peak bandwidth, in ViT's backward pass.
 _REDUCTION_SLOWDOWN = 1.5
+
+# On an H200 its kernels took 1.4 times as long as their bytes need for a rotary embedding, and 4 times with a norm too.
+_HEADS_SLOWDOWN, _HEAD_NORM_SLOWDOWN = 1.4, 3
 
 _REACH = 32  # nodes
 
@@ -40,10 +44,10 @@ def _neighbours_traffic(members: Members, region: Region, info: GraphInfo, value
     whole = region.members
     left = [node for node in whole if node not in members and not is_view(node)]
     read = _stored_sources(left, region.absorbed.__contains__).difference(whole)
-    for result in results_of(members):
+    for result in set(results_of(members)) - region.pieces:  # a `cat` does not read what is stored in it
         if any(r not in members and (r in whole or info.can_fuse_producers(r)) for r in readers(result)):
             read.add(result)
-    written = [node for node in left if info.is_stored(node, apart_from=whole)]
+    written = [node for node in left if node in region.pieces or info.is_stored(node, apart_from=whole)]
     return sum(bytes_of(value_of(node), values) for node in [*read, *written])
 
 
@@ -51,6 +55,13 @@ def leftover(members: Members, whole: Region, info: GraphInfo, values: Values) -
     """What neighbouring kernels pay to do the work that `members` leave out."""
     moved, moved_anyway = (_neighbours_traffic(each, whole, info, values) for each in (members, whole.members))
     return Overhead(max(moved - moved_anyway, 0))
+
+
+def working_on_heads(members: Members, whole: Region, info: GraphInfo, values: Values) -> Overhead:
+    """What a kernel for the heads' work that `members` leave out costs beyond its bytes."""
+    has_norm = any(node.op in heads.REDUCTIONS for node in whole.fusion.epilogue.nodes)
+    slowdown = _HEAD_NORM_SLOWDOWN if has_norm else _HEADS_SLOWDOWN
+    return Overhead(round(leftover(members, whole, info, values).bytes * (slowdown - 1)))
 
 
 def storing_inputs(region: Region, info: GraphInfo, values: Values) -> Overhead:

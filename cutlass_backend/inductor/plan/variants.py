@@ -138,4 +138,6 @@ class Variants:
             total += Overhead(launches=1)
         if len(region.members) < len(match.baseline.members):  # Inductor needs a kernel for what is left
             total += Overhead(launches=1)
+            if match.whole.fusion.has_heads and not region.fusion.has_heads:
+                total += overheads.working_on_heads(region.members, match.whole, self._info, values)
         return total
