@@ -41,9 +41,14 @@ class CpuPass(FusionPass):
         return self
 
     @property
-    def fusions(self):
+    def kept(self):
+        """The plans that became launches."""
         replaced = {part for plan in self.plans for part in plan.instead_of}
-        return [plan.layouts[0].fusion for plan in self.plans if plan.task and plan not in replaced]
+        return [plan for plan in self.plans if plan.task and plan not in replaced]
+
+    @property
+    def fusions(self):
+        return [plan.layouts[0].fusion for plan in self.kept]
 
     @property
     def leftovers(self):

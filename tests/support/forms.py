@@ -220,8 +220,9 @@ CASES = [
     Case("mean_alone", lambda x, w: F.linear(x, w).square().mean(), linear, ("_sum",)),
     Case("fp8_amax", quantised_with_amax, linear, ("_amax",)),
     Case("loss", loss, lambda m: (r(2, m // 2, K), r(1001, K), scales(m).mul(600).long()), ("_sumexp",)),
-    Case("rms_norm", rms_norm, lambda m: (*linear(m), r(2, m // 2, N)), ("_sum",)),
-    Case("layer_norm", reduced(lambda y: F.layer_norm(y, (N,))), linear, ("_sum",)),
+    Case("rms_norm", rms_norm, lambda m: (*linear(m), r(2, m // 2, N)), ("_rows",), alone=True),
+    Case("layer_norm", reduced(lambda y: F.layer_norm(y, (N,))), linear, ("_rows",), alone=True),
+    Case("row_variance", reduced(lambda y: sum(torch.var_mean(to(y, F32), -1))), linear, ("_sum", "_m2")),
 ]
 BY_NAME = {case.name: case for case in CASES}
 

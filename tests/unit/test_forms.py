@@ -57,7 +57,7 @@ def test_case(case):
     wrap = forms.with_gradients if case.backward else lambda function: function
     assert_right(wrap(case.function), wrap(compiled), case.arguments(M))
     assert [plan.reason for plan in fusion_pass.plans if not plan.task] == []
-    names = [lean_name(plan) for plan in fusion_pass.plans]
+    names = [*map(lean_name, fusion_pass.kept)]
     assert [word for word in case.words if not any(word in name for name in names)] == [], names
     assert fusion_pass.leftovers == [] or not case.alone
 
