@@ -169,8 +169,9 @@ def _placed(output: Output, result: Tensor, inputs: Sequence[Any]) -> Tensor:
     if output.cached:
         return result.reshape(output.shape(result.shape))
     if by_head := output.by_head:
-        placed = result.new_empty(output.shape((len(result), result.shape[1] * output.every)))
-        view = _by_token(by_head, placed, len(result))
+        *_, m, n = result.shape
+        placed = result.new_empty(output.shape((m, n * output.every)))
+        view = _by_token(by_head, placed, m)
         view.copy_(result.reshape(view.shape))
         return placed
     return result if output.row_index is None else indexing.scatter(result, inputs[output.row_index])

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,11 +15,11 @@ from cutlass_backend.inductor.plan import baseline
 from cutlass_backend.inductor.trace import trace
 from cutlass_backend.ir import heads as ir_heads
 from cutlass_backend.ir import interpreter
-from cutlass_backend.ir.fusion import Layout, Workload
+from cutlass_backend.ir.fusion import ByHead, Layout, Workload
 from cutlass_backend.ir.problem import geometry_of
 from cutlass_backend.ir.product import Form
 from cutlass_backend.kernels import FAMILIES
-from tests.support import cpu, experts, heads, launches
+from tests.support import cpu, experts, heads, launches, tuning
 from tests.support.cases import r
 from tests.support.forms import with_gradients
 from tests.support.heads import BATCH, TOKENS, WIDTH, by_halves, project
@@ -242,3 +243,14 @@ def test_work_on_heads_that_is_left_to_inductor_costs_more_than_its_bytes(norm, 
     (apart,) = (variant for variant in plan.task.variants if variant.label == "without heads")
     moved = 2 * function(*arguments).nbytes + sum(x.nbytes for x in arguments[2 : 5 if norm else 4])
     assert apart.overheads[0].bytes == round(moved * slowdown)
+
+
+@pytest.mark.parametrize("batch", [(), (1,)])
+@pytest.mark.parametrize(("by_head", "order"), [(ByHead(4, 16), (0, 2, 1, 3)), (ByHead(4, 32, True), (1, 0, 2, 3))])
+def test_an_output_in_attentions_layout_reads_back_as_the_product(by_head, order, batch):
+    plain = tuning.workload(op=None).fusion
+    output = replace(plain.outputs[0], by_head=by_head)
+    a, b = r(*batch, 12, 8).double(), r(*batch, 8, 32).double()
+    (placed,) = interpreter.run(replace(plain, outputs=(output,)), [a, b], torch.float64)
+    assert torch.equal(placed, (a @ b).view(3, 4, -1, by_head.width).permute(order).reshape(output.shape((12, 32))))
+    assert torch.equal(interpreter.read_back(output, placed, [], 12), (a @ b).view(12, 32))

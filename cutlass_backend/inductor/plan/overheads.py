@@ -23,7 +23,7 @@ from cutlass_backend.ir import heads
 # Inductor's reductions over rows ran at 52% to 75% of an H200's peak bandwidth, in ViT's backward pass.
 _REDUCTION_SLOWDOWN = 1.5
 
-# On an H200 its kernels took 1.4 times as long as their bytes need for a rotary embedding, and 4 times with a norm too.
+# On an H200, its rotary embedding took 1.4 times as long as its bytes need, and up to 4 times with a norm.
 _HEADS_SLOWDOWN, _HEAD_NORM_SLOWDOWN = 1.4, 3
 
 _REACH = 32  # nodes
