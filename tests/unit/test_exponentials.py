@@ -1,8 +1,11 @@
 """A head that stores exponentials: no kernel of Inductor's is as wide as the logits, and all results stay right."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._inductor.utils import run_and_get_code
 
 from cutlass_backend.inductor.joint import exponentials
 from tests.support import cpu, losses
@@ -42,6 +45,13 @@ def wide_ops(fusion_pass, tokens):
 def test_nothing_passes_over_the_logits(name):
     fusion_pass = checked(*losses.CASES[name](), codegen=name == "odd vocabulary with a bias")
     assert (is_rewritten(fusion_pass), wide_ops(fusion_pass, losses.TOKENS)) == (True, [])
+
+
+def test_the_scaled_input_is_freed_before_the_inputs_gradient_is_made():
+    _, (_, backward) = run_and_get_code(checked, losses.mean, losses.head(), codegen=True)
+    before_the_last_gemm, _ = backward.rsplit("    cutlass_backend_", 1)
+    scaled = re.search(rf"(buf\d+) = empty_strided_cpu\(\({losses.TOKENS}, {WIDTH}\)", backward)[1]
+    assert re.search(rf"del {scaled}\b", before_the_last_gemm)
 
 
 def test_the_number_of_tokens_may_be_dynamic():

@@ -19,6 +19,7 @@ from torch.fx import Graph, Node
 from cutlass_backend.autotune.task import Overhead
 from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor.aten.gemms import operands
+from cutlass_backend.inductor.aten.pending_view import views_to
 from cutlass_backend.inductor.aten.symbolic import bytes_of, shape_of, value_of
 from cutlass_backend.inductor.graph import savings
 from cutlass_backend.inductor.graph.edits import add_call, recompute
@@ -169,6 +170,8 @@ class _Backward:
     def over_vocabulary(self, reader: Reader) -> Node:
         call, stored = self._call, self._stored
         assert reader.other
+        # Inductor takes a saved view of the weights for memory that it can free, and would run this GEMM first.
+        recompute(views_to(reader.other)[1:])
         product = call(aten.mm.default, stored.exponentials, _padded(call, reader.other))
         recompute([rows := call(aten.index.Tensor, reader.other, [stored.targets])])
         total = call(aten.add.Tensor, _times(call, product, self._scales), _times(call, rows, self._hits))
