@@ -26,7 +26,10 @@ def encoded(call: Callable[..., Node], logits: Node, exponentials: Node) -> Node
     return call(aten.where.self, call(aten.gt.Scalar, exponentials, _LIMIT), codes, exponentials)
 
 
-@torch.library.custom_op("cutlass_backend::settle", mutates_args=("codes", "totals", "offsets"))
+# If it had to fix a column's strides, Inductor would copy it back, and earlier readers would then wait for that copy.
+@torch.library.custom_op(
+    "cutlass_backend::settle", mutates_args=("codes", "totals", "offsets"), tags=[torch.Tag.flexible_layout]
+)
 def settle(codes: Tensor, totals: Tensor, offsets: Tensor) -> None:
     """Afterwards `codes` has only exponentials. The two columns have each row's sum, and the offset that it has now."""
     values, is_over = codes.float(), totals > _LIMIT
@@ -40,7 +43,7 @@ def settle(codes: Tensor, totals: Tensor, offsets: Tensor) -> None:
 
 @settle.register_kernel("cuda")
 def _on_a_gpu(codes: Tensor, totals: Tensor, offsets: Tensor) -> None:
-    strides = (tensor.stride(0) for tensor in (codes, totals, offsets))
+    strides = (*codes.stride(), totals.stride(0), offsets.stride(0))
     launch("settle", (len(codes),), codes, totals, offsets, *strides, codes.shape[1], _LIMIT, _SHIFT)
 
 

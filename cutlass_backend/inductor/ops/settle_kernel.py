@@ -7,10 +7,8 @@ _BLOCK = tl.constexpr(2048)
 
 
 @triton.jit
-def _logarithms(
-    codes: tl.tensor, columns: tl.tensor, width: tl.tensor, offset: tl.tensor, SHIFT: tl.constexpr
-) -> tl.tensor:
-    values = tl.load(codes + columns, columns < width, other=0).to(tl.float32)
+def _logarithms(codes: tl.tensor, is_inside: tl.tensor, offset: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
+    values = tl.load(codes, is_inside, other=0).to(tl.float32)
     logits = tl.where(values < -1, values * (-1 / SHIFT), values * SHIFT)
     return tl.where(values < 0, logits - offset, tl.log(values))
 
@@ -21,6 +19,7 @@ def settle(
     totals: tl.tensor,
     offsets: tl.tensor,
     pitch: tl.tensor,
+    step: tl.tensor,
     total_stride: tl.tensor,
     offset_stride: tl.tensor,
     width: tl.tensor,
@@ -32,12 +31,13 @@ def settle(
     if tl.load(totals) > LIMIT:
         offset, largest = tl.load(offsets), tl.full([_BLOCK], float("-inf"), tl.float32)
         for start in range(0, width, _BLOCK):
-            largest = tl.maximum(largest, _logarithms(codes, start + tl.arange(0, _BLOCK), width, offset, SHIFT))
+            columns = (start + tl.arange(0, _BLOCK)).to(tl.int64)
+            largest = tl.maximum(largest, _logarithms(codes + columns * step, columns < width, offset, SHIFT))
         shift, sums = tl.max(largest), tl.zeros([_BLOCK], tl.float32)
         for start in range(0, width, _BLOCK):
-            columns = start + tl.arange(0, _BLOCK)
-            values = tl.exp(_logarithms(codes, columns, width, offset, SHIFT) - shift)
-            tl.store(codes + columns, values.to(tl.bfloat16), columns < width)
+            columns = (start + tl.arange(0, _BLOCK)).to(tl.int64)
+            values = tl.exp(_logarithms(codes + columns * step, columns < width, offset, SHIFT) - shift)
+            tl.store(codes + columns * step, values.to(tl.bfloat16), columns < width)
             sums += values
         tl.store(totals, tl.sum(sums))
         tl.store(offsets, offset + shift)
