@@ -25,6 +25,32 @@ def test_a_head_stores_exponentials(monkeypatch, name):
     assert "add_rows" in kernels_run_by(compiled, *arguments)
 
 
+@pytest.mark.parametrize("name", losses.CASES)
+def test_a_head_whose_gemms_stay_with_inductor_is_right(monkeypatch, name):
+    losses.take_any_size(monkeypatch, exponentials)
+    function, arguments = losses.CASES[name]()
+    compiled = losses.with_gradients(forced(function, "inductor"))
+    assert_right(losses.with_gradients(function), compiled, arguments)
+    assert "add_rows" in kernels_run_by(compiled, *arguments)
+    assert not any(entry.taken for entry in cutlass_backend.report())
+
+
+@pytest.mark.parametrize("family", ["lean", "inductor"])
+def test_a_head_needs_no_more_memory_than_under_inductor(family):
+    x, w, targets = r(4096, 1024), r(32768, 1024) / 32, torch.randint(32768, (4096,), device="cuda")
+
+    def peak(compiled):
+        step = losses.with_gradients(compiled)
+        step(x, w, targets)
+        torch.cuda.reset_peak_memory_stats()
+        step(x, w, targets)
+        return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+
+    ours = forced(losses.mean, family)
+    assert peak(ours) < peak(torch.compile(losses.mean)) + x.nbytes / 8  # a few columns may differ
+    assert "add_rows" in kernels_run_by(losses.with_gradients(ours), x, w, targets)
+
+
 @pytest.mark.parametrize("family", ["lean", "inductor"])
 def test_a_loss_in_chunks_rounds_the_inputs_gradient_only_once(family):
     assert max(losses.gradient_errors(forced(losses.mean, family, loss_memory="low"))) < 1.1
@@ -32,9 +58,9 @@ def test_a_loss_in_chunks_rounds_the_inputs_gradient_only_once(family):
     assert [entry.taken for entry in terms] == [family == "lean"] * 12
 
 
-@pytest.mark.parametrize("width", [64, 5056])
-def test_settling_agrees_with_its_reference(width):
-    codes, offsets = r(70, width).abs(), r(70, 1).float()
+@pytest.mark.parametrize(("width", "is_transposed"), [(64, False), (5056, False), (2100, True)])
+def test_settling_agrees_with_its_reference(width, is_transposed):
+    codes, offsets = (r(width, 70).T if is_transposed else r(70, width)).abs(), r(70, 1).float()
     codes[::2, 3], codes[::4, -1], offsets[4] = -70 * 2.0**60, -3 * 2.0**-60, -90
     totals = torch.where(codes < 0, torch.inf, codes.float()).sum(1, keepdim=True)
     expected = [tensor.cpu() for tensor in (codes, totals, offsets)]

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch._inductor.utils import run_and_get_code
 
+from cutlass_backend.autotune.task import Decision
 from cutlass_backend.inductor.joint import exponentials
 from tests.support import cpu, losses
 from tests.support.losses import VOCABULARY, WIDTH
@@ -22,6 +23,10 @@ def checked(function, arguments, **options):
     compiled, fusion_pass = cpu.compiled(function, **{"codegen": False} | options)
     assert_right(losses.with_gradients(function), losses.with_gradients(compiled), arguments)
     return fusion_pass
+
+
+def lose_every_race(monkeypatch):
+    monkeypatch.setattr(cpu.CpuPass, "decide", lambda _, plans, options: [Decision(reason="lost")] * len(plans))
 
 
 def is_rewritten(fusion_pass, graph=1):
@@ -47,9 +52,19 @@ def test_nothing_passes_over_the_logits(name):
     assert (is_rewritten(fusion_pass), wide_ops(fusion_pass, losses.TOKENS)) == (True, [])
 
 
-def test_the_scaled_input_is_freed_before_the_inputs_gradient_is_made():
-    _, (_, backward) = run_and_get_code(checked, losses.mean, losses.head(), codegen=True)
-    before_the_last_gemm, _ = backward.rsplit("    cutlass_backend_", 1)
+@pytest.mark.parametrize("name", ["overflowing", "soft-capped"])
+def test_a_head_whose_gemms_stay_with_inductor_is_right(monkeypatch, name):
+    lose_every_race(monkeypatch)
+    assert is_rewritten(checked(*losses.CASES[name](), codegen=True))
+
+
+@pytest.mark.parametrize("name", ["sum", "odd vocabulary with a bias"])
+@pytest.mark.parametrize("launch", ["cutlass_backend_", "extern_kernels.mm"])
+def test_the_scaled_input_is_freed_before_the_inputs_gradient_is_made(monkeypatch, name, launch):
+    if launch != "cutlass_backend_":
+        lose_every_race(monkeypatch)
+    _, (_, backward) = run_and_get_code(checked, *losses.CASES[name](), codegen=True)
+    before_the_last_gemm, _ = backward.rsplit(f"    {launch}", 1)
     scaled = re.search(rf"(buf\d+) = empty_strided_cpu\(\({losses.TOKENS}, {WIDTH}\)", backward)[1]
     assert re.search(rf"del {scaled}\b", before_the_last_gemm)
 

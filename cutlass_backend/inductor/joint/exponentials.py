@@ -26,7 +26,7 @@ from cutlass_backend.inductor.graph.edits import add_call, recompute
 from cutlass_backend.inductor.joint.columns import Call, Target, as_column
 from cutlass_backend.inductor.joint.logits import HEADS, Logits
 from cutlass_backend.inductor.joint.softmax import PickedSoftmax, Reader
-from cutlass_backend.inductor.ops import add_rows, settle
+from cutlass_backend.inductor.ops import add_rows, after, settle
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -153,6 +153,7 @@ class _Backward:
 
     def __init__(self, call: Call, found: PickedSoftmax, stored: _Stored) -> None:
         self._call, self._stored, self._vocabulary = call, stored, shape_of(value_of(found.head))[1]
+        self._sums_over_tokens: list[Node] = []
         weights = [
             as_column(call, _cast(call, x)) if isinstance(x, Node) else x
             for x in (found.one_hot.args[3], *found.weights)
@@ -168,13 +169,17 @@ class _Backward:
             self._hits = call(aten.add.Tensor, self._hits, _times(call, more, stored.own))
 
     def over_vocabulary(self, reader: Reader) -> Node:
-        call, stored = self._call, self._stored
+        """It runs after the sums over tokens, so that their scaled inputs are freed before this gradient is made."""
+        call, stored, scales = self._call, self._stored, self._scales
         assert reader.other
+        # Inductor would scale those inputs in the kernel that scales this product.
+        for earlier in self._sums_over_tokens:
+            scales = call(after.OP, scales, earlier)
         # Inductor takes a saved view of the weights for memory that it can free, and would run this GEMM first.
         recompute(views_to(reader.other)[1:])
         product = call(aten.mm.default, stored.exponentials, _padded(call, reader.other))
         recompute([rows := call(aten.index.Tensor, reader.other, [stored.targets])])
-        total = call(aten.add.Tensor, _times(call, product, self._scales), _times(call, rows, self._hits))
+        total = call(aten.add.Tensor, _times(call, product, scales), _times(call, rows, self._hits))
         if self._smoothing:
             all_rows = call(aten.sum.dim_IntList, _cast(call, reader.other), [0])
             total = call(aten.add.Tensor, total, _times(call, self._smoothing, all_rows))
@@ -202,6 +207,7 @@ class _Backward:
             product = _cast(call, call(aten.add.Tensor, product, all_rows), torch.bfloat16)
         arguments = {"index": self._stored.targets, "rows": rows, "scales": _times(call, self._hits, reader.factor)}
         whole = call(operator.getitem, call(_IN_PLACE, add_rows.OP, matrix=product, **arguments), 1)
+        self._sums_over_tokens += [whole] if reader.other else []
         whole = by_word(call(aten.slice.Tensor, whole, 0, 0, self._vocabulary) if self._vocabulary % _UNIT else whole)
         dense = call(aten.clone.default, whole, memory_format=torch.contiguous_format)
         return call(aten.reshape.default, dense, [*shape_of(value_of(reader.node))])
@@ -216,7 +222,6 @@ def _rewrite(found: PickedSoftmax, saved: Overhead) -> None:
     last = next(node for node in reversed(graph.nodes) if any(node is reader.node for reader in found.readers))
     with graph.inserting_before(last):
         backward = _Backward(functools.partial(add_call, graph, last), found, stored)
-        # In this order, the scaled input is freed before the input's gradient is made.
         for reader in sorted(found.readers, key=lambda reader: not reader.is_over_tokens):
             result = backward.over_tokens(reader) if reader.is_over_tokens else backward.over_vocabulary(reader)
             reader.node.replace_all_uses_with(result)
