@@ -4,6 +4,8 @@ import pytest
 import torch
 
 import cutlass_backend
+from cutlass_backend.autotune.task import Decision
+from cutlass_backend.inductor.graph_pass import FusionPass
 from cutlass_backend.inductor.joint import exponentials, scalings, thin
 from cutlass_backend.inductor.ops.add_rows import add_rows
 from cutlass_backend.inductor.ops.settle import settle
@@ -13,6 +15,12 @@ from tests.support import forms, losses
 from tests.support.cases import r
 from tests.support.gpu import forced
 from tests.support.numerics import assert_right, kernels_run_by
+
+
+def losing_every_race(monkeypatch, function):
+    """The joint graph is rewritten, but all GEMMs stay with Inductor. Its cache would hold another test's code."""
+    monkeypatch.setattr(FusionPass, "decide", lambda _, plans, options: [Decision(reason="lost")] * len(plans))
+    return forced(function, fx_graph_cache=False)
 
 
 @pytest.mark.parametrize("name", losses.CASES)
@@ -29,14 +37,14 @@ def test_a_head_stores_exponentials(monkeypatch, name):
 def test_a_head_whose_gemms_stay_with_inductor_is_right(monkeypatch, name):
     losses.take_any_size(monkeypatch, exponentials)
     function, arguments = losses.CASES[name]()
-    compiled = losses.with_gradients(forced(function, "inductor"))
+    compiled = losses.with_gradients(losing_every_race(monkeypatch, function))
     assert_right(losses.with_gradients(function), compiled, arguments)
     assert "add_rows" in kernels_run_by(compiled, *arguments)
     assert not any(entry.taken for entry in cutlass_backend.report())
 
 
-@pytest.mark.parametrize("family", ["lean", "inductor"])
-def test_a_head_needs_no_more_memory_than_under_inductor(family):
+@pytest.mark.parametrize("wins", [True, False])
+def test_a_head_needs_no_more_memory_than_under_inductor(monkeypatch, wins):
     x, w, targets = r(4096, 1024), r(32768, 1024) / 32, torch.randint(32768, (4096,), device="cuda")
 
     def peak(compiled):
@@ -46,7 +54,7 @@ def test_a_head_needs_no_more_memory_than_under_inductor(family):
         step(x, w, targets)
         return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
 
-    ours = forced(losses.mean, family)
+    ours = forced(losses.mean) if wins else losing_every_race(monkeypatch, losses.mean)
     assert peak(ours) < peak(torch.compile(losses.mean)) + x.nbytes / 8  # a few columns may differ
     assert "add_rows" in kernels_run_by(losses.with_gradients(ours), x, w, targets)
 
