@@ -169,12 +169,13 @@ class Keeper:
         self._idle: dict[Child, tuple[tuple[str, ...], threading.Timer]] = {}
 
     def take(self, *command: str) -> Child:
+        """The busiest so far, which is the warmest: a compile server may have no precompiled header yet."""
         with self._lock:
-            for child, (kind, timer) in reversed(self._idle.items()):
-                if kind == command and child.alive:
-                    timer.cancel()
-                    del self._idle[child]
-                    return child
+            if idle := [child for child, (kind, _) in reversed(self._idle.items()) if kind == command and child.alive]:
+                child = max(idle, key=lambda child: child.requests)
+                _, timer = self._idle.pop(child)
+                timer.cancel()
+                return child
         return Child(*command)
 
     def give_back(self, child: Child, *command: str) -> None:

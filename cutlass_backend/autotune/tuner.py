@@ -1,6 +1,7 @@
 """The tuner's entry point. It looks a graph's tasks up in the cache, and tunes the remaining ones together."""
 
 import contextlib
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -22,6 +23,8 @@ from cutlass_backend.options import Options
 from cutlass_backend.runtime.cublaslt import NAME as CUBLASLT
 from cutlass_backend.runtime.fallback import pointwise_problem
 from cutlass_backend.runtime.kernel import obtain
+
+_SWITCH_SECONDS = 0.0005
 
 
 def stored_decision(task: Task, options: Options, device: Device) -> Decision | None:
@@ -138,6 +141,17 @@ def _in_background(work: Callable[[], None]) -> Future[None]:
     return future
 
 
+@contextlib.contextmanager
+def _switching_threads_often() -> Iterator[None]:
+    """After each system call, the search would wait 5 ms for the thread on which Inductor is compiling."""
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(min(usual, _SWITCH_SECONDS))
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(usual)
+
+
 def _tune(
     tasks: Mapping[Task, Baseline | None], counts: Mapping[Task, int], pool: Pool, gpu: Gpu
 ) -> dict[Task, Decision]:
@@ -208,7 +222,7 @@ def _searching(tunings: Sequence[TaskTuning], pool: Pool, gpu: Gpu) -> Iterator[
     if not any(search.viable for tuning in tunings for search in tuning.searches):
         yield
         return
-    with Worker(gpu, pool.options.autotune_timeout).running() as worker:
+    with Worker(gpu, pool.options.autotune_timeout).running() as worker, _switching_threads_often():
         finished = _in_background(lambda: run_searches(worker))
         yield
         finished.result()

@@ -200,6 +200,12 @@ class _UnbuiltKernel:
             self._scope[self._name] = self._future.result()
         return getattr(self._scope[self._name], attribute)
 
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        """The kernel tunes itself now. It is to keep what it overwrites on the card, as pinning host memory is slow."""
+        kernel = self._scope[self._name] = self._future.result()
+        with mock.patch.object(kernel, "optimize_mem", False, create=True):
+            return kernel.run(*args, **kwargs)
+
 
 def triton_in_background() -> contextlib.AbstractContextManager[Any]:
     """In this block, Inductor returns a compiled graph while its workers are still building the graph's kernels."""

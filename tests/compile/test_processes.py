@@ -19,7 +19,7 @@ from cutlass_backend import config
 from cutlass_backend.autotune import head_start
 from cutlass_backend.autotune.measure import gpu
 from cutlass_backend.errors import CutlassBackendError
-from cutlass_backend.jit import pool
+from cutlass_backend.jit import pool, server
 from cutlass_backend.jit.cache import Cache, Kind
 from cutlass_backend.process import Child, Keeper
 from tests.support import tuning
@@ -97,6 +97,21 @@ def test_a_head_start_serves_the_first_tuning_and_is_not_taken_on_a_warm_cache(m
     decide(max_candidates=1)
     assert (set(descendants()), len(precompiled_headers())) == (early, 2)
     assert start_afresh() == set()
+
+
+def test_the_helper_that_has_done_the_most_is_taken_first():
+    keeper, command = Keeper(idle_seconds=60), (server.__name__, "no NVRTC")
+    children = [keeper.take(*command) for _ in range(3)]
+    for child, requests in zip(children, (2, 3, 1), strict=True):
+        child.requests = requests
+        keeper.give_back(child, *command)
+    assert [keeper.take(*command).requests for _ in range(4)] == [3, 2, 1, 0]
+
+
+def test_tuning_leaves_the_interpreters_switch_interval_as_it_was():
+    usual = sys.getswitchinterval()
+    decide(max_candidates=1)
+    assert sys.getswitchinterval() == usual
 
 
 def test_two_processes_never_time_at_once(tmp_path):
