@@ -1,5 +1,7 @@
 """A head that stores exponentials, and LoRA's shared launches: end to end."""
 
+import functools
+
 import pytest
 import torch
 
@@ -17,10 +19,10 @@ from tests.support.gpu import forced
 from tests.support.numerics import assert_right, kernels_run_by
 
 
-def losing_every_race(monkeypatch, function):
+def losing_every_race(monkeypatch, function, **options):
     """The joint graph is rewritten, but all GEMMs stay with Inductor. Its cache would hold another test's code."""
     monkeypatch.setattr(FusionPass, "decide", lambda _, plans, options: [Decision(reason="lost")] * len(plans))
-    return forced(function, fx_graph_cache=False)
+    return forced(function, fx_graph_cache=False, **options)
 
 
 @pytest.mark.parametrize("name", losses.CASES)
@@ -57,6 +59,17 @@ def test_a_head_needs_no_more_memory_than_under_inductor(monkeypatch, wins):
     ours = forced(losses.mean) if wins else losing_every_race(monkeypatch, losses.mean)
     assert peak(ours) < peak(torch.compile(losses.mean)) + x.nbytes / 8  # a few columns may differ
     assert "add_rows" in kernels_run_by(losses.with_gradients(ours), x, w, targets)
+
+
+@pytest.mark.parametrize("wins", [True, False])
+@pytest.mark.parametrize("name", ["each", "smoothed", "soft-capped", "preferred", "tied"])
+def test_a_loss_in_chunks_is_right(monkeypatch, name, wins):
+    function, arguments = losses.CASES[name]()
+    compile_ = forced if wins else functools.partial(losing_every_race, monkeypatch)
+    compiled = compile_(function, loss_memory="low")
+    assert_right(losses.with_gradients(function), losses.with_gradients(compiled), arguments)
+    terms = [entry.taken for entry in cutlass_backend.report() if "wide_mm" in entry.place]
+    assert (len(terms) > 1, any(terms)) == (True, wins)
 
 
 @pytest.mark.parametrize("family", ["lean", "inductor"])
