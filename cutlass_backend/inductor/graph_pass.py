@@ -24,7 +24,7 @@ from cutlass_backend.inductor.compat import (
     real_tensors,
 )
 from cutlass_backend.inductor.entries import describe, describe_rewrites
-from cutlass_backend.inductor.graph import at_once, savings
+from cutlass_backend.inductor.graph import at_once, savings, shared
 from cutlass_backend.inductor.graph.region import Rules
 from cutlass_backend.inductor.lower import cats, quantising, short_sums
 from cutlass_backend.inductor.lower.rewrite import Rewriter
@@ -184,6 +184,7 @@ class FusionPass(GraphPass):
                 _rewrite(graph, kept, entries, options)
         transposed.keep_column_major(graph)
         at_once.leave_to_aten(graph)
+        shared.store_the_required(graph)
         if options.epilogue_fusion and (planned := [plan.layouts[0].fusion for plan in kept if plan.layouts]):
             if any(fusion.product.groups for fusion in planned):
                 short_sums.unroll(graph)

@@ -46,7 +46,9 @@ def test_a_head_whose_gemms_stay_with_inductor_is_right(monkeypatch, name):
 
 
 @pytest.mark.parametrize("wins", [True, False])
-def test_a_head_needs_no_more_memory_than_under_inductor(monkeypatch, wins):
+@pytest.mark.parametrize("name", ["mean", "scaled", "soft-capped"])
+def test_a_head_needs_no_more_memory_than_under_inductor(monkeypatch, name, wins):
+    function, _ = losses.CASES[name]()
     x, w, targets = r(4096, 1024), r(32768, 1024) / 32, torch.randint(32768, (4096,), device="cuda")
 
     def peak(compiled):
@@ -56,8 +58,8 @@ def test_a_head_needs_no_more_memory_than_under_inductor(monkeypatch, wins):
         step(x, w, targets)
         return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
 
-    ours = forced(losses.mean) if wins else losing_every_race(monkeypatch, losses.mean)
-    assert peak(ours) < peak(torch.compile(losses.mean)) + x.nbytes / 8  # a few columns may differ
+    ours = forced(function) if wins else losing_every_race(monkeypatch, function)
+    assert peak(ours) < peak(torch.compile(function)) + x.nbytes / 8  # a few columns may differ
     assert "add_rows" in kernels_run_by(losses.with_gradients(ours), x, w, targets)
 
 

@@ -9,6 +9,7 @@ from torch._inductor.utils import run_and_get_code
 
 from cutlass_backend.autotune.task import Decision
 from cutlass_backend.inductor.joint import exponentials
+from cutlass_backend.inductor.ops import stored
 from tests.support import cpu, losses
 from tests.support.losses import VOCABULARY, WIDTH
 from tests.support.numerics import assert_right
@@ -50,12 +51,16 @@ def wide_ops(fusion_pass, tokens):
 def test_nothing_passes_over_the_logits(name):
     fusion_pass = checked(*losses.CASES[name](), codegen=name == "odd vocabulary with a bias")
     assert (is_rewritten(fusion_pass), wide_ops(fusion_pass, losses.TOKENS)) == (True, [])
+    assert not any(node.target is stored.OP for graph in fusion_pass.graphs for node in graph.nodes)
 
 
 @pytest.mark.parametrize("name", ["overflowing", "soft-capped"])
 def test_a_head_whose_gemms_stay_with_inductor_is_right(monkeypatch, name):
     lose_every_race(monkeypatch)
-    assert is_rewritten(checked(*losses.CASES[name](), codegen=True))
+    fusion_pass = checked(*losses.CASES[name](), codegen=True)
+    assert is_rewritten(fusion_pass)
+    (shared,) = fusion_pass.graphs[0].find_nodes(op="call_function", target=stored.OP)
+    assert len(shared.users) > 1  # the sum, and what then overwrites the logits
 
 
 @pytest.mark.parametrize("name", ["sum", "odd vocabulary with a bias"])

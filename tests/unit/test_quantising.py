@@ -5,6 +5,7 @@ import torch
 
 from cutlass_backend.inductor.aten import amax_scaling
 from cutlass_backend.inductor.lower import quantising
+from cutlass_backend.inductor.ops.stored import OP as STORED
 from cutlass_backend.inductor.trace import trace
 from tests.support import cpu
 from tests.support.cases import r
@@ -22,7 +23,7 @@ def small_is_large(monkeypatch):
 def stored(fusion_pass):
     """For each tensor that Inductor is made to store, whether its kernel does nothing else."""
     (graph,) = fusion_pass.graphs
-    return sorted(node.args[1] for node in graph.find_nodes(op="call_function", target=quantising._OP))
+    return sorted(node.args[1] for node in graph.find_nodes(op="call_function", target=STORED))
 
 
 @pytest.mark.parametrize(("dynamic", "amaxes"), [(False, 3), (True, 2)])
@@ -44,7 +45,7 @@ def test_scales_are_stored_on_the_stream_that_applies_them():
     for each in amax_scaling.scalings_in(module.graph.nodes):
         each.scales.meta["custom"], each.scaled.meta["custom"] = {"stream": 1}, {"stream": 2}
     quantising.arrange(module.graph)
-    added = module.graph.find_nodes(op="call_function", target=quantising._OP)
+    added = module.graph.find_nodes(op="call_function", target=STORED)
     assert [node.meta["custom"] for node in added if not node.args[1]] == [{"stream": 2}] * 2
 
 

@@ -21,7 +21,7 @@ from cutlass_backend.errors import UnsupportedError
 from cutlass_backend.inductor.aten.gemms import operands
 from cutlass_backend.inductor.aten.pending_view import views_to
 from cutlass_backend.inductor.aten.symbolic import bytes_of, shape_of, value_of
-from cutlass_backend.inductor.graph import savings
+from cutlass_backend.inductor.graph import savings, shared
 from cutlass_backend.inductor.graph.edits import add_call, recompute
 from cutlass_backend.inductor.joint.columns import Call, Target, as_column
 from cutlass_backend.inductor.joint.logits import HEADS, Logits
@@ -126,6 +126,7 @@ class _Forward:
             call(aten.exp.default, logits if slope else call(aten.sub.Tensor, logits, offsets))
         )
         values = _cast(call, values, torch.bfloat16)  # a variant that leaves the sum to Inductor must store them
+        shared.require(values)  # or if the head stays with Inductor, that would not overwrite the logits
         others = call(aten.sum.dim_IntList, _cast(call, values), [1], True)
         if slope:
             stored = _cast(call, call(aten.mul.Tensor, values, slope), torch.bfloat16)

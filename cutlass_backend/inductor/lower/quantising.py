@@ -6,20 +6,18 @@ both reads and writes whole sectors.
 """
 
 import functools
-from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import Graph, Node
 
 from cutlass_backend.autotune.task import Overhead
 from cutlass_backend.inductor.aten.amax_scaling import scaled_both_ways, scalings_in
 from cutlass_backend.inductor.aten.symbolic import bytes_of, named_arguments, shape_of, strides_of, value_of
-from cutlass_backend.inductor.compat import V, ir, lowering
-from cutlass_backend.inductor.graph import savings
+from cutlass_backend.inductor.graph import savings, shared
 from cutlass_backend.inductor.graph.edits import add_call
 from cutlass_backend.inductor.graph.graph_info import is_generated
 from cutlass_backend.inductor.graph.index_map import is_contiguous
+from cutlass_backend.inductor.ops import stored
 
 aten = torch.ops.aten
 
@@ -27,30 +25,6 @@ aten = torch.ops.aten
 _MANY_COLUMNS, _PIECE_ROWS = 8192, 256
 
 _BYTES_SAVED = 8  # for each byte that is stored: an H200 moves this much in the time that is saved
-
-
-@torch.library.custom_op("cutlass_backend::stored", mutates_args=())
-def _stored(values: Tensor, alone: bool) -> Tensor:
-    """A contiguous copy, which Inductor must write to memory. If `alone`, its kernel does nothing else."""
-    return values.clone(memory_format=torch.contiguous_format)
-
-
-_stored.register_fake(lambda values, _: values.new_empty(values.shape))
-_OP = torch.ops.cutlass_backend.stored.default
-
-
-@lowering.register_lowering(_OP, type_promotion_kind=None)
-def _lower(values: Any, alone: bool) -> Any:
-    copy = lowering.clone(values)
-    copy.realize()
-    ir.as_storage_and_layout(copy, freeze=True, want_contiguous=True)
-    if alone:
-        V.graph.no_fuse_buffer_names.add(copy.get_name())
-    return copy
-
-
-# Inductor would store a custom op's arguments, to give them exact strides.
-lowering.add_layout_constraint(_OP, lambda _, *arguments: (arguments, {}))
 
 
 def _reduce_in_pieces(amax: Node) -> None:
@@ -72,11 +46,7 @@ def _reduce_in_pieces(amax: Node) -> None:
 
 
 def _store(node: Node, alone: bool, rewrite: str) -> None:
-    users = set(node.users)
-    with node.graph.inserting_after(node):
-        stored = add_call(node.graph, node, _OP, node, alone)
-    node.replace_all_uses_with(stored, users.__contains__)
-    savings.note(stored, rewrite, Overhead(_BYTES_SAVED * bytes_of(value_of(node))))
+    savings.note(shared.store(node, alone), rewrite, Overhead(_BYTES_SAVED * bytes_of(value_of(node))))
 
 
 def arrange(graph: Graph) -> None:
@@ -86,7 +56,7 @@ def arrange(graph: Graph) -> None:
             _store(matrix, False, "A matrix that is quantised by row and by column is computed once")
     for scaled, scales in {each.scaled: each.scales for each in scalings}.items():
         with graph.inserting_before(scaled):  # or a pointwise kernel would work a scale out for every few elements
-            scaled.replace_input_with(scales, add_call(graph, scaled, _OP, scales, False))
+            scaled.replace_input_with(scales, add_call(graph, scaled, stored.OP, scales, False))
     for copy in (each.operand for each in scalings if each.operand.target is aten.clone.default):
         if is_contiguous(value_of(copy)) and strides_of(value_of(copy.args[0]))[0] == 1:
             _store(copy, True, "A transposed operand is quantised by a tiled kernel")
