@@ -126,7 +126,8 @@ class _Forward:
             call(aten.exp.default, logits if slope else call(aten.sub.Tensor, logits, offsets))
         )
         values = _cast(call, values, torch.bfloat16)  # a variant that leaves the sum to Inductor must store them
-        shared.require(values)  # or if the head stays with Inductor, that would not overwrite the logits
+        # If the head stays with Inductor, it overwrites the logits only when it computes these values once.
+        shared.require(values)
         others = call(aten.sum.dim_IntList, _cast(call, values), [1], True)
         if slope:
             stored = _cast(call, call(aten.mul.Tensor, values, slope), torch.bfloat16)
@@ -223,6 +224,7 @@ def _rewrite(found: PickedSoftmax, saved: Overhead) -> None:
     last = next(node for node in reversed(graph.nodes) if any(node is reader.node for reader in found.readers))
     with graph.inserting_before(last):
         backward = _Backward(functools.partial(add_call, graph, last), found, stored)
+        # The sums over tokens come first, because the others wait for them.
         for reader in sorted(found.readers, key=lambda reader: not reader.is_over_tokens):
             result = backward.over_tokens(reader) if reader.is_over_tokens else backward.over_vocabulary(reader)
             reader.node.replace_all_uses_with(result)
